@@ -1,0 +1,32 @@
+file(GLOB descriptions CONFIGURE_DEPENDS *.td)
+list(TRANSFORM MLIR_INCLUDE_DIRS PREPEND -I OUTPUT_VARIABLE search_path)
+set(generated)
+
+# Runs one TableGen back end on a description; the result is included as "kgen/<output>".
+macro(kgen_tablegen description output)
+  set(path ${PROJECT_BINARY_DIR}/include/kgen/${output})
+  add_custom_command(OUTPUT ${path}
+    COMMAND mlir-tblgen ${ARGN} ${search_path} -I${CMAKE_CURRENT_SOURCE_DIR} --write-if-changed
+            ${CMAKE_CURRENT_SOURCE_DIR}/${description} -o ${path}
+    DEPENDS ${descriptions})
+  list(APPEND generated ${path})
+endmacro()
+
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/kgen)
+foreach(dialect Kg)
+  string(TOLOWER ${dialect} prefix)
+  foreach(form "h;decls" "cpp;defs")
+    list(GET form 0 suffix)
+    list(GET form 1 kind)
+    set(td ${dialect}Ops.td)
+    kgen_tablegen(${td} ${dialect}Dialect.${suffix}.inc -gen-dialect-${kind} -dialect=${prefix})
+    kgen_tablegen(${td} ${dialect}Types.${suffix}.inc -gen-typedef-${kind} -typedefs-dialect=${prefix})
+    kgen_tablegen(${td} ${dialect}Ops.${suffix}.inc -gen-op-${kind})
+  endforeach()
+endforeach()
+kgen_tablegen(KgTypes.td KgAttrs.h.inc -gen-attrdef-decls -attrdefs-dialect=kg)
+kgen_tablegen(KgTypes.td KgAttrs.cpp.inc -gen-attrdef-defs -attrdefs-dialect=kg)
+kgen_tablegen(KgTypes.td KgEnums.h.inc -gen-enum-decls)
+kgen_tablegen(KgTypes.td KgEnums.cpp.inc -gen-enum-defs)
+
+add_custom_target(KgenTableGen DEPENDS ${generated})

@@ -1,0 +1,136 @@
+// The ops that say what an operator computes.
+#ifndef KGEN_KG_OPS
+#define KGEN_KG_OPS
+
+include "KgTypes.td"
+include "mlir/IR/OpAsmInterface.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class Kg_Op<string mnemonic, list<Trait> traits = []> : Op<Kg_Dialect, mnemonic, traits>;
+
+def Kg_Number : AnyTypeOf<[F32, I32, I64]>;
+def Kg_Subscript : AnyTypeOf<[Index, I32, I64]>;
+def Kg_NamesResult : DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmResultNames"]>;
+
+def Kg_AllocOp : Kg_Op<"alloc", [Kg_NamesResult]> {
+  let summary = "A dense temporary, each element of which is written exactly once";
+  let arguments = (ins StrAttr:$name);
+  let results = (outs Res<Kg_TensorType, "", [MemAlloc]>:$result);
+  let assemblyFormat = "$name attr-dict `:` qualified(type($result))";
+}
+
+def Kg_ViewOp : Kg_Op<"view", [Pure]> {
+  let summary = "Other axes over the memory of an argument or a temporary";
+  let description = [{
+    The view starts at the sum of `offset`, in elements. Segments and the axes that a callee declares
+    become views. The source is never a view itself.
+  }];
+  let arguments = (ins Kg_TensorType:$source, TypedArrayAttrBase<Kg_SizeAttr, "sizes">:$offset);
+  let results = (outs Kg_TensorType:$result);
+  let assemblyFormat = [{
+    $source `at` $offset attr-dict `:` qualified(type($source)) `->` qualified(type($result))
+  }];
+  let hasVerifier = 1;
+}
+
+def Kg_NestOp : Kg_Op<"nest", [NoTerminator, SingleBlock, RecursiveMemoryEffects]> {
+  let summary = "Stores, with all that they depend on";
+  let description = [{
+    Every load sees memory as it was before the nest. The front end makes one nest per statement.
+    `clause` holds the fields of the `schedule` clause that governs it, written at `clauseLoc`.
+  }];
+  let arguments = (ins OptionalAttr<DictionaryAttr>:$clause, OptionalAttr<LocationAttr>:$clauseLoc);
+  let regions = (region SizedRegion<1>:$region);
+  let skipDefaultBuilders = 1;
+  let builders = [OpBuilder<(ins), [{ $_state.addRegion()->emplaceBlock(); }]>];
+  let assemblyFormat = "attr-dict-with-keyword $region";
+}
+
+def Kg_AxisOp : Kg_Op<"axis", [Pure, Kg_NamesResult, HasParent<"NestOp">]> {
+  let summary = "An index variable. Within a nest, different axes have different names";
+  let arguments = (ins StrAttr:$name, Kg_SizeAttr:$extent);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$name $extent attr-dict";
+}
+
+def Kg_ExtentOp : Kg_Op<"extent", [Pure]> {
+  let summary = "A size as a value";
+  let arguments = (ins Kg_SizeAttr:$size);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$size attr-dict";
+  let hasFolder = 1;
+}
+
+def Kg_LiteralOp : Kg_Op<"literal", [Pure]> {
+  let summary = "A float constant that keeps all its digits for the float64 reference";
+  let arguments = (ins F64Attr:$value);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$value attr-dict";
+  let hasFolder = 1;
+}
+
+def Kg_LoadOp : Kg_Op<"load", [InferTypeOpAdaptor]> {
+  let summary = "An element, widened to the type that it computes in";
+  let description = [{
+    An `index` subscript is an axis or a constant, and is in range. An `i32` or `i64` subscript is a
+    gather: out of range, the result is NaN, or 0 for integers.
+  }];
+  let arguments = (ins Arg<Kg_TensorType, "", [MemRead]>:$tensor, Variadic<Kg_Subscript>:$subscripts);
+  let results = (outs Kg_Number:$result);
+  let assemblyFormat = [{
+    $tensor `[` custom<Subscripts>($subscripts, type($subscripts)) `]` attr-dict `:`
+    qualified(type($tensor))
+  }];
+  let hasVerifier = 1;
+}
+
+def Kg_StoreOp : Kg_Op<"store"> {
+  let summary = "Rounds a value to the tensor's type and writes it, at every point of its subscripts";
+  let description = [{ Subscripts are as for `kg.load`. A store that is out of range is skipped. }];
+  let arguments = (ins Kg_Number:$value, Arg<Kg_TensorType, "", [MemWrite]>:$tensor,
+                       Variadic<Kg_Subscript>:$subscripts);
+  let assemblyFormat = [{
+    $value `,` $tensor `[` custom<Subscripts>($subscripts, type($subscripts)) `]` attr-dict `:`
+    type($value) `,` qualified(type($tensor))
+  }];
+  let hasVerifier = 1;
+}
+
+def Kg_RoundOp : Kg_Op<"round", [Pure, InferTypeOpAdaptor]> {
+  let summary = "The value that a store to a tensor of type `to` would read back as";
+  let description = [{
+    Rounds to nearest even. fp8 and integers saturate, and NaN becomes the integer 0. This is also
+    how an integer becomes a float; an `index` goes through `arith.index_cast` first.
+  }];
+  let arguments = (ins Kg_Number:$value, TypeAttr:$to);
+  let results = (outs Kg_Number:$result);
+  let assemblyFormat = "$value `:` type($value) `to` $to attr-dict";
+  let hasFolder = 1;
+}
+
+def Kg_SigmoidOp : Kg_Op<"sigmoid", [Pure]> {
+  let summary = "1 / (1 + exp(-x))";
+  let arguments = (ins F32:$value);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$value attr-dict";
+}
+
+def Kg_ReduceOp : Kg_Op<"reduce", [Pure, AttrSizedOperandSegments, InferTypeOpAdaptor]> {
+  let summary = "Reduces a value over axes; the result no longer depends on them";
+  let description = [{
+    `bounds` is empty or has one integer per axis, at which that axis stops early. A bound does not
+    depend on the axes reduced here. `mean` and `var` take `f32`. `argmax` counts in row-major order
+    of the axes' extents. Over no elements, `sum` and `argmax` are 0, `mean` and `var` NaN, and `max`
+    and `min` the type's lowest and highest value.
+  }];
+  let arguments = (ins Kg_Reduction:$kind, Kg_Number:$value, Variadic<Index>:$axes,
+                       Variadic<I64>:$bounds);
+  let results = (outs Kg_Number:$result);
+  let assemblyFormat = [{
+    $kind $value `over` `[` $axes `]` (`below` `[` $bounds^ `]`)? attr-dict `:` type($value)
+  }];
+  let hasVerifier = 1;
+}
+
+#endif

@@ -1,0 +1,57 @@
+// From a bound op to launches and source text. Nothing here needs MLIR, a GPU or a vendor library.
+#pragma once
+
+#include "kgen/Compiler/Launch.h"
+#include "kgen/Frontend/Program.h"
+#include "kgen/Target/Target.h"
+
+#include <functional>
+
+namespace kgen {
+
+struct CompileOptions {
+  /// Schedule fields that override the clause and the cost model; one part per group, joined by
+  /// "+".
+  std::string config;
+  /// Lets f32 products use tf32 matrix instructions.
+  bool tf32 = false;
+  /// Sums a product in an order that does not depend on its number of rows.
+  bool batchInvariant = false;
+  /// Leaves fp8 sums in the matrix unit, which keeps fewer bits than f32.
+  bool fp8FastAccumulate = false;
+  /// Multiprocessors that schedules leave out of their plans.
+  int smMargin = 0;
+};
+
+/// A kernel that is scheduled but not yet generated, so that a cache hit costs no code generation.
+struct KernelDraft {
+  /// Op, types, layouts, compiled-in sizes, target and schedule, in letters, digits, '_', '-' and
+  /// '.'; at most 180 of them.
+  std::string label;
+  /// Text that, with the target and kgen's build, decides the source. It holds no dynamic size.
+  std::string identity;
+  /// This kernel's part of the config string.
+  std::string config;
+  Launch launch;
+  /// Runs the rest of the pipeline. Safe to call on any thread, beside other kernels' calls.
+  std::function<KernelSource()> generate;
+};
+
+struct PlanDraft {
+  /// In launch order. No kernel has an empty grid.
+  std::vector<KernelDraft> kernels;
+  std::string config;
+  /// Prints the scheduled IR.
+  std::function<std::string()> printIr;
+  /// Scratch memory for one call, aligned to 256 bytes. It need not be cleared.
+  int64_t workspaceBytes = 0;
+  /// The slots (result, parameter) that may be the very same view of memory.
+  std::vector<std::pair<int, int>> inPlace;
+};
+
+/// Runs the pipeline as far as tiling. Throws CompileError, or ValueError for a bad config.
+/// Safe to call from several threads.
+PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
+                    const CompileOptions &options);
+
+} // namespace kgen

@@ -1,0 +1,70 @@
+// One kernel launch as plain data: what the compiler hands to a driver or the emulator.
+#pragma once
+
+#include "kgen/Support/DType.h"
+
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace kgen {
+
+/// A place in the memory of a call.
+struct Address {
+  static constexpr int Workspace = -1;
+  /// The position of a tensor among the op's parameters and then results, or Workspace.
+  int slot = Workspace;
+  /// In bytes, from the tensor's first element.
+  int64_t offset = 0;
+};
+
+/// The value of the scalar parameter at `slot`, passed as f32, i32 or i64.
+struct ScalarArgument {
+  int slot = 0;
+  DType type = DType::F32;
+};
+
+/// A size or stride, passed as i32 or i64.
+struct SizeArgument {
+  int64_t value = 0;
+  DType type = DType::I32;
+};
+
+/// A tiled tensor map, passed by value. Axes run from the innermost, whose stride is one element.
+/// Elements out of range read as zero.
+struct TensorMapArgument {
+  Address base;
+  int elementBytes = 0;
+  std::vector<int64_t> shape;
+  /// In bytes, for all axes but the innermost.
+  std::vector<int64_t> strides;
+  std::vector<int64_t> box;
+  /// 0, 32, 64 or 128.
+  int swizzleBytes = 0;
+};
+
+using KernelArgument = std::variant<Address, ScalarArgument, SizeArgument, TensorMapArgument>;
+
+/// Grids and blocks have one dimension.
+struct Launch {
+  int64_t blocks = 0;
+  int threads = 0;
+  /// Blocks per cluster.
+  int cluster = 1;
+  /// The kernel waits for the one before it by itself, so it may be started early.
+  bool overlap = false;
+  std::vector<KernelArgument> arguments;
+};
+
+/// `prelude + body` is a whole CUDA or HIP file, which defines `extern "C" KernelName`. The
+/// emulator compiles the same body after a prelude of its own.
+struct KernelSource {
+  std::string prelude;
+  std::string body;
+  /// All of it is dynamic.
+  int sharedBytes = 0;
+};
+
+constexpr const char *KernelName = "kgen_kernel";
+
+} // namespace kgen

@@ -1,0 +1,54 @@
+// The kg dialect. dialects/KgOps.td and KgTypes.td describe it.
+#pragma once
+
+#include "kgen/Support/DType.h"
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+#include "kgen/KgDialect.h.inc"
+#include "kgen/KgEnums.h.inc"
+#define GET_ATTRDEF_CLASSES
+#include "kgen/KgAttrs.h.inc"
+#define GET_TYPEDEF_CLASSES
+#include "kgen/KgTypes.h.inc"
+#define GET_OP_CLASSES
+#include "kgen/KgOps.h.inc"
+
+namespace kgen::kg {
+
+/// Attributes of an operator's function and of its arguments.
+constexpr llvm::StringLiteral SymbolsKey = "kg.symbols", NameKey = "kg.name", SlotKey = "kg.slot",
+                              OutputKey = "kg.output", InoutKey = "kg.inout";
+
+mlir::Type toType(mlir::MLIRContext *context, DType type);
+/// Empty for a type that no tensor can hold.
+std::optional<DType> toDType(mlir::Type type);
+
+/// The type that elements of `storage` compute in: f32, i32 or i64.
+mlir::Type computeType(mlir::Type storage);
+
+/// The argument or temporary whose memory `tensor` names.
+mlir::Value rootOf(mlir::Value tensor);
+
+/// What the symbols of the function around an op are known to be.
+class Symbols {
+public:
+  explicit Symbols(mlir::Operation *op);
+
+  SymbolAttr lookup(mlir::StringAttr name) const;
+  /// The size in this call.
+  int64_t valueOf(SizeAttr size) const;
+  /// A number that divides the size in every call that shares the kernel; 0 if the size is 0.
+  int64_t multipleOf(SizeAttr size) const;
+
+private:
+  mlir::DictionaryAttr table;
+};
+
+} // namespace kgen::kg

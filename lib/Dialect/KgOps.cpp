@@ -1,0 +1,135 @@
+// Verifiers, folders and syntax of the kg ops.
+#include "kgen/Dialect/Kg.h"
+
+#include "mlir/IR/Matchers.h"
+
+using namespace mlir;
+
+namespace kgen::kg {
+namespace {
+
+/// Subscripts are `index` unless a type follows them: `%b, %position : i32`.
+ParseResult parseSubscripts(OpAsmParser &parser,
+                            SmallVectorImpl<OpAsmParser::UnresolvedOperand> &subscripts,
+                            SmallVectorImpl<Type> &types) {
+  do {
+    OpAsmParser::UnresolvedOperand subscript;
+    OptionalParseResult parsed = parser.parseOptionalOperand(subscript);
+    if (!parsed.has_value())
+      return success();
+    subscripts.push_back(subscript);
+    types.push_back(parser.getBuilder().getIndexType());
+    if (failed(*parsed) ||
+        (succeeded(parser.parseOptionalColon()) && parser.parseType(types.back())))
+      return failure();
+  } while (succeeded(parser.parseOptionalComma()));
+  return success();
+}
+
+void printSubscripts(OpAsmPrinter &printer, Operation *, ValueRange subscripts, TypeRange) {
+  llvm::interleaveComma(subscripts, printer, [&](Value subscript) {
+    printer << subscript;
+    if (!subscript.getType().isIndex())
+      printer << " : " << subscript.getType();
+  });
+}
+
+LogicalResult verifyAccess(Operation *op, TensorType type, ValueRange subscripts) {
+  if (subscripts.size() != type.getRank())
+    return op->emitOpError() << "has " << subscripts.size() << " subscripts for a tensor of rank "
+                             << type.getRank();
+  for (Value subscript : subscripts)
+    if (subscript.getType().isIndex() && !subscript.getDefiningOp<AxisOp>() &&
+        !matchPattern(subscript, m_Constant()))
+      return op->emitOpError("has an index subscript that is neither an axis nor a constant");
+  return success();
+}
+
+} // namespace
+
+Value rootOf(Value tensor) {
+  auto view = tensor.getDefiningOp<ViewOp>();
+  return view ? view.getSource() : tensor;
+}
+
+void AllocOp::getAsmResultNames(OpAsmSetValueNameFn name) { name(getResult(), getName()); }
+void AxisOp::getAsmResultNames(OpAsmSetValueNameFn name) { name(getResult(), getName()); }
+
+LogicalResult ViewOp::verify() {
+  if (getSource().getDefiningOp<ViewOp>())
+    return emitOpError("cannot view a view");
+  if (getSource().getType().getElementType() != getType().getElementType())
+    return emitOpError("cannot change the element type");
+  return success();
+}
+
+OpFoldResult ExtentOp::fold(FoldAdaptor) {
+  if (!getSize().isStatic())
+    return {};
+  return IntegerAttr::get(getType(), getSize().getFactor());
+}
+
+OpFoldResult LiteralOp::fold(FoldAdaptor) {
+  return FloatAttr::get(getType(), getValue().convertToDouble());
+}
+
+LogicalResult LoadOp::inferReturnTypes(MLIRContext *, std::optional<Location>, Adaptor adaptor,
+                                       SmallVectorImpl<Type> &types) {
+  auto tensor = dyn_cast<TensorType>(adaptor.getTensor().getType());
+  if (!tensor)
+    return failure();
+  types.push_back(computeType(tensor.getElementType()));
+  return success();
+}
+
+LogicalResult LoadOp::verify() {
+  return verifyAccess(*this, getTensor().getType(), getSubscripts());
+}
+
+LogicalResult StoreOp::verify() {
+  return verifyAccess(*this, getTensor().getType(), getSubscripts());
+}
+
+LogicalResult RoundOp::inferReturnTypes(MLIRContext *, std::optional<Location> loc, Adaptor adaptor,
+                                        SmallVectorImpl<Type> &types) {
+  if (!toDType(adaptor.getTo()))
+    return emitOptionalError(loc, "cannot round to ", adaptor.getTo());
+  types.push_back(computeType(adaptor.getTo()));
+  return success();
+}
+
+OpFoldResult RoundOp::fold(FoldAdaptor adaptor) {
+  Value value = getValue();
+  auto load = value.getDefiningOp<LoadOp>();
+  auto round = value.getDefiningOp<RoundOp>();
+  if (value.getType() == getTo() || (round && round.getTo() == getTo()) ||
+      (load && load.getTensor().getType().getElementType() == getTo()))
+    return value;
+  if (auto integer = dyn_cast_if_present<IntegerAttr>(adaptor.getValue());
+      integer && getTo().isF32())
+    return FloatAttr::get(getType(), static_cast<float>(integer.getInt()));
+  return {};
+}
+
+LogicalResult ReduceOp::inferReturnTypes(MLIRContext *context, std::optional<Location>,
+                                         Adaptor adaptor, SmallVectorImpl<Type> &types) {
+  types.push_back(adaptor.getKind() == Reduction::ArgMax ? IntegerType::get(context, 32)
+                                                         : adaptor.getValue().getType());
+  return success();
+}
+
+LogicalResult ReduceOp::verify() {
+  for (Value axis : getAxes())
+    if (!axis.getDefiningOp<AxisOp>())
+      return emitOpError("can only reduce over axes");
+  if (!getBounds().empty() && getBounds().size() != getAxes().size())
+    return emitOpError("needs no bounds or one for each axis");
+  if ((getKind() == Reduction::Mean || getKind() == Reduction::Var) && !getType().isF32())
+    return emitOpError("takes the mean and variance of f32 only");
+  return success();
+}
+
+} // namespace kgen::kg
+
+#define GET_OP_CLASSES
+#include "kgen/KgOps.cpp.inc"

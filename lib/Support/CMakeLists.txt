@@ -1,0 +1,1 @@
+kgen_library(KgenSupport LINK LLVMSupport)

@@ -1,0 +1,1 @@
+kgen_library(KgenTarget MLIR LINK KgenDialect)
