@@ -5,6 +5,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -54,8 +55,11 @@ struct Binding {
   /// One per result. Those that the caller did not give are dense, in the axis order they inherit.
   std::vector<TensorSpec> results;
   /// A `*` size has one entry per axis.
+  /// Sizes and types that only omitted tensors mention may be absent.
   std::map<std::string, std::vector<int64_t>> sizes;
   std::map<std::string, DType> types;
+  /// One per parameter. A scalar, omitted or not, is launched as this: F32, I32 or I64.
+  std::vector<DType> scalarTypes;
 };
 
 namespace ast {
@@ -78,6 +82,13 @@ public:
 
   /// Throws ValueError or TypeError, naming the parameter.
   Binding bind(const Call &call) const;
+
+  /// A call that passes every tensor, dense and row-major, and every scalar; functions are left to
+  /// their defaults. A `*` size takes any number of entries and any other size one. An open type is
+  /// f16, or i32 where it must be an integer. An optional tensor is omitted if one of its sizes is
+  /// missing; any other missing size is a ValueError.
+  Call exampleCall(const std::map<std::string, std::vector<int64_t>> &sizes,
+                   const std::map<std::string, DType> &types) const;
 
   const ast::Module &module() const { return *owner; }
   const ast::Op &definition() const { return *node; }
