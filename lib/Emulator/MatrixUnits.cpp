@@ -1,0 +1,270 @@
+// Matrix instructions. Their layouts are spelled out here from the vendors' descriptions, and share
+// nothing with the compiler's table, so that each checks the other.
+#include "Machine.h"
+#include "Numbers.h"
+
+#include <cstring>
+
+namespace kgen::emulator {
+namespace {
+
+using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
+
+/// Row-major matrices, large enough for any instruction. Sums of 32 i8 products are exact in f32.
+struct Tiles {
+  std::array<float, size_t{64} * 32> a;
+  std::array<float, size_t{32} * 256> b;
+  std::array<float, size_t{64} * 256> product;
+};
+
+Tiles &tiles() {
+  thread_local auto scratch = std::make_unique<Tiles>();
+  return *scratch;
+}
+
+void multiply(Tiles &tile, const kg_product &shape) {
+  ptrdiff_t depth = shape.k, columns = shape.n;
+  for (ptrdiff_t row = 0; row < shape.m; row += 2) {
+    for (ptrdiff_t column = 0; column < columns; column += 8) {
+      Four upperLeft = {}, upperRight = {}, lowerLeft = {}, lowerRight = {};
+      const float *a = &tile.a[row * depth];
+      for (ptrdiff_t k = 0; k < depth; ++k) {
+        const auto *b = reinterpret_cast<const Four *>(&tile.b[k * columns + column]);
+        upperLeft += a[k] * b[0];
+        upperRight += a[k] * b[1];
+        lowerLeft += a[depth + k] * b[0];
+        lowerRight += a[depth + k] * b[1];
+      }
+      auto *upper = reinterpret_cast<Four *>(&tile.product[row * columns + column]);
+      auto *lower = upper + columns / 4;
+      upper[0] = upperLeft;
+      upper[1] = upperRight;
+      lower[0] = lowerLeft;
+      lower[1] = lowerRight;
+    }
+  }
+}
+
+/// Adds to a thread's `count` accumulators. `place` says where each lies in the product.
+template <class Place>
+void accumulate(const Tiles &tile, const kg_product &shape, void *d, int count, bool keep,
+                Place place) {
+  if (shape.a == kg_element::I8) {
+    auto *sums = static_cast<uint32_t *>(d);
+    for (int i = 0; i < count; ++i)
+      sums[i] = (keep ? sums[i] : 0) + static_cast<int32_t>(tile.product[place(i)]);
+  } else {
+    auto *sums = static_cast<float *>(d);
+    for (int i = 0; i < count; ++i)
+      sums[i] = (keep ? sums[i] : 0) + tile.product[place(i)];
+  }
+}
+
+/// Each NVIDIA warp holds 16 rows. In each 8 columns, a lane has two neighbours in two rows.
+void accumulateNvidia(const Tiles &tile, const kg_product &shape, int thread, void *d, bool keep) {
+  int n = shape.n, first = (thread / 32 * 16 + thread % 32 / 4) * n + thread % 4 * 2;
+  accumulate(tile, shape, d, n / 2, keep,
+             [=](int i) { return first + (i >> 1 & 1) * 8 * n + (i >> 2) * 8 + (i & 1); });
+}
+
+void mmaSync(std::span<Thread> warp, const kg_product &shape) {
+  Tiles &tile = tiles();
+  // Four lanes hold 16 bytes of K, a word each. A's words go down 8 rows before they go along K.
+  int perWord = 4 / bytesOf(shape.a);
+  for (int lane = 0; lane < 32; ++lane) {
+    const auto *a = static_cast<const uint32_t *>(warp[lane].a);
+    const auto *b = static_cast<const uint32_t *>(warp[lane].b);
+    for (int half = 0; half < 2; ++half) {
+      int k = (half * 4 + lane % 4) * perWord;
+      decode(shape.a, a++, perWord, &tile.a[lane / 4 * shape.k + k], 1);
+      decode(shape.a, a++, perWord, &tile.a[(lane / 4 + 8) * shape.k + k], 1);
+      decode(shape.b, b++, perWord, &tile.b[k * 8 + lane / 4], 8);
+    }
+  }
+  multiply(tile, shape);
+  for (int lane = 0; lane < 32; ++lane)
+    accumulateNvidia(tile, shape, lane, warp[lane].result, true);
+}
+
+void mfma(std::span<Thread> wave, const kg_product &shape) {
+  Tiles &tile = tiles();
+  // Each `side` lanes hold one run of K, and then one run of four rows in every `period`.
+  int side = shape.m, perLane = shape.k * side / 64, period = 4 * 64 / side;
+  for (int lane = 0; lane < 64; ++lane) {
+    int k = lane / side * perLane;
+    decode(shape.a, wave[lane].a, perLane, &tile.a[lane % side * shape.k + k], 1);
+    decode(shape.b, wave[lane].b, perLane, &tile.b[k * side + lane % side], side);
+  }
+  multiply(tile, shape);
+  for (int lane = 0; lane < 64; ++lane) {
+    int first = lane / side * 4 * side + lane % side;
+    accumulate(tile, shape, wave[lane].result, side * side / 64, true,
+               [=](int i) { return first + (i / 4 * period + i % 4) * side; });
+  }
+}
+
+bool isFp8(kg_element type) { return type == kg_element::E4m3 || type == kg_element::E5m2; }
+bool isFnuz(kg_element type) {
+  return type == kg_element::E4m3Fnuz || type == kg_element::E5m2Fnuz;
+}
+
+bool nvidiaMultiplies(const kg_product &shape, bool hasFp8) {
+  if (isFp8(shape.a))
+    return hasFp8 && isFp8(shape.b);
+  return shape.a == shape.b && shape.a != kg_element::F32 && !isFnuz(shape.a);
+}
+
+bool hasMma(unsigned units, const kg_product &shape) {
+  if ((units & Mma) != 0)
+    return shape.m == 16 && shape.n == 8 && shape.k * bytesOf(shape.a) == 32 &&
+           nvidiaMultiplies(shape, (units & MmaFp8) != 0);
+  if ((units & (Cdna2 | Cdna3)) == 0 || shape.m != shape.n || (shape.m != 16 && shape.m != 32))
+    return false;
+  bool cdna3 = (units & Cdna3) != 0;
+  int perLane = shape.k * shape.m / 64;
+  if (isFnuz(shape.a))
+    return cdna3 && isFnuz(shape.b) && perLane == 8;
+  if (shape.a != shape.b || isFp8(shape.a))
+    return false;
+  if (shape.a == kg_element::Tf32)
+    return cdna3 && perLane == 2;
+  if (shape.a == kg_element::I8)
+    return perLane == (cdna3 ? 8 : 4);
+  return perLane == (shape.a == kg_element::F32 ? 1 : 4);
+}
+
+bool hasWgmma(unsigned units, const kg_product &shape) {
+  int step = shape.a == kg_element::I8 && shape.n > 32 ? 16 : 8;
+  return (units & Wgmma) != 0 && nvidiaMultiplies(shape, true) && shape.n >= 8 && shape.n <= 256 &&
+         shape.n % step == 0;
+}
+
+std::string describe(const kg_product &shape) {
+  return concat(shape.m, "x", shape.n, "x", shape.k, " product of ", nameOf(shape.a), " and ",
+                nameOf(shape.b));
+}
+
+/// The byte count in the 14 bits of a descriptor from `bit` on.
+int field(long long descriptor, int bit) {
+  return static_cast<int>(descriptor >> bit & 0x3FFF) << 4;
+}
+
+} // namespace
+
+void Machine::loadMatrices(void *words, const void *row, bool transposed, const void *site) {
+  require((target.matrixUnits & Mma) != 0, "ldmatrix");
+  int offset = checkShared(row, 16, 16, "an ldmatrix row");
+  if (options.countBankConflicts)
+    current->block->banks.record(site, current->id, target.lanes, offset, 16, true);
+  current->result = words;
+  current->a = row;
+  std::span<Thread> warp = meet(32, "ldmatrix", site);
+  if (warp.empty())
+    return;
+  // Lanes 8j to 8j + 7 name the rows of matrix j, of which each lane gets two elements in word j.
+  for (int lane = 0; lane < 32; ++lane) {
+    for (ptrdiff_t i = 0; i < 8; ++i) {
+      ptrdiff_t major = lane / 4, minor = ptrdiff_t{lane % 4} * 2 + i % 2;
+      if (transposed)
+        std::swap(major, minor);
+      std::memcpy(static_cast<char *>(warp[lane].result) + 2 * i,
+                  static_cast<const char *>(warp[i / 2 * 8 + major].a) + 2 * minor, 2);
+    }
+  }
+  part(warp);
+}
+
+void Machine::mma(const kg_product *product, void *d, const void *a, const void *b,
+                  const void *site) {
+  current->result = d;
+  current->a = a;
+  current->b = b;
+  std::span<Thread> warp = meet(target.lanes, "a matrix product", site);
+  if (warp.empty())
+    return;
+  if (!hasMma(target.matrixUnits, *product))
+    fail(target.name, " has no instruction for a ", describe(*product));
+  if (target.lanes == 32)
+    mmaSync(warp, *product);
+  else
+    mfma(warp, *product);
+  part(warp);
+}
+
+void Machine::wgmma(const kg_product *product, void *d, long long a, long long b, bool keep) {
+  if (!hasWgmma(target.matrixUnits, *product))
+    fail(target.name, " has no wgmma for a ", describe(*product));
+  if ((product->transposeA || product->transposeB) && bytesOf(product->a) != 2)
+    fail("wgmma transposes only 16-bit operands");
+  if (!current->wgmmaFenced)
+    fail("a wgmma comes before the first kg_wgmma_fence");
+  // Operands are read at the wait, when a load that is late now may have landed.
+  for (const TensorLoad &load : loads)
+    for (int start : {field(a, 0), field(b, 0)})
+      if (load.block == current->block && start >= load.copy.offset &&
+          start < load.copy.offset + load.copy.map->boxBytes)
+        fail("a wgmma reads shared byte ", start, " while a tensor load to it is in flight");
+  current->products.operations.push_back({product, d, a, b, keep});
+}
+
+void Machine::readOperand(long long descriptor, kg_element type, int rows, bool transposed,
+                          float *to, int rowStride, int depthStride) {
+  if ((descriptor & 0x3FFFC000C000C000) != 0)
+    fail("a wgmma descriptor has a base offset or reserved bits set");
+  int start = field(descriptor, 0), leading = field(descriptor, 16), stride = field(descriptor, 32);
+  int mode = static_cast<int>(descriptor >> 62 & 3), width = mode == 0 ? 0 : 256 >> mode;
+  // The unit of storage is eight lines, each as wide as the swizzle, or 16 bytes without one.
+  int line = mode == 0 ? 16 : width, perChunk = 16 / bytesOf(type);
+  auto read = [&](int offset, int row, int k, int step) {
+    const char *chunk = current->block->shared + swizzled(start + offset, width);
+    checkShared(chunk, 16, 16, "a wgmma operand");
+    decode(type, chunk, perChunk, &to[row * rowStride + k * depthStride], step);
+  };
+  if (!transposed) {
+    for (int row = 0; row < rows; ++row)
+      for (int half = 0; half < 2; ++half)
+        read(row / 8 * stride + row % 8 * line + half * (mode == 0 ? leading : 16), row,
+             half * perChunk, depthStride);
+    return;
+  }
+  int alongRows = mode == 0 ? stride : leading, alongDepth = mode == 0 ? leading : stride;
+  for (int k = 0; k < 16; ++k)
+    for (int row = 0; row < rows; row += 8)
+      read(row * 2 / line * alongRows + row * 2 % line + k / 8 * alongDepth + k % 8 * line, row, k,
+           rowStride);
+}
+
+void Machine::execute(std::span<Thread> warpgroup, size_t index) {
+  const WarpgroupProduct &common = current->products.operations[index];
+  const kg_product &shape = *common.product;
+  Tiles &tile = tiles();
+  readOperand(common.a, shape.a, shape.m, shape.transposeA, tile.a.data(), shape.k, 1);
+  readOperand(common.b, shape.b, shape.n, shape.transposeB, tile.b.data(), 1, shape.n);
+  multiply(tile, shape);
+  for (int thread = 0; thread < WarpgroupThreads; ++thread) {
+    const WarpgroupProduct &own = warpgroup[thread].products.operations[index];
+    if (own.product != common.product || own.a != common.a || own.b != common.b ||
+        own.keep != common.keep)
+      fail("the operands of a wgmma differ from those of thread ", warpgroup[thread].id);
+    accumulateNvidia(tile, shape, thread, own.d, own.keep);
+  }
+}
+
+void Machine::wgmmaWait(int pending, const void *site) {
+  std::span<Thread> warpgroup = meet(WarpgroupThreads, "a wait for wgmma", site);
+  if (warpgroup.empty())
+    return;
+  size_t due = current->products.due(pending);
+  for (const Thread &thread : warpgroup)
+    if (thread.products.due(pending) != due)
+      fail("thread ", thread.id, " has committed a different number of wgmma");
+  if (due > 0)
+    linger();
+  for (size_t index = 0; index < due; ++index)
+    execute(warpgroup, index);
+  for (Thread &thread : warpgroup)
+    thread.products.retire(pending);
+  part(warpgroup);
+}
+
+} // namespace kgen::emulator
