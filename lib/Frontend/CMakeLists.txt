@@ -1,0 +1,1 @@
+kgen_library(KgenFrontend MLIR LINK KgenDialect KgenSupport)

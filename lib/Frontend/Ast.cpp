@@ -1,0 +1,156 @@
+#include "Ast.h"
+
+#include "kgen/Support/Error.h"
+
+#include <algorithm>
+
+namespace kgen::ast {
+
+void fail(Loc loc, const std::string &cause) {
+  std::string message = loc.file->path + ":" + std::to_string(loc.line) + ":" +
+                        std::to_string(loc.column) + ": " + cause + "\n";
+  std::string_view rest = loc.file->text;
+  for (int line = 1; line < loc.line; ++line) {
+    size_t end = rest.find('\n');
+    rest.remove_prefix(end == std::string_view::npos ? rest.size() : end + 1);
+  }
+  rest = rest.substr(0, rest.find_first_of("\r\n"));
+
+  // Only a window of a very long line is quoted. Tabs are kept so that the caret lines up.
+  constexpr int Window = 120;
+  std::string caret;
+  int column = 0;
+  for (char c : rest) {
+    bool starts = (c & 0xC0) != 0x80;
+    column += starts;
+    if (column < loc.column - Window || column > loc.column + Window)
+      continue;
+    message += c != '\t' && static_cast<unsigned char>(c) < ' ' ? '?' : c;
+    if (starts && column < loc.column)
+      caret += c == '\t' ? '\t' : ' ';
+  }
+  throw CompileError(message + "\n" + caret + "^", loc.line, loc.column);
+}
+
+std::string count(size_t number, const std::string &one, const std::string &many) {
+  return std::to_string(number) + " " + (number == 1 ? one : many.empty() ? one + "s" : many);
+}
+
+std::string spell(const Dim &dim) {
+  std::string text = dim.star ? "*" : "";
+  for (const auto &segment : dim.segments) {
+    text += &segment == dim.segments.data() ? "" : " + ";
+    text += segment.size() > 1 ? "(" : "";
+    for (const Factor &factor : segment) {
+      text += &factor == segment.data() ? "" : ", ";
+      text += factor.name.empty() ? std::to_string(factor.constant) : factor.name;
+    }
+    text += segment.size() > 1 ? ")" : "";
+  }
+  return text;
+}
+
+std::string spell(const Shape &shape) {
+  std::string text;
+  for (const Dim &dim : shape)
+    text += (text.empty() ? "" : ", ") + spell(dim);
+  return "[" + text + "]";
+}
+
+size_t segmentCount(const Shape &shape) {
+  size_t segments = 1;
+  for (const Dim &dim : shape)
+    segments = std::max(segments, dim.segments.size());
+  return segments;
+}
+
+Shape segmentOf(Shape shape, int segment) {
+  for (Dim &dim : shape)
+    if (segment >= 0 && dim.segments.size() > 1)
+      dim = Dim{{dim.segments[segment]}};
+  return shape;
+}
+
+Shape splitAxes(const Shape &shape) {
+  Shape axes;
+  for (const Dim &dim : shape) {
+    if (dim.segments.size() > 1)
+      axes.push_back(dim);
+    else
+      for (const Factor &factor : dim.segments[0])
+        axes.push_back(Dim{{{factor}}, dim.star});
+  }
+  return axes;
+}
+
+const Builtin *findBuiltin(std::string_view name) {
+  using enum Builtin::Result;
+  static constexpr auto Table = std::to_array<Builtin>({
+      {"+", 2, LikeOperands},
+      {"-", 2, LikeOperands},
+      {"*", 2, LikeOperands},
+      {"u-", 1, LikeOperands},
+      {"/", 2, Float},
+      {"<", 2, Integer},
+      {"<=", 2, Integer},
+      {">", 2, Integer},
+      {">=", 2, Integer},
+      {"==", 2, Integer},
+      {"!=", 2, Integer},
+      {"and", 2, Integer},
+      {"or", 2, Integer},
+      {"not", 1, Integer},
+      {"where", 3, LikeOperands},
+      {"maximum", 2, LikeOperands},
+      {"minimum", 2, LikeOperands},
+      {"abs", 1, LikeOperands},
+      {"square", 1, LikeOperands},
+      {"relu", 1, LikeOperands},
+      {"identity", 1, LikeOperands},
+      {"sqrt", 1, Float},
+      {"rsqrt", 1, Float},
+      {"exp", 1, Float},
+      {"log", 1, Float},
+      {"pow", 2, Float},
+      {"sin", 1, Float},
+      {"cos", 1, Float},
+      {"tanh", 1, Float},
+      {"erf", 1, Float},
+      {"sigmoid", 1, Float},
+      {"silu", 1, Float},
+      {"gelu", 1, Float},
+      {"gelu_tanh", 1, Float},
+  });
+  const auto *found = std::ranges::find(Table, name, &Builtin::name);
+  return found == Table.end() ? nullptr : found;
+}
+
+bool isReduction(std::string_view name) {
+  return name == "sum" || name == "mean" || name == "var" || name == "max" || name == "min" ||
+         name == "argmax";
+}
+
+size_t Function::arity() const { return builtin ? builtin->arity : defined->arguments.size(); }
+
+const Declaration *Op::findInput(const std::string &wanted) const {
+  for (const Declaration &input : inputs)
+    if (input.name.text == wanted)
+      return &input;
+  return nullptr;
+}
+
+Function File::findFunction(const std::string &name) const {
+  auto found = scope.find(name);
+  if (found != scope.end() && std::holds_alternative<Fn *>(found->second))
+    return {nullptr, std::get<Fn *>(found->second)};
+  return {findBuiltin(name)};
+}
+
+Op *File::findOp(const std::string &name) const {
+  auto found = scope.find(name);
+  if (found == scope.end() || !std::holds_alternative<Op *>(found->second))
+    return nullptr;
+  return std::get<Op *>(found->second);
+}
+
+} // namespace kgen::ast
