@@ -1,0 +1,133 @@
+"""What a benchmark case is, and the memory that its inputs lie in."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+Tensors = tuple[torch.Tensor, ...]
+
+TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+# Over twice the L2 of a Hopper card, so that a set has left it by its next turn.
+ROTATION_BYTES = 160 << 20
+MOST_SETS = 256
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor of normal random values."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # `shape` is the order in memory; this permutes it into the order that functions see.
+    axes: tuple[int, ...] | None = None
+    deviation: float = 1.0
+    # Small parameters are the same in every set, and count as no traffic.
+    rotates: bool = True
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * int(self.dtype.itemsize)
+
+
+def parameter(size: int, dtype: torch.dtype) -> Input:
+    return Input((size,), dtype, rotates=False)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One problem. Each function takes the inputs in order."""
+
+    name: str
+    inputs: list[Input]
+    output_bytes: int
+    run: Function
+    # The same in plain torch. On float64 inputs it is the reference, and as it stands a peer.
+    formula: Function
+    # What `run` is measured against. None is stream, an elementwise kernel with the same traffic.
+    baseline: Function | None = None
+    baseline_is_kgen: bool = False
+    # For a backward case, the inputs whose gradients `run` returns. The last input is then the
+    # output's gradient, which `formula` does not take.
+    gradients: tuple[int, ...] = ()
+    # The same again, taking jax.numpy and then the inputs.
+    jax_formula: Function | None = None
+    # Cases of one group get a geomean of their own.
+    group: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    tolerance: float | None = None
+    flops: int = 0
+
+    @property
+    def traffic(self) -> int:
+        return self.output_bytes + sum(each.bytes for each in self.inputs if each.rotates)
+
+    @property
+    def set_count(self) -> int:
+        return min(max(math.ceil(ROTATION_BYTES / self.traffic), 2), MOST_SETS)
+
+    @property
+    def stream_inputs(self) -> list[Input]:
+        """Stream reads one tensor, or two for a backward case, and writes one."""
+        if self.baseline is not None:
+            return []
+        reads, dtype = 2 if self.gradients else 1, self.inputs[0].dtype
+        return [Input((self.traffic // (reads + 1) // dtype.itemsize,), dtype)] * reads
+
+
+@dataclass(frozen=True)
+class Suite:
+    """`cases` takes the name of a type, and whether to make the backward cases."""
+
+    cases: Callable[[str, bool], Iterable[Case]]
+    baseline: str = "stream"
+    # Products report speed over the baseline's, and the rest time over the baseline's.
+    as_speed: bool = False
+    has_backward: bool = False
+
+
+Pool = tuple[torch.dtype, float]
+
+
+def _place(inputs: list[Input], count: int) -> Iterator[tuple[Input, Pool, int, int]]:
+    """Each input with its pool, its first element there, and the step from set to set."""
+    used: dict[Pool, int] = {}
+    for each in inputs:
+        pool = each.dtype, each.deviation
+        # Aligned as torch aligns an allocation.
+        size = math.ceil(each.bytes / 512) * 512 // each.dtype.itemsize
+        start = used.get(pool, 0)
+        used[pool] = start + size * (count if each.rotates else 1)
+        yield each, pool, start, size if each.rotates else 0
+
+
+class Arena:
+    """A few large random buffers, of which all inputs are slices. Nothing may write to them."""
+
+    def __init__(self, cases: list[Case], device: str) -> None:
+        sizes: dict[Pool, int] = {}
+        for case in cases:
+            for inputs in (case.inputs, case.stream_inputs):
+                for each, pool, start, step in _place(inputs, case.set_count):
+                    end = start + step * (case.set_count - 1) + math.prod(each.shape)
+                    sizes[pool] = max(sizes.get(pool, 0), end)
+        torch.manual_seed(0)
+        self._buffers = {}
+        for (dtype, deviation), size in sizes.items():
+            drawn = torch.float16 if dtype.itemsize == 1 else dtype
+            values = torch.empty(size, dtype=drawn, device=device).normal_(0, deviation)
+            self._buffers[dtype, deviation] = values.to(dtype)
+
+    def sets(self, inputs: list[Input], count: int, wanted: int | None = None) -> list[Tensors]:
+        """`count` sets of tensors, or only the first `wanted` of them."""
+        columns = []
+        for each, pool, start, step in _place(inputs, count):
+            size, column = math.prod(each.shape), []
+            for first in (start + i * step for i in range(wanted or count)):
+                tensor = self._buffers[pool][first : first + size].view(each.shape)
+                column.append(tensor.permute(each.axes) if each.axes else tensor)
+            columns.append(column)
+        return list(zip(*columns, strict=True))

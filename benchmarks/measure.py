@@ -1,0 +1,183 @@
+"""Compiles cases ahead, then checks and times them one by one."""
+
+import contextlib
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import timing
+import torch
+from cases import Arena, Case, Function, Tensors
+
+import kgen
+
+DEFAULT, BASELINE = "kgen", "baseline"
+TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
+
+
+@dataclass(frozen=True)
+class Method:
+    rounds: int
+    sweep: list[str]
+    peers: list[str]
+
+
+@dataclass
+class Result:
+    """The dictionaries are keyed by contender: DEFAULT, BASELINE, a config or a peer."""
+
+    case: str
+    group: str
+    config: str = ""
+    microseconds: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+class _CompiledError(Exception):
+    """Leaves a call once its op is compiled, with the plan's config."""
+
+
+def compile_ahead(cases: list[Case], arena: Arena, sweep: list[str]) -> list[str]:
+    """Fills kgen's cache on all cores, and returns each case's config where it shows."""
+
+    # The functions of kgen.ops have no `compile`, so their ops' calls are turned into one.
+    def intercept(op: Any, /, *arguments: Any, **keywords: Any) -> None:
+        raise _CompiledError(op.compile(*arguments, **keywords).config)
+
+    def compile_one(case: Case, function: Function, options: dict[str, Any]) -> str:
+        (inputs,) = arena.sets(case.inputs, case.set_count, 1)
+        # Anything else that goes wrong will do so again, and be reported, when the case is timed.
+        with contextlib.suppress(Exception), kgen.options(**options):
+            try:
+                function(*inputs)
+            except _CompiledError as compiled:
+                return str(compiled)
+        return ""
+
+    op_type = type(kgen.jit("op copy(x: T[N]) -> (y: T[N]) { y[n] = x[n] }"))
+    with (
+        mock.patch.object(op_type, "__call__", intercept),
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+    ):
+        defaults = [pool.submit(compile_one, case, case.run, case.options) for case in cases]
+        for case in cases:
+            for config in sweep:
+                pool.submit(compile_one, case, case.run, {**case.options, "config": config})
+            if case.baseline_is_kgen and case.baseline is not None:
+                pool.submit(compile_one, case, case.baseline, case.options)
+    return [each.result() for each in defaults]
+
+
+def _as_tuple(results: Any) -> Tensors:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def _leaves(case: Case, inputs: Tensors) -> list[torch.Tensor]:
+    return [each.detach().requires_grad_(i in case.gradients) for i, each in enumerate(inputs[:-1])]
+
+
+def _whole(case: Case, forward: Function) -> Function:
+    """`forward`, followed for a backward case by autograd."""
+
+    def both(*inputs: torch.Tensor) -> Any:
+        leaves = _leaves(case, inputs)
+        return torch.autograd.grad(
+            forward(*leaves), [leaves[i] for i in case.gradients], inputs[-1]
+        )
+
+    return both if case.gradients else forward
+
+
+def _distance(found: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((found.double() - exact).norm() / exact.norm())
+
+
+def _check(case: Case, graph: timing.Graph, reference: Tensors) -> tuple[float, bool]:
+    """The worst relative error of the very graph that is timed, and whether all are in bounds."""
+    outputs = _as_tuple(graph.results[0])
+    for output in outputs:
+        output.fill_(math.nan)
+    graph.microseconds()
+    worst, right = 0.0, True
+    for output, exact in zip(outputs, reference, strict=True):
+        if output.shape != exact.shape:
+            raise RuntimeError(f"a result has shape {list(output.shape)}, not {list(exact.shape)}")
+        error = _distance(output, exact)
+        error = math.inf if math.isnan(error) else error
+        worst = max(worst, error)
+        if error >= (case.tolerance or TOLERANCES[output.dtype]):
+            # Subnormal results, such as a long softmax's in f16, cannot be held more closely.
+            right &= error < 1.1 * _distance(exact.to(output.dtype), exact)
+    return worst, right
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _peer(case: Case, name: str, sets: list[Tensors], calls: int) -> tuple[dict[str, Any], int]:
+    """A peer's contenders and peak memory."""
+    if name == "jax":
+        assert case.jax_formula is not None
+        jitted = timing.JaxCalls(case.jax_formula, sets[0], calls)
+        return {name: jitted}, jitted.peak_bytes
+    forward = case.formula
+    if name == "compile":
+        torch.compiler.reset()
+        forward = torch.compile(forward, dynamic=False)
+    graphs = {name: timing.Graph(_whole(case, forward), sets, calls)}
+    if case.gradients:
+        graphs[f"{name} forward"] = timing.Graph(
+            lambda *inputs: forward(*_leaves(case, inputs)).detach(), sets, calls
+        )
+    return graphs, timing.peak_bytes(_whole(case, forward), sets[0])
+
+
+def measure(case: Case, arena: Arena, method: Method, result: Result) -> None:
+    """Fills in `result`. A contender that fails is recorded, and the others go on."""
+    sets = arena.sets(case.inputs, case.set_count)
+    calls = len(sets) * math.ceil((20 if case.flops < 1e12 else 4) / len(sets))
+    reference = _as_tuple(_whole(case, case.formula)(*(each.float().double() for each in sets[0])))
+
+    contenders: dict[str, timing.Contender] = {}
+    for name in [DEFAULT, *method.sweep]:
+        try:
+            with kgen.options(**case.options, config=None if name == DEFAULT else name):
+                graph = timing.Graph(case.run, sets, calls)
+                if method.peers:
+                    result.peak_bytes[name] = timing.peak_bytes(case.run, sets[0])
+            result.errors[name], right = _check(case, graph, reference)
+            contenders[name] = graph
+            if not right:
+                result.failures[name] = f"wrong result: relative error {result.errors[name]:.1e}"
+        except Exception as error:
+            refused = name != DEFAULT and isinstance(error, ValueError)
+            if not refused:
+                result.failures[name] = describe(error)
+    del reference
+
+    if case.baseline is not None:
+        contenders[BASELINE] = timing.Graph(case.baseline, sets, calls)
+    else:
+        stream = torch.add if case.gradients else torch.neg
+        contenders[BASELINE] = timing.Graph(
+            stream, arena.sets(case.stream_inputs, len(sets)), calls
+        )
+    for name in method.peers:
+        try:
+            if name != "jax" or case.jax_formula is not None:
+                graphs, result.peak_bytes[name] = _peer(case, name, sets, calls)
+                contenders.update(graphs)
+        except Exception as error:
+            result.failures[name] = describe(error)
+
+    result.microseconds = timing.take_turns(contenders, method.rounds)
+    # Autograd cannot run a backward pass alone in a graph, so the forward's time is taken off.
+    for name in method.peers:
+        if name in result.microseconds:
+            result.microseconds[name] -= result.microseconds.pop(f"{name} forward", 0)

@@ -1,0 +1,21 @@
+"""Every suite, by name."""
+
+from cases import Suite
+
+from . import fused, gemm, group_norm, rope, rows, unseen
+
+SUITES = {
+    "rope": Suite(rope.miopen_cases, has_backward=True),
+    "rope_other": Suite(rope.other_cases, has_backward=True),
+    "group_norm": Suite(group_norm.apex_cases, has_backward=True),
+    "group_norm_other": Suite(group_norm.other_cases, has_backward=True),
+    "rows": Suite(rows.cases),
+    "gemm": Suite(gemm.listed_cases, "cuBLAS", as_speed=True),
+    "gemm_random": Suite(gemm.random_cases, "cuBLAS", as_speed=True),
+    "gemm_layouts": Suite(gemm.layout_cases, "cuBLAS", as_speed=True),
+    "gemm_gelu": Suite(gemm.gelu_cases, "cuBLASLt", as_speed=True),
+    "gemm_fp8": Suite(gemm.fp8_cases, "torch._scaled_mm", as_speed=True),
+    "swiglu": Suite(fused.swiglu_cases, "cuBLAS's bare product"),
+    "qkv_rope": Suite(fused.qkv_rope_cases, "cuBLAS's bare product"),
+    "unseen": Suite(unseen.cases, "the nearest library op"),
+}
