@@ -133,4 +133,94 @@ def Kg_ReduceOp : Kg_Op<"reduce", [Pure, AttrSizedOperandSegments, InferTypeOpAd
   let hasVerifier = 1;
 }
 
+//===--- Kernels and their schedules ---===//
+
+def Kg_GroupOp : Kg_Op<"group", [NoTerminator, SingleBlock, RecursiveMemoryEffects]> {
+  let summary = "Independent nests that share one launch";
+  let description = [{
+    `schedule` is a config string. It governs the first nest and those of the same family; any other
+    nest is small, and runs plainly in extra blocks. `instruction` names the matrix instruction.
+  }];
+  let arguments = (ins OptionalAttr<StrAttr>:$schedule, OptionalAttr<StrAttr>:$instruction);
+  let regions = (region SizedRegion<1>:$region);
+  let skipDefaultBuilders = 1;
+  let builders = [OpBuilder<(ins), [{ $_state.addRegion()->emplaceBlock(); }]>];
+  let assemblyFormat = "($schedule^)? (`using` $instruction^)? attr-dict-with-keyword $region";
+  let extraClassDeclaration = [{
+    ::llvm::SmallVector<NestOp, 2> getNests();
+  }];
+}
+
+def Kg_PartialOp : Kg_Op<"partial", [AttrSizedOperandSegments]> {
+  let summary = "Saves each block's share of a reduction that is split between blocks";
+  let description = [{
+    There is one tensor for each field of the reduction's state. Their last axis, which has no
+    subscript, counts the shares.
+  }];
+  let arguments = (ins Kg_Number:$value, Arg<Variadic<Kg_TensorType>, "", [MemWrite]>:$fields,
+                       Variadic<Index>:$subscripts);
+  let assemblyFormat = [{
+    $value `into` `(` $fields `)` `[` $subscripts `]` attr-dict `:` type($value) `,`
+    qualified(type($fields))
+  }];
+}
+
+def Kg_MergeOp : Kg_Op<"merge", [AttrSizedOperandSegments]> {
+  let summary = "Finishes a reduction from the shares that `kg.partial` saved, in a fixed order";
+  let arguments = (ins Kg_Reduction:$kind, Arg<Variadic<Kg_TensorType>, "", [MemRead]>:$fields,
+                       Variadic<Index>:$subscripts);
+  let results = (outs Kg_Number:$result);
+  let assemblyFormat = [{
+    $kind `(` $fields `)` `[` $subscripts `]` attr-dict `:` qualified(type($fields)) `->`
+    type($result)
+  }];
+}
+
+def Kg_TileOp : Kg_Op<"tile", [HasParent<"NestOp">]> {
+  let summary = "Flattens axes, outermost first, and deals the points out to the hardware";
+  let description = [{
+    A flat position has the mixed-radix digits (step, block, unroll, thread, vector). `blocks` = 0
+    stands for as many blocks as leave one step. The dimensions of a product have only a tile size,
+    in `vector`: the matrix instruction decides the rest.
+  }];
+  let arguments = (ins Kg_Role:$role, Variadic<Index>:$axes, DefaultValuedAttr<I64Attr, "0">:$blocks,
+                       DefaultValuedAttr<I64Attr, "1">:$unroll, DefaultValuedAttr<I64Attr, "1">:$threads,
+                       DefaultValuedAttr<I64Attr, "1">:$vector);
+  let assemblyFormat = "$role `[` $axes `]` attr-dict";
+}
+
+def Kg_TensorMapOp : Kg_Op<"tensor_map", [Pure]> {
+  let summary = "What the copy engine needs to move boxes of a tensor";
+  let description = [{
+    Axes run from the innermost. `offset` and `strides` are in bytes. In the kernel, the loads and
+    stores that go through a map have its argument number in `kg.map`.
+  }];
+  let arguments = (ins Kg_TensorType:$tensor, I64Attr:$offset, DenseI64ArrayAttr:$shape,
+                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$box, I64Attr:$swizzle);
+  let results = (outs Kg_TensorMapType:$result);
+  let assemblyFormat = [{
+    $tensor `at` $offset `shape` $shape `strides` $strides `box` $box `swizzle` $swizzle attr-dict
+    `:` qualified(type($tensor))
+  }];
+}
+
+def Kg_LaunchOp : Kg_Op<"launch"> {
+  let summary = "Runs a kernel";
+  let description = [{
+    Everything that depends on this call's dynamic sizes is here, so the kernel's function serves
+    other calls too. That function has these attributes:
+
+    | attribute | holds |
+    |---|---|
+    | `kg.threads` | threads per block |
+    | `kg.wide` | unit: indices need 64 bits |
+    | `kg.followed` | unit: the next kernel reads its settled arguments before it waits for this one |
+    | `kg.reversed` | unit: blocks run from the last, to find what the kernel before left in L2 |
+    | `kg.symbol` | on an `index` argument: the symbol that it passes |
+    | `kg.settled` | on a tensor argument, unit: the kernel before this one does not write it |
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$kernel, I64Attr:$blocks, Variadic<AnyType>:$arguments);
+  let assemblyFormat = "$kernel `blocks` $blocks `(` $arguments `)` attr-dict `:` type($arguments)";
+}
+
 #endif

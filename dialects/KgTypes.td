@@ -84,4 +84,16 @@ def Kg_Reduction : I32EnumAttr<"Reduction", "a way to reduce", [
   let cppNamespace = "::kgen::kg";
 }
 
+def Kg_TensorMapType : TypeDef<Kg_Dialect, "TensorMap"> {
+  let mnemonic = "tensor_map";
+  let summary = "The copy engine's description of a tensor";
+}
+
+def Kg_Role : I32EnumAttr<"Role", "what a tiled dimension is for", [
+    I32EnumAttrCase<"Parallel", 0, "parallel">, I32EnumAttrCase<"Swept", 1, "swept">,
+    I32EnumAttrCase<"Slab", 2, "slab">, I32EnumAttrCase<"Batch", 3, "batch">,
+    I32EnumAttrCase<"M", 4, "m">, I32EnumAttrCase<"N", 5, "n">, I32EnumAttrCase<"K", 6, "k">]> {
+  let cppNamespace = "::kgen::kg";
+}
+
 #endif

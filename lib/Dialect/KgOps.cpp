@@ -55,6 +55,8 @@ Value rootOf(Value tensor) {
 void AllocOp::getAsmResultNames(OpAsmSetValueNameFn name) { name(getResult(), getName()); }
 void AxisOp::getAsmResultNames(OpAsmSetValueNameFn name) { name(getResult(), getName()); }
 
+SmallVector<NestOp, 2> GroupOp::getNests() { return llvm::to_vector<2>(getOps<NestOp>()); }
+
 LogicalResult ViewOp::verify() {
   if (getSource().getDefiningOp<ViewOp>())
     return emitOpError("cannot view a view");

@@ -26,6 +26,18 @@ namespace kgen::kg {
 constexpr llvm::StringLiteral SymbolsKey = "kg.symbols", NameKey = "kg.name", SlotKey = "kg.slot",
                               OutputKey = "kg.output", InoutKey = "kg.inout";
 
+/// The attributes of a statement's nest move to its store and reductions when nests are joined.
+constexpr llvm::StringLiteral ClauseKey = "kg.clause", ClauseLocKey = "kg.clause_loc";
+
+/// Attributes of a kernel's function, its arguments and its accesses; see `kg.launch`.
+constexpr llvm::StringLiteral ThreadsKey = "kg.threads", WideKey = "kg.wide",
+                              FollowedKey = "kg.followed", ReversedKey = "kg.reversed",
+                              SymbolKey = "kg.symbol", SettledKey = "kg.settled", MapKey = "kg.map";
+
+/// Attributes of the module: the target's name, and the `CompileOptions` that are set.
+constexpr llvm::StringLiteral TargetKey = "kg.target", MultiprocessorsKey = "kg.multiprocessors",
+  ConfigKey = "kg.config", Tf32Key = "kg.tf32", BatchInvariantKey = "kg.batch_invariant", FastAccumulateKey = "kg.fp8_fast_accumulate";
+
 mlir::Type toType(mlir::MLIRContext *context, DType type);
 /// Empty for a type that no tensor can hold.
 std::optional<DType> toDType(mlir::Type type);

@@ -1,0 +1,100 @@
+// kgen's passes, in the order in which lib/Transforms/Pipeline.cpp runs them.
+#ifndef KGEN_PASSES
+#define KGEN_PASSES
+
+include "mlir/Pass/PassBase.td"
+
+class Kgen_Pass<string name> : Pass<"kgen-" # name, "::mlir::ModuleOp"> {
+  let dependentDialects = ["::kgen::kg::KgDialect"];
+}
+
+def ForwardStores : Kgen_Pass<"forward-stores"> {
+  let summary = "Joins statements into one graph of values, over axes named across the function";
+  let description = [{
+    Replaces each load of a stored element by the value that was stored, and drops the temporaries
+    that nothing reads any more. Index variables that run along the same axis of some tensor become
+    one axis, so that CSE can merge what different statements compute alike.
+
+    A new nest starts wherever memory is needed: at a gather from a temporary, a load through other
+    axes than the store's, or an access that depends on a partial write to an `inout` tensor. Whether
+    a value is worth computing again is left to `kgen-fuse`.
+  }];
+}
+
+def FactorSums : Kgen_Pass<"factor-sums"> {
+  let summary = "Takes factors out of the sums that they do not vary in";
+  let description = [{
+    `sum(k: s[m] * a[m, k] * b[k, n])` becomes a scaled matrix product. A sum whose operand, apart
+    from such factors, is also summed over some of its axes is computed from that smaller sum.
+    Bounded sums are left alone.
+  }];
+}
+
+def RelaxMath : Kgen_Pass<"relax-math"> {
+  let summary = "Allows fast functions where the result is rounded to 16 bits or fewer";
+  let description = [{
+    Marks `exp`, `sin`, `cos` and division as `afn` if all that they reach is narrow float stores,
+    through operations that do not magnify an error of a few f32 ulps. Angles, exponents, comparisons
+    and subscripts stay exact.
+  }];
+}
+
+def Fuse : Kgen_Pass<"fuse"> {
+  let summary = "Cuts each nest into kernels";
+  let description = [{
+    Requires forwarded stores. Produces `kg.group`s whose nests each fit one schedule family. A
+    reduction that its consumer's family refuses, or that two kernels would both compute, goes through
+    a new temporary; elementwise values are computed again wherever they are needed. Independent nests
+    of one family share a group, and so a launch.
+  }];
+  let options = [Option<"explain", "explain", "bool", "false", "Give the reason for each cut as a remark">];
+}
+
+def ChooseSchedule : Kgen_Pass<"choose-schedule"> {
+  let summary = "Gives each group a complete schedule";
+  let description = [{
+    Each field comes from the first of: the module's `kg.config`, the nest's clause, the cost model.
+    A schedule that cannot run on the module's `kg.target` is refused with the limit that it breaks.
+    One that splits a reduction between launches leaves `kg.partial` in its group, and adds a group
+    with `kg.merge` that gets a schedule of its own.
+  }];
+}
+
+def SelectMma : Kgen_Pass<"select-mma"> {
+  let summary = "Picks each product's instruction from the table of matrix instructions";
+  let description = [{
+    The schedule names a kind of instruction; the operand types and the target's matrix units decide
+    the row. Groups of other families, and products on plain multiply-adds, are left alone.
+  }];
+}
+
+def Tile : Kgen_Pass<"tile"> {
+  let summary = "Applies schedules: orders, merges and tiles axes, and makes each group a kernel";
+  let description = [{
+    Adds `kg.tile` ops to each nest, moves each group into a function of its own, and leaves a
+    `kg.launch` with the grid and the tensor maps of this call. The function holds no dynamic size, so
+    its text can key the cache. Groups with nothing to store are dropped.
+  }];
+}
+
+def Distribute : Kgen_Pass<"distribute"> {
+  let summary = "Rewrites each kernel as the program of one thread";
+  let description = [{
+    Requires tiled kernels. Builds loops, masks, barriers and copy pipelines in `simt` and `scf`, with
+    one scalar access per element. A value is computed once for all the points that share it. The
+    operator's own function, whose launches have been read by now, is dropped.
+  }];
+  let dependentDialects = ["::kgen::kg::KgDialect", "::kgen::simt::SimtDialect", "::mlir::scf::SCFDialect"];
+}
+
+def Vectorize : Kgen_Pass<"vectorize"> {
+  let summary = "Merges neighbouring scalar accesses into vectors of up to 16 bytes";
+  let description = [{
+    Accesses merge if they share a pointer, a mask and an index up to a constant, the first is
+    provably aligned, and no barrier or conflicting access lies between them. Different pointers are
+    taken not to overlap: distribution has put each load before the stores that could change it.
+  }];
+  let dependentDialects = ["::kgen::simt::SimtDialect"];
+}
+
+#endif

@@ -1,0 +1,185 @@
+// The ops that say what one GPU thread does.
+#ifndef KGEN_SIMT_OPS
+#define KGEN_SIMT_OPS
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/OpBase.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Simt_Dialect : Dialect {
+  let name = "simt";
+  let cppNamespace = "::kgen::simt";
+  let summary = "What one GPU thread does";
+  let description = [{
+    With upstream `arith`, `math` and `scf`, these ops make up a kernel after distribution to threads.
+    Most print as a call to the one-instruction wrapper `kg_<mnemonic>` of the back end's prelude,
+    with their attribute, if they have one, as its template argument.
+
+    | attribute | on | holds |
+    |---|---|---|
+    | `simt.multiple` | an `index` argument | a number that divides it |
+    | `simt.align` | a pointer argument | its alignment in bytes |
+    | `simt.shared` | the function | bytes of shared memory |
+    | `simt.resident` | the function | blocks that must fit on a multiprocessor together |
+    | `simt.waves` | the function | waves per execution unit to ask the compiler for |
+    | `simt.unroll` | an `scf.for` | how many times to unroll it; by default, not at all |
+  }];
+  let useDefaultTypePrinterParser = 1;
+}
+
+def Simt_PointerType : TypeDef<Simt_Dialect, "Pointer"> {
+  let mnemonic = "ptr";
+  let summary = "An address in global or shared memory";
+  let parameters = (ins "::mlir::Type":$elementType);
+  let assemblyFormat = "`<` $elementType `>`";
+}
+
+def Simt_RegistersType : TypeDef<Simt_Dialect, "Registers"> {
+  let mnemonic = "registers";
+  let summary = "A mutable array of accumulators, indexed only by constants";
+  let parameters = (ins "int64_t":$count, "::mlir::Type":$elementType);
+  let assemblyFormat = "`<` $count `,` $elementType `>`";
+}
+
+class Simt_Op<string mnemonic, string text, dag operands, dag outputs, list<Trait> traits>
+    : Op<Simt_Dialect, mnemonic, traits> {
+  let summary = text;
+  let arguments = operands;
+  let results = outputs;
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+}
+class Simt_Query<string mnemonic, string text, dag operands, dag outputs, list<Trait> traits = []>
+    : Simt_Op<mnemonic, text, operands, outputs, traits # [Pure]>;
+class Simt_Action<string mnemonic, string text, dag operands>
+    : Simt_Op<mnemonic, text, operands, (outs), []> {
+  let assemblyFormat = "operands attr-dict `:` type(operands)";
+}
+class Simt_Signal<string mnemonic, string text, dag attributes = (ins)>
+    : Simt_Op<mnemonic, text, attributes, (outs), []> {
+  let assemblyFormat = "attr-dict";
+}
+class Simt_Id<string mnemonic, string text> : Simt_Query<mnemonic, text, (ins), (outs Index)> {
+  let assemblyFormat = "attr-dict";
+}
+class Simt_Fast<string mnemonic, string text> : Simt_Query<mnemonic, text, (ins F32:$x), (outs F32)> {
+  let assemblyFormat = "$x attr-dict";
+}
+
+def Simt_ThreadIdOp : Simt_Id<"thread_id", "The thread's place in its block">;
+def Simt_BlockIdOp : Simt_Id<"block_id", "The block's place in the grid">;
+def Simt_BlockCountOp : Simt_Id<"block_count", "The size of the grid">;
+
+//===--- Memory ---===//
+
+def Simt_SharedOp : Simt_Query<"shared", "Shared memory, from a multiple of 16 bytes on",
+    (ins I64Attr:$bytes), (outs Simt_PointerType:$result)> {
+  let assemblyFormat = "$bytes attr-dict `:` qualified(type($result))";
+}
+def Simt_AdvanceOp : Simt_Query<"advance", "A pointer moved by a number of elements",
+    (ins Simt_PointerType:$pointer, Index:$offset), (outs Simt_PointerType:$result),
+    [AllTypesMatch<["pointer", "result"]>]> {
+  let assemblyFormat = "$pointer `[` $offset `]` attr-dict `:` qualified(type($result))";
+}
+def Simt_LoadOp : Simt_Op<"load", "An element or an aligned vector; zero if not live",
+    (ins Arg<Simt_PointerType, "", [MemRead]>:$pointer, Index:$offset, I1:$live),
+    (outs AnyType:$result), []> {
+  let assemblyFormat = [{
+    $pointer `[` $offset `]` `if` $live attr-dict `:` qualified(type($pointer)) `->` type($result)
+  }];
+}
+def Simt_StoreOp : Simt_Action<"store", "Writes an element or an aligned vector, if live",
+    (ins AnyType:$value, Arg<Simt_PointerType, "", [MemWrite]>:$pointer, Index:$offset, I1:$live)> {
+  let assemblyFormat = [{
+    $value `,` $pointer `[` $offset `]` `if` $live attr-dict `:` type($value) `,`
+    qualified(type($pointer))
+  }];
+}
+def Simt_CopyAsyncOp : Simt_Action<"copy_async", "Starts to copy 16 bytes, or zeros, to shared memory",
+    (ins Simt_PointerType:$to, Simt_PointerType:$from, I1:$live)>;
+def Simt_CopyCommitOp : Simt_Signal<"copy_commit", "Closes a group of asynchronous copies">;
+def Simt_CopyWaitOp : Simt_Signal<"copy_wait", "Waits for all but the latest groups of copies",
+    (ins I64Attr:$pending)>;
+
+//===--- Values ---===//
+
+def Simt_ExtractOp : Simt_Query<"extract", "One element of a vector",
+    (ins AnyVectorOfNonZeroRank:$vector, I64Attr:$position), (outs AnyType:$result)>;
+def Simt_PackOp : Simt_Query<"pack", "A vector of elements; f32 operands are rounded to 16 bits",
+    (ins Variadic<AnyType>:$elements), (outs AnyVectorOfNonZeroRank:$result)>;
+def Simt_ToI32Op : Simt_Query<"to_i32", "Rounds and saturates", (ins F32:$x), (outs I32)>;
+def Simt_ToI64Op : Simt_Query<"to_i64", "Rounds and saturates", (ins F32:$x), (outs I64)>;
+def Simt_FastExp2Op : Simt_Fast<"fast_exp2", "2^x to two ulps, flushing subnormals">;
+def Simt_FastReciprocalOp : Simt_Fast<"fast_reciprocal", "1/x to one ulp, flushing subnormals">;
+def Simt_FastSinOp : Simt_Fast<"fast_sin", "The sine, to about 5e-7 absolutely">;
+def Simt_FastCosOp : Simt_Fast<"fast_cos", "The cosine, to about 5e-7 absolutely">;
+
+//===--- Working together ---===//
+
+def Simt_ShuffleOp : Simt_Op<"shuffle", "The value in another lane", (ins AnyType:$value, Index:$lane),
+    (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
+def Simt_ShuffleXorOp : Simt_Op<"shuffle_xor", "The value in the lane whose number differs by a mask",
+    (ins AnyType:$value, I64Attr:$mask), (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
+def Simt_BarrierOp : Simt_Signal<"barrier", "Waits for the whole block">;
+def Simt_NamedBarrierOp : Simt_Action<"named_barrier", "Waits for some of the block's warps",
+    (ins Index:$id, Index:$threads)>;
+def Simt_GridWaitOp : Simt_Signal<"grid_wait", "Waits until the kernel before has finished">;
+def Simt_GridReleaseOp : Simt_Signal<"grid_release", "Lets the next kernel start">;
+def Simt_ClusterArriveOp : Simt_Signal<"cluster_arrive", "The first half of a cluster's barrier">;
+def Simt_ClusterWaitOp : Simt_Signal<"cluster_wait", "The second half of a cluster's barrier">;
+def Simt_PeerStoreOp : Simt_Action<"peer_store", "Writes to another block's shared memory",
+    (ins Simt_PointerType:$pointer, AnyType:$value, Index:$rank)>;
+
+//===--- Transaction barriers and tensor copies ---===//
+
+def Simt_MbarrierInitOp : Simt_Action<"mbarrier_init", "Sets the arrivals that end each phase",
+    (ins Simt_PointerType:$barrier, Index:$count)>;
+def Simt_MbarrierInitFenceOp : Simt_Signal<"mbarrier_init_fence", "Shows new barriers to the cluster">;
+def Simt_MbarrierArriveOp : Simt_Action<"mbarrier_arrive", "Arrives", (ins Simt_PointerType:$barrier)>;
+def Simt_MbarrierArrivePeerOp : Simt_Action<"mbarrier_arrive_peer", "Arrives in another block",
+    (ins Simt_PointerType:$barrier, Index:$rank)>;
+def Simt_MbarrierExpectOp : Simt_Action<"mbarrier_expect", "Arrives, and announces bytes to come",
+    (ins Simt_PointerType:$barrier, Index:$bytes)>;
+def Simt_MbarrierWaitOp : Simt_Action<"mbarrier_wait", "Waits for the end of a phase",
+    (ins Simt_PointerType:$barrier, Index:$parity)>;
+def Simt_TmaPrefetchOp : Simt_Action<"tma_prefetch", "Fetches a tensor map early", (ins AnyType:$map)>;
+def Simt_TmaLoadOp : Simt_Action<"tma_load", "Starts to copy a box to shared memory",
+    (ins Simt_PointerType:$to, AnyType:$map, Simt_PointerType:$barrier, Variadic<Index>:$at)>;
+def Simt_TmaMulticastOp : Simt_Action<"tma_multicast", "Starts to copy a box to several blocks",
+    (ins Simt_PointerType:$to, AnyType:$map, Simt_PointerType:$barrier, Index:$ranks,
+         Variadic<Index>:$at)>;
+def Simt_TmaStoreOp : Simt_Action<"tma_store", "Starts to copy a box from shared memory",
+    (ins Simt_PointerType:$from, AnyType:$map, Variadic<Index>:$at)>;
+def Simt_TmaCommitOp : Simt_Signal<"tma_commit", "Closes a group of box stores">;
+def Simt_TmaWaitOp : Simt_Signal<"tma_wait", "Waits until all but the latest groups have been read",
+    (ins I64Attr:$pending)>;
+def Simt_AsyncFenceOp : Simt_Signal<"async_fence", "Shows writes to shared memory to the copy engine">;
+
+//===--- Matrix units ---===//
+
+def Simt_RegistersOp : Simt_Op<"registers", "New accumulators, all zero", (ins),
+    (outs Res<Simt_RegistersType, "", [MemAlloc]>:$result), []>;
+def Simt_GetOp : Simt_Op<"get", "Reads an accumulator",
+    (ins Arg<Simt_RegistersType, "", [MemRead]>:$registers, I64Attr:$position), (outs AnyType:$result), []>;
+def Simt_SetOp : Simt_Action<"set", "Writes an accumulator",
+    (ins AnyType:$value, Simt_RegistersType:$registers, I64Attr:$position)>;
+def Simt_MmaOp : Simt_Action<"mma", "One warp adds a product to the accumulators from `position` on",
+    (ins Simt_RegistersType:$registers, AnyVectorOfNonZeroRank:$a, AnyVectorOfNonZeroRank:$b,
+         I64Attr:$position, StrAttr:$instruction)>;
+def Simt_DescriptorOp : Simt_Query<"descriptor", "Describes a matrix in shared memory to `simt.wgmma`",
+    (ins Simt_PointerType:$start, I64:$fields), (outs I64)>;
+def Simt_WgmmaOp : Simt_Action<"wgmma", "Four warps start a product, added to the accumulators if `keep`",
+    (ins Simt_RegistersType:$registers, I64:$a, I64:$b, I1:$keep, I64Attr:$position,
+         StrAttr:$instruction, I64Attr:$columns, UnitAttr:$transposeA, UnitAttr:$transposeB)>;
+def Simt_WgmmaFenceOp : Simt_Signal<"wgmma_fence", "Orders register accesses before the next products">;
+def Simt_WgmmaCommitOp : Simt_Signal<"wgmma_commit", "Closes a group of products">;
+def Simt_WgmmaWaitOp : Simt_Signal<"wgmma_wait", "Waits for all but the latest groups of products",
+    (ins I64Attr:$pending)>;
+def Simt_PinOp : Simt_Action<"pin", "Keeps uses of the accumulators on their side of this point",
+    (ins Simt_RegistersType:$registers)>;
+def Simt_RegistersReleaseOp : Simt_Signal<"registers_release", "Lowers a warpgroup's registers",
+    (ins I64Attr:$count)>;
+def Simt_RegistersAcquireOp : Simt_Signal<"registers_acquire", "Raises a warpgroup's registers",
+    (ins I64Attr:$count)>;
+
+#endif
