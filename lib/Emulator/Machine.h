@@ -209,12 +209,12 @@ public:
   void wgmmaWait(int pending, const void *site);
 
 private:
-  template <class... Parts> [[noreturn, gnu::noinline]] void fail(Parts... parts) const {
+  template <class... Parts> [[noreturn, gnu::noinline]] void fail(const Parts &...parts) const {
     throw Fault(concat(parts...), current->block->id, current->id);
   }
   void require(bool present, const char *feature) const {
     if (!present)
-      fail(target.name.c_str(), " has no ", feature);
+      fail(target.name, " has no ", feature);
   }
 
   // Arguments.cpp
