@@ -1,0 +1,169 @@
+// NVIDIA GPUs, through the driver. Kernels live in each device's primary context, which is the one
+// that the CUDA runtime, and so every framework, uses.
+#include "ArgumentValue.h"
+#include "GpuDevice.h"
+#include "KernelCompiler.h"
+#include "SharedLibrary.h"
+
+#include "kgen/Support/Error.h"
+
+#include "llvm/ADT/SmallVector.h"
+
+namespace kgen {
+namespace {
+
+namespace cuda = driver::cuda;
+
+SharedLibrary openDriver() {
+  try {
+    return SharedLibrary("libcuda.so.1");
+  } catch (const ToolchainError &error) {
+    throw ToolchainError(std::string("the NVIDIA driver was not found on the loader's path: ") +
+                         error.what());
+  }
+}
+
+const driver::CudaCalls &cudaCalls() {
+  static const driver::CudaCalls calls = [] {
+    SharedLibrary library = openDriver();
+    driver::CudaCalls table;
+    int version = 0;
+    library.bind(table.version, "cuDriverGetVersion");
+    if (table.version(&version) == 0 && version < 12000)
+      throw ToolchainError("the NVIDIA driver runs CUDA " + std::to_string(version / 1000) + "." +
+                           std::to_string(version % 1000 / 10) +
+                           ", but kgen needs 12.0 or later (driver 525)");
+#define KGEN_BIND(field, name, ...) library.bind(table.field, #name);
+    KGEN_SHARED_DRIVER_CALLS(KGEN_BIND)
+    KGEN_CUDA_DRIVER_CALLS(KGEN_BIND)
+#undef KGEN_BIND
+    return table;
+  }();
+  return calls;
+}
+
+class CudaDevice final : public GpuDevice {
+public:
+  explicit CudaDevice(int index) : GpuDevice({Place::Kind::Cuda, index}, cudaCalls()) {
+    open();
+    check(api.version(&driverVersion), "give its driver's version");
+    setTarget("sm_" + std::to_string(attribute(cuda::CapabilityMajor) * 10 +
+                                     attribute(cuda::CapabilityMinor)),
+              attribute(cuda::MultiprocessorCount));
+    check(api.retainPrimaryContext(&context, handle), "start its context");
+  }
+
+  std::shared_ptr<const KernelCompiler> compiler() const override {
+    return findNvrtc(driverVersion);
+  }
+
+  void checkLimits(const Launch &launch) const override { checkGrid(launch, INT32_MAX); }
+
+  void launch(const void *loaded, const Launch &launch, const Frame &frame) override {
+    const auto &function = *static_cast<const Function *>(loaded);
+    Scope scope(*this);
+
+    // The driver copies the arguments during the call, into the graph if it is capturing one.
+    size_t count = launch.arguments.size(), mapCount = 0;
+    for (const KernelArgument &argument : launch.arguments)
+      mapCount += std::holds_alternative<TensorMapArgument>(argument);
+    llvm::SmallVector<uint64_t, 32> words(count);
+    llvm::SmallVector<void *, 32> pointers(count);
+    // SmallVector does not keep an alignment this large once it moves to the heap.
+    std::array<cuda::TensorMap, 4> fewMaps;
+    std::vector<cuda::TensorMap> manyMaps(mapCount > fewMaps.size() ? mapCount : 0);
+    cuda::TensorMap *nextMap = manyMaps.empty() ? fewMaps.data() : manyMaps.data();
+    for (size_t index = 0; index < count; ++index) {
+      if (const auto *map = std::get_if<TensorMapArgument>(&launch.arguments[index])) {
+        check(encode(*map, frame, *nextMap), "encode a tensor map for ", function.key);
+        pointers[index] = nextMap++;
+      } else {
+        words[index] = wordOf(launch.arguments[index], frame);
+        pointers[index] = &words[index];
+      }
+    }
+
+    std::array<cuda::LaunchAttribute, 2> attributes{};
+    cuda::LaunchConfig config{.grid = {static_cast<unsigned>(launch.blocks), 1, 1},
+                              .block = {static_cast<unsigned>(launch.threads), 1, 1},
+                              .sharedBytes = function.sharedBytes,
+                              .stream = frame.stream,
+                              .attributes = attributes.data(),
+                              .attributeCount = 0};
+    if (launch.cluster > 1)
+      attributes[config.attributeCount++] = {cuda::ClusterDimension,
+                                             {static_cast<unsigned>(launch.cluster), 1, 1}};
+    if (launch.overlap)
+      attributes[config.attributeCount++] = {cuda::ProgrammaticStreamSerialization, {1}};
+    check(api.launch(&config, function.handle, pointers.data(), nullptr), "launch ", function.key);
+  }
+
+private:
+  int attribute(int which) const {
+    int value = 0;
+    check(api.deviceAttribute(&value, which, handle), "describe itself");
+    return value;
+  }
+
+  driver::Status encode(const TensorMapArgument &map, const Frame &frame,
+                        cuda::TensorMap &result) const {
+    // The driver refuses a rank above 5 before it reads these.
+    std::array<uint64_t, 5> shape{}, strides{};
+    std::array<uint32_t, 5> box{}, steps = {1, 1, 1, 1, 1};
+    for (size_t axis = 0; axis < std::min(map.shape.size(), shape.size()); ++axis) {
+      shape[axis] = map.shape[axis];
+      box[axis] = static_cast<uint32_t>(map.box[axis]);
+      if (axis > 0)
+        strides[axis - 1] = map.strides[axis - 1];
+    }
+    // A copy only moves bits, so an unsigned type of the right width serves every element type.
+    int type = map.elementBytes == 1   ? cuda::MapU8
+               : map.elementBytes == 2 ? cuda::MapU16
+               : map.elementBytes == 4 ? cuda::MapU32
+                                       : cuda::MapU64;
+    int swizzle = map.swizzleBytes == 128  ? cuda::Swizzle128
+                  : map.swizzleBytes == 64 ? cuda::Swizzle64
+                  : map.swizzleBytes == 32 ? cuda::Swizzle32
+                                           : cuda::SwizzleNone;
+    return api.encodeTensorMap(&result, type, static_cast<uint32_t>(map.shape.size()),
+                               frame.resolve(map.base), shape.data(), strides.data(), box.data(),
+                               steps.data(), cuda::NoInterleave, swizzle, cuda::L2Promotion256,
+                               cuda::FillWithZeros);
+  }
+
+  int enter() const override {
+    driver::Handle current = nullptr;
+    check(api.currentContext(&current), "find the current context");
+    if (current == context)
+      return Unchanged;
+    check(api.pushContext(context), "make its context current");
+    return 0;
+  }
+
+  void leave(int previous) const override {
+    driver::Handle popped = nullptr;
+    api.popContext(&popped);
+  }
+
+  std::string errorName(driver::Status status) const override {
+    const char *name = nullptr;
+    return api.errorName(status, &name) == 0 ? name : "CUDA error " + std::to_string(status);
+  }
+
+  void configure(const Function &function) const override {
+    if (function.sharedBytes != 0)
+      check(api.setFunctionAttribute(function.handle, cuda::MaxDynamicSharedBytes,
+                                     static_cast<int>(function.sharedBytes)),
+            "reserve shared memory for ", function.key);
+  }
+
+  const driver::CudaCalls &api = cudaCalls();
+  driver::Handle context = nullptr;
+  int driverVersion = 0;
+};
+
+} // namespace
+
+std::unique_ptr<Device> openCudaDevice(int index) { return std::make_unique<CudaDevice>(index); }
+
+} // namespace kgen

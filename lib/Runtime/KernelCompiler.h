@@ -1,0 +1,31 @@
+// The compilers that turn generated source into a binary.
+#pragma once
+
+#include "kgen/Compiler/Launch.h"
+#include "kgen/Runtime/Cache.h"
+#include "kgen/Target/Target.h"
+
+#include <memory>
+
+namespace kgen {
+
+/// An installed compiler. It is not loaded until it first compiles. Safe to share between threads.
+class KernelCompiler {
+public:
+  virtual ~KernelCompiler() = default;
+  /// Its version and flags, as cache keys hold them.
+  virtual std::string identity() const = 0;
+  /// Sets the binary, log and register use of `kernel`, whose source is `source` joined. Throws
+  /// ToolchainError.
+  virtual void compile(const KernelSource &source, const Target &target, Kernel &kernel) const = 0;
+};
+
+// Each of these throws ToolchainError, saying where it looked.
+
+/// The newest NVRTC whose cubins a driver of `driverVersion` loads: 12040 is 12.4, and 0 is any.
+std::shared_ptr<const KernelCompiler> findNvrtc(int driverVersion = 0);
+std::shared_ptr<const KernelCompiler> findHiprtc();
+/// The host's C++ compiler, making kernels for the emulator.
+std::shared_ptr<const KernelCompiler> findHostCompiler();
+
+} // namespace kgen

@@ -1,0 +1,131 @@
+// Compiles CUDA source to a cubin. PTX is never used: a driver older than NVRTC would refuse it.
+#include "KernelCompiler.h"
+#include "RtcLibrary.h"
+
+#include "kgen/Support/Error.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/Regex.h"
+
+#include <algorithm>
+
+namespace kgen {
+namespace {
+
+struct Flag {
+  const char *text;
+  /// The first version that has it, as in CUDA_VERSION.
+  int since;
+};
+
+constexpr std::array<Flag, 5> Flags = {{
+    {"--std=c++17", 0},
+    // The default changes the stack limit of the whole process, under other threads' compiles.
+    {"--modify-stack-limit=false", 0},
+    {"-Xptxas=-v", 0},
+    {"--minimal", 12040},
+    // A hit in NVRTC's own cache would print no register count.
+    {"--no-cache", 12090},
+}};
+
+/// The largest number that `pattern` captures in ptxas's report.
+int largestInLog(llvm::StringRef log, llvm::StringRef pattern) {
+  llvm::Regex regex(pattern);
+  llvm::SmallVector<llvm::StringRef, 2> match;
+  int largest = 0;
+  for (llvm::StringRef line : llvm::split(log, '\n'))
+    if (int value = 0; regex.match(line, &match) && llvm::to_integer(match[1], value))
+      largest = std::max(largest, value);
+  return largest;
+}
+
+int majorOf(llvm::StringRef path) {
+  int major = 0;
+  llvm::to_integer(path.rsplit('.').second, major);
+  return major;
+}
+
+class Nvrtc final : public KernelCompiler {
+public:
+  explicit Nvrtc(std::string path) : path(std::move(path)) {}
+
+  std::string identity() const override {
+    std::string text = "nvrtc " + fingerprintOf(path);
+    for (const Flag &flag : Flags)
+      text.append(" ").append(flag.text);
+    return text;
+  }
+
+  void compile(const KernelSource &source, const Target &target, Kernel &kernel) const override {
+    SharedLibrary library(path);
+    int (*getVersion)(int *, int *) = nullptr;
+    library.bind(getVersion, "nvrtcVersion");
+    int major = 0, minor = 0;
+    getVersion(&major, &minor);
+    std::string version = std::to_string(major) + "." + std::to_string(minor);
+    checkArchitecture(library, version, target);
+
+    // NVRTC asks the loader for its builtins by name, which fails in a folder that only we know.
+    std::string builtins =
+        llvm::sys::path::parent_path(path).str() + "/libnvrtc-builtins.so." + version;
+    for (const std::string &found : expandPattern(builtins))
+      SharedLibrary preloaded(found);
+
+    std::vector<std::string> flags = {"--gpu-architecture=" + target.architecture};
+    for (const Flag &flag : Flags)
+      if (major * 1000 + minor * 10 >= flag.since)
+        flags.emplace_back(flag.text);
+    RtcLibrary(library, "nvrtc", "CUBIN").compile(flags, kernel);
+    kernel.registers = largestInLog(kernel.log, "Used ([0-9]+) registers");
+    kernel.spillBytes = largestInLog(kernel.log, "([0-9]+) bytes spill stores");
+    kernel.scratchBytes = largestInLog(kernel.log, "([0-9]+) bytes stack frame");
+  }
+
+private:
+  void checkArchitecture(const SharedLibrary &library, const std::string &version,
+                         const Target &target) const {
+    int (*count)(int *) = nullptr, (*list)(int *) = nullptr;
+    library.bind(count, "nvrtcGetNumSupportedArchs");
+    library.bind(list, "nvrtcGetSupportedArchs");
+    int size = 0;
+    count(&size);
+    std::vector<int> numbers(size);
+    list(numbers.data());
+    std::vector<std::string> names;
+    names.reserve(numbers.size());
+    for (int number : numbers)
+      names.push_back("sm_" + std::to_string(number));
+    if (!llvm::is_contained(names, target.name))
+      throw ToolchainError("NVRTC " + version + " (" + path + ") cannot compile for " +
+                           target.name + "; it knows " + llvm::join(names, ", "));
+  }
+
+  std::string path;
+};
+
+} // namespace
+
+std::shared_ptr<const KernelCompiler> findNvrtc(int driverVersion) {
+  const std::vector<std::string> names = {"libnvrtc.so.1[2-9]"};
+  std::vector<std::string> found = findLibraries(names);
+  int driverMajor = driverVersion / 1000;
+  const std::string *best = nullptr;
+  for (const std::string &path : found)
+    if ((driverVersion == 0 || majorOf(path) <= driverMajor) &&
+        (!best || majorOf(path) > majorOf(*best)))
+      best = &path;
+  if (best)
+    return std::make_shared<Nvrtc>(*best);
+
+  std::string remedy = std::string("; `pip install 'kgen-jit[cu") +
+                       (driverMajor == 12 ? "12" : "13") + "]'` installs one. kgen ";
+  if (found.empty())
+    throw ToolchainError("NVRTC was not found" + remedy + describeSearch(names));
+  throw ToolchainError("the driver runs CUDA " + std::to_string(driverMajor) +
+                       " and cannot load what NVRTC " + std::to_string(majorOf(found.back())) +
+                       " (" + found.back() + ") makes, so an older NVRTC is needed" + remedy +
+                       describeSearch(names));
+}
+
+} // namespace kgen

@@ -1,0 +1,29 @@
+// The calls that NVRTC and HIPRTC share, which differ only in their names.
+#pragma once
+
+#include "SharedLibrary.h"
+
+#include "kgen/Runtime/Cache.h"
+
+namespace kgen {
+
+class RtcLibrary {
+public:
+  /// `prefix` is "nvrtc" or "hiprtc", and `product` is "CUBIN" or "Code".
+  RtcLibrary(const SharedLibrary &library, const std::string &prefix, const std::string &product);
+  /// Sets the binary and log of `kernel` from its source.
+  void compile(const std::vector<std::string> &flags, Kernel &kernel) const;
+
+private:
+  std::string name;
+  int (*create)(void **, const char *, const char *, int, const char *const *, const char *const *);
+  int (*build)(void *, int, const char *const *);
+  int (*destroy)(void **);
+  int (*logSize)(void *, size_t *);
+  int (*log)(void *, char *);
+  int (*binarySize)(void *, size_t *);
+  int (*binary)(void *, char *);
+  const char *(*errorString)(int);
+};
+
+} // namespace kgen

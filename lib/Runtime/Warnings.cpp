@@ -1,0 +1,46 @@
+#include "Warnings.h"
+
+#include "kgen/Runtime/Environment.h"
+
+#include <cstdio>
+#include <mutex>
+#include <set>
+
+namespace kgen {
+namespace {
+
+struct State {
+  std::mutex mutex;
+  std::set<std::string> topics;
+  std::function<void(const std::string &)> handler = [](const std::string &message) {
+    std::fprintf(stderr, "kgen: warning: %s\n", message.c_str());
+  };
+};
+
+State &state() {
+  static auto *instance = new State;
+  return *instance;
+}
+
+} // namespace
+
+void setWarningHandler(std::function<void(const std::string &)> handler) {
+  std::scoped_lock lock(state().mutex);
+  state().handler = std::move(handler);
+}
+
+void warnOnce(const std::string &topic, const std::string &message) {
+  std::unique_lock lock(state().mutex);
+  if (!state().topics.insert(topic).second)
+    return;
+  auto handler = state().handler;
+  lock.unlock();
+  handler(message);
+}
+
+void forgetWarnings() {
+  std::scoped_lock lock(state().mutex);
+  state().topics.clear();
+}
+
+} // namespace kgen

@@ -1,0 +1,36 @@
+"""A JIT compiler from index notation to GPU kernels."""
+
+import importlib as _importlib
+import typing as _typing
+
+from . import _core, _toolchain, cache
+from ._core import CompileError, ToolchainError
+from ._device import to_device
+from ._op import jit, load
+from ._options import options
+from ._spec import spec
+
+if _typing.TYPE_CHECKING:
+    from . import ops
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "ops":
+            return _importlib.import_module(".ops", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+__version__ = _core.version
+__all__ = [
+    "CompileError",
+    "ToolchainError",
+    "cache",
+    "jit",
+    "load",
+    "ops",
+    "options",
+    "spec",
+    "to_device",
+]
+
+_toolchain.search_python_environment()

@@ -1,0 +1,241 @@
+// Defines kgen._core. Its types are in kgen/_core.pyi.
+#include "Calls.h"
+#include "DeviceArray.h"
+
+#include "kgen/Runtime/Environment.h"
+#include "kgen/Support/Error.h"
+
+#include <pybind11/stl.h>
+
+namespace kgen::python {
+namespace {
+
+using namespace py::literals;
+
+/// Interned options, as Python holds them.
+struct OptionsHandle {
+  const Options *options;
+};
+
+/// The context variable that `kgen.options` sets to an OptionsHandle.
+PyObject *blockOptions = nullptr;
+PyObject *compileErrorType = nullptr, *toolchainErrorType = nullptr;
+
+class PythonOp {
+public:
+  PythonOp(std::shared_ptr<SharedOp> shared, const Options *own)
+      : shared(std::move(shared)), own(own), merged(own) {}
+
+  const Op &op() const { return shared->dispatcher.op(); }
+
+  /// The op's own options over those of the enclosing blocks.
+  const Options *options() {
+    PyObject *value = nullptr;
+    if (PyContextVar_Get(blockOptions, nullptr, &value) != 0)
+      throw py::error_already_set();
+    if (!value)
+      return own;
+    const Options *block = py::reinterpret_steal<py::object>(value).cast<OptionsHandle &>().options;
+    if (block != lastBlock) {
+      merged = intern(own->over(*block));
+      lastBlock = block;
+    }
+    return merged;
+  }
+
+  std::shared_ptr<SharedOp> shared;
+  const Options *own;
+
+private:
+  const Options *lastBlock = nullptr, *merged;
+};
+
+/// The type's call slot, which spares a warm call pybind11's search among overloads.
+PyObject *callOp(PyObject *object, PyObject *positional, PyObject *keywords) {
+  try {
+    auto &self = py::handle(object).cast<PythonOp &>();
+    Arguments arguments(*self.shared, positional, keywords);
+    return run(self.shared->dispatcher, arguments, self.options()).release().ptr();
+  } catch (const std::exception &) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+}
+
+/// Messages quote the user's text and paths, which need not be UTF-8.
+py::object makeError(PyObject *type, const std::exception &error) {
+  return py::handle(type)(py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+}
+
+void translate(std::exception_ptr thrown) {
+  py::object error;
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const CompileError &cause) {
+    error = makeError(compileErrorType, cause);
+    error.attr("line") = cause.line;
+    error.attr("column") = cause.column;
+  } catch (const ToolchainError &cause) {
+    error = makeError(toolchainErrorType, cause);
+  } catch (const TypeError &cause) {
+    error = makeError(PyExc_TypeError, cause);
+  } catch (const ValueError &cause) {
+    error = makeError(PyExc_ValueError, cause);
+  }
+  py::set_error(py::type::handle_of(error), error);
+}
+
+void defineErrors(py::module_ &module) {
+  compileErrorType = PyErr_NewExceptionWithDoc(
+      "kgen.CompileError", "A mistake in a program, at .line and .column.", nullptr, nullptr);
+  toolchainErrorType = PyErr_NewExceptionWithDoc(
+      "kgen.ToolchainError", "A compiler, driver or device is missing or has failed.",
+      PyExc_RuntimeError, nullptr);
+  module.attr("CompileError") = py::handle(compileErrorType);
+  module.attr("ToolchainError") = py::handle(toolchainErrorType);
+  py::register_local_exception_translator(translate);
+}
+
+void defineOptions(py::module_ &module) {
+  using Flag = std::optional<bool>;
+  using Text = std::optional<std::string>;
+  py::class_<OptionsHandle>(module, "Options")
+      .def(py::init([](Text target, Text config, Flag tf32, Flag batchInvariant, Flag fastSums,
+                       std::optional<int> margin) {
+             return OptionsHandle{intern(Options{std::move(target), std::move(config), tf32,
+                                                 batchInvariant, fastSums, margin})};
+           }),
+           "target"_a = py::none(), "config"_a = py::none(), "tf32"_a = py::none(),
+           "batch_invariant"_a = py::none(), "fp8_fast_accumulate"_a = py::none(),
+           "sm_margin"_a = py::none())
+      .def("over", [](OptionsHandle self, OptionsHandle outer) {
+        return OptionsHandle{intern(self.options->over(*outer.options))};
+      });
+  blockOptions = PyContextVar_New("kgen.options", nullptr);
+  module.attr("block_options") = py::handle(blockOptions);
+}
+
+py::list describeParameters(const PythonOp &self) {
+  constexpr std::array Kinds = {"tensor", "scalar", "fn"};
+  py::list rows;
+  for (const Parameter &parameter : self.op().parameters())
+    rows.append(py::make_tuple(parameter.name, Kinds[static_cast<size_t>(parameter.kind)],
+                               parameter.inout, parameter.optional));
+  return rows;
+}
+
+/// The shape and type of each tensor in an example call, and the call's keywords.
+py::tuple describeExample(const PythonOp &self,
+                          const std::map<std::string, std::vector<int64_t>> &sizes,
+                          const std::map<std::string, std::string> &typeNames) {
+  std::map<std::string, DType> types;
+  for (const auto &[variable, name] : typeNames)
+    if (std::optional<DType> type = parseDType(name))
+      types[variable] = *type;
+  Call call = self.op().exampleCall(sizes, types);
+  py::dict tensors;
+  for (size_t index = 0; index < call.arguments.size(); ++index)
+    if (const auto *tensor = std::get_if<TensorSpec>(&call.arguments[index]))
+      tensors[py::str(self.op().parameters()[index].name)] =
+          py::make_tuple(toTuple(tensor->shape), nameOf(tensor->type));
+  py::dict keywords = py::cast(call.sizes);
+  for (const auto &[variable, type] : call.types)
+    keywords[py::str(variable)] = nameOf(type);
+  return py::make_tuple(tensors, keywords);
+}
+
+void defineOp(py::module_ &module) {
+  py::class_<PythonOp>(module, "Op", py::custom_type_setup([](PyHeapTypeObject *type) {
+                         type->ht_type.tp_call = callOp;
+                       }))
+      .def(py::init([](const PythonOp &base, OptionsHandle options) {
+        return PythonOp(base.shared, intern(options.options->over(*base.own)));
+      }))
+      .def_property_readonly("_name", [](PythonOp &self) { return self.op().name(); })
+      .def_property_readonly("_parameters", describeParameters)
+      .def_property_readonly("_results", [](PythonOp &self) { return self.op().resultNames(); })
+      .def("_example", describeExample)
+      .def("_compile",
+           [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
+             Arguments arguments(*self.shared, positional.ptr(), keywords.ptr());
+             return std::const_pointer_cast<Plan>(
+                 compile(self.shared->dispatcher, arguments, self.options()));
+           })
+      .def("_reference", [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
+        return reference(self.shared->dispatcher,
+                         Arguments(*self.shared, positional.ptr(), keywords.ptr()));
+      });
+
+  module.def("parse", [](const std::string &text, const std::string &path,
+                         const std::vector<std::string> &importFolders) {
+    std::vector<PythonOp> ops;
+    for (Op &op : parseProgram(text, path, importFolders))
+      ops.emplace_back(std::make_shared<SharedOp>(std::move(op)), intern(Options{}));
+    return ops;
+  });
+}
+
+void definePlan(py::module_ &module) {
+  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel", "One compiled kernel.")
+      .def_readonly("key", &Kernel::key)
+      .def_readonly("source", &Kernel::source)
+      .def_property_readonly("binary", [](const Kernel &self) { return py::bytes(self.binary); })
+      .def_readonly("registers", &Kernel::registers)
+      .def_readonly("shared_bytes", &Kernel::sharedBytes)
+      .def_readonly("spill_bytes", &Kernel::spillBytes)
+      .def_readonly("_scratch_bytes", &Kernel::scratchBytes)
+      .def_readonly("_log", &Kernel::log)
+      .def("__repr__", [](const Kernel &self) { return "<kgen kernel " + self.key + ">"; });
+
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan", "An op compiled for one signature.")
+      .def_property_readonly("config", &Plan::config)
+      .def_property_readonly("ir", &Plan::ir)
+      .def_property_readonly("kernels",
+                             [](const Plan &self) {
+                               py::list kernels;
+                               for (const auto &kernel : self.kernels())
+                                 kernels.append(std::const_pointer_cast<Kernel>(kernel));
+                               return kernels;
+                             })
+      .def("__repr__", [](const Plan &self) { return "<kgen plan " + self.config() + ">"; });
+}
+
+void defineEnvironment(py::module_ &module) {
+  py::class_<CacheStats>(module, "CacheStats", "Counts of kernels, in this process.")
+      .def_readonly("compiles", &CacheStats::compiles)
+      .def_readonly("disk_hits", &CacheStats::diskHits)
+      .def_readonly("memory_hits", &CacheStats::memoryHits)
+      .def("__repr__", [](const CacheStats &self) {
+        return py::str("CacheStats(compiles={}, disk_hits={}, memory_hits={})")
+            .format(self.compiles, self.diskHits, self.memoryHits);
+      });
+  py::class_<Device, std::unique_ptr<Device, py::nodelete>>(module, "Device")
+      .def_property_readonly("model", &Device::model)
+      .def_property_readonly("target", [](const Device &self) { return self.target().name; })
+      .def_property_readonly("multiprocessors",
+                             [](const Device &self) { return self.target().multiprocessors; })
+      .def_property_readonly("l2_bytes", [](const Device &self) { return self.target().l2Bytes; });
+  module.def(
+      "gpu", [](int index) -> Device & { return gpuAt({firstGpu().place().kind, index}); },
+      "index"_a = 0, py::return_value_policy::reference);
+  module.def("cache_stats", cacheStats);
+  module.def("library_folders", libraryFolders);
+  module.def("set_library_folders", setLibraryFolders);
+  module.def("reset", resetRuntime);
+  module.attr("version") = KGEN_VERSION;
+}
+
+} // namespace
+
+PYBIND11_MODULE(_core, module) {
+  captureWarnings();
+  defineErrors(module);
+  defineOptions(module);
+  definePlan(module);
+  defineOp(module);
+  defineEnvironment(module);
+  DeviceArray::define(module);
+  Recording::define(module);
+}
+
+} // namespace kgen::python

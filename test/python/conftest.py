@@ -1,0 +1,124 @@
+"""Fixtures for every test. A test that needs what the machine lacks skips, with the reason."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kgen
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    """An empty cache of the test's own, on disk and in memory. Host arrays run on emu:sm_90."""
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("KGEN_CACHE_DIR", str(folder))
+    monkeypatch.setenv("KGEN_TARGET", "emu:sm_90")
+    kgen._core.reset()
+    return folder
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def lacking(reason):
+    """For what CI must have."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@functools.cache
+def why_no_compiler(target):
+    op = kgen.jit("op probe(x: f32[N]) -> (y: f32[N]) { y[n] = x[n] }")
+    try:
+        op.with_options(target=target).compile(kgen.spec((1,), "f32"))
+    except kgen.ToolchainError as error:
+        return str(error)
+    return None
+
+
+def require_compiler(target, cache_folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("KGEN_CACHE_DIR", f"{cache_folder}-probe")
+        reason = why_no_compiler(target)
+    kgen._core.reset()
+    if reason:
+        lacking(reason)
+
+
+@pytest.fixture
+def nvrtc(cache_folder, monkeypatch):
+    require_compiler("sm_90", cache_folder, monkeypatch)
+
+
+@pytest.fixture
+def hiprtc(cache_folder, monkeypatch):
+    require_compiler("gfx942", cache_folder, monkeypatch)
+
+
+@pytest.fixture
+def gpu():
+    """The first GPU, with `.target` and `.model`; `kgen.to_device` puts arrays on it."""
+    try:
+        return kgen._core.gpu()
+    except kgen.ToolchainError as error:
+        pytest.skip(str(error).splitlines()[0])
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch", reason="torch is not installed")
+
+
+@pytest.fixture
+def torch_gpu(torch, gpu):
+    """torch, where it has a GPU."""
+    if not torch.cuda.is_available():
+        pytest.skip("this torch cannot use the GPU")
+    return torch
+
+
+@pytest.fixture
+def shared_data():
+    """The folder of outside data that is kept beside the checkout."""
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("there is no shared/data folder beside the checkout")
+    return folder
+
+
+@pytest.fixture
+def python_environment():
+    """The variables with which a new process imports this kgen and shares the test's cache."""
+
+    def environment(**variables):
+        paths = [str(Path(kgen.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+        return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
+
+    return environment
+
+
+@pytest.fixture
+def run_python(python_environment):
+    """Runs a script in a new process, which must succeed, and returns what it printed."""
+
+    def run(script, **variables):
+        done = subprocess.run(
+            [sys.executable, "-c", script],
+            env=python_environment(**variables),
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run

@@ -1,0 +1,247 @@
+// Stands in for the CUDA driver and the HIP runtime, with two devices. It runs no kernel. It
+// refuses what the real ones would, and appends each load and launch to a file as a line of JSON.
+//
+// MOCK_LOG names the file. MOCK_CHIP is "sm_90" or an AMD name, and MOCK_VERSION CUDA's version.
+// MOCK_ARGUMENTS is how many arguments of each launch to log.
+#include "DriverApi.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <dlfcn.h>
+#include <fstream>
+#include <mutex>
+#include <string>
+#include <vector>
+
+using namespace kgen::driver;
+
+namespace {
+
+constexpr Status InvalidValue = 1, WrongContext = 201, CaptureForbids = 900;
+
+struct Function {
+  int device;
+  unsigned sharedLimit = 48 << 10;
+};
+
+std::array<int, 2> contexts = {0, 1};
+thread_local std::vector<int> contextStack;
+thread_local int hipDevice = 0, captureMode = 0;
+bool foreignCapture = false;
+
+std::string setting(const char *name, const char *otherwise) {
+  const char *value = std::getenv(name);
+  return value ? value : otherwise;
+}
+
+std::string chip() { return setting("MOCK_CHIP", "sm_90"); }
+bool isHip() { return chip().starts_with("gfx"); }
+int current() { return isHip() ? hipDevice : contextStack.empty() ? -1 : contextStack.back(); }
+uint64_t address(const void *pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+Status record(const std::string &event,
+              std::initializer_list<std::pair<const char *, uint64_t>> facts,
+              void **arguments = nullptr) {
+  static std::mutex mutex;
+  std::scoped_lock lock(mutex);
+  std::ofstream log(setting("MOCK_LOG", "/dev/null"), std::ios::app);
+  log << R"({"event": ")" << event << R"(", "device": )" << current();
+  for (auto [name, value] : facts)
+    log << ", \"" << name << "\": " << value;
+  log << R"(, "arguments": [)";
+  for (int index = 0; arguments && index < std::stoi(setting("MOCK_ARGUMENTS", "0")); ++index)
+    log << (index ? ", " : "") << *static_cast<uint64_t *>(arguments[index]);
+  log << "]}\n";
+  return 0;
+}
+
+template <typename T, typename U> Status give(T *to, U value) {
+  *to = value;
+  return 0;
+}
+
+/// For a call that needs a context, and that another's capture forbids.
+Status unsafeCall() {
+  if (current() < 0)
+    return WrongContext;
+  return foreignCapture && captureMode != RelaxedCapture ? CaptureForbids : 0;
+}
+
+/// The tests install this library under both vendors' names, and only one of the two has devices.
+Status init(unsigned) {
+  Dl_info self{};
+  dladdr(&contexts, &self);
+  return std::string(self.dli_fname).ends_with("libcuda.so.1") == isHip() ? InvalidValue : 0;
+}
+
+Status deviceCount(int *count) { return give(count, 2); }
+Status deviceAt(int *device, int index) { return give(device, index); }
+Status deviceName(char *name, int size, int) { return std::strncpy(name, "Mock", size), 0; }
+
+Status loadModule(Handle *module, const void *image) {
+  if (Status status = unsafeCall())
+    return status;
+  if (std::memcmp(image, "\177ELF", 4) != 0)
+    return InvalidValue;
+  *module = new Function{current()};
+  return record("load", {{"machine", static_cast<const unsigned char *>(image)[18]}});
+}
+
+Status getFunction(Handle *function, Handle module, const char *name) {
+  return std::strcmp(name, "kgen_kernel") == 0 ? give(function, module) : InvalidValue;
+}
+
+Status allocate(void **memory, size_t bytes) {
+  if (Status status = bytes == 0 ? InvalidValue : unsafeCall())
+    return status;
+  *memory = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
+  return record("allocate", {{"bytes", bytes}, {"address", address(*memory)}});
+}
+
+Status release(void *memory) { return std::free(memory), 0; }
+Status upload(void *to, const void *from, size_t bytes) { return std::memcpy(to, from, bytes), 0; }
+Status download(void *to, const void *from, size_t bytes) { return upload(to, from, bytes); }
+Status createStream(Handle *stream, unsigned) { return give(stream, contexts.data()); }
+Status destroyStream(Handle) { return 0; }
+Status synchronize(Handle stream) { return record("synchronize", {{"stream", address(stream)}}); }
+Status exchangeCaptureMode(int *mode) { return std::swap(*mode, captureMode), 0; }
+Status beginCapture(Handle stream, int) { return record("capture", {{"stream", address(stream)}}); }
+Status endCapture(Handle stream, Handle *graph) { return give(graph, stream); }
+Status instantiate(Handle *to, Handle graph, unsigned long long) { return give(to, graph); }
+Status launchGraph(Handle graph, Handle) { return graph ? record("replay", {}) : InvalidValue; }
+Status destroyGraph(Handle) { return 0; }
+Status destroyExecutable(Handle) { return 0; }
+Status createEvent(Handle *event, unsigned) { return give(event, contexts.data()); }
+Status recordEvent(Handle, Handle) { return 0; }
+Status elapsedTime(float *milliseconds, Handle, Handle) { return give(milliseconds, 2.56F); }
+Status destroyEvent(Handle) { return 0; }
+
+Status launch(Handle handle, const cuda::LaunchConfig &config, void **arguments) {
+  const auto &function = *static_cast<Function *>(handle);
+  if (function.device != current())
+    return WrongContext;
+  uint64_t cluster = 1, overlap = 0;
+  for (unsigned index = 0; index < config.attributeCount; ++index) {
+    auto [id, value] = config.attributes[index];
+    if (id == cuda::ClusterDimension && value[1] == 1 && value[2] == 1)
+      cluster = value[0];
+    else if (id == cuda::ProgrammaticStreamSerialization)
+      overlap = value[0];
+    else
+      return InvalidValue;
+  }
+  if (config.grid[0] == 0 || config.grid[0] % cluster != 0 || config.block[0] > 1024 ||
+      config.grid[1] * config.grid[2] * config.block[1] * config.block[2] != 1 ||
+      config.sharedBytes > (isHip() ? 64 << 10 : function.sharedLimit))
+    return InvalidValue;
+  return record("launch",
+                {{"blocks", config.grid[0]},
+                 {"shared", config.sharedBytes},
+                 {"stream", address(config.stream)},
+                 {"cluster", cluster},
+                 {"overlap", overlap}},
+                arguments);
+}
+
+} // namespace
+
+extern "C" {
+
+// Controls for the tests.
+void mockSetCapturing(int capturing) { foreignCapture = capturing != 0; }
+int mockCurrentDevice() { return current(); }
+void mockSetDevice(int device) {
+  hipDevice = device;
+  contextStack = {device};
+}
+
+// The shared calls are the functions above, under each vendor's name.
+#define EXPORT(body, name, parameters)                                                             \
+  void *resolve_##name() { return reinterpret_cast<void *>(body); }                                \
+  Status name parameters __attribute__((ifunc("resolve_" #name)));
+#define EXPORT_BOTH(body, cuda, hip, parameters)                                                   \
+  EXPORT(body, cuda, parameters) EXPORT(body, hip, parameters)
+KGEN_SHARED_DRIVER_CALLS(EXPORT_BOTH)
+
+Status cuDriverGetVersion(int *to) {
+  return give(to, isHip() ? 0 : std::stoi(setting("MOCK_VERSION", "13000")));
+}
+const char *hipGetErrorName(Status status) {
+  return status == InvalidValue ? "MOCK_INVALID_VALUE" : "MOCK_WRONG_STATE";
+}
+Status cuGetErrorName(Status status, const char **to) { return give(to, hipGetErrorName(status)); }
+
+Status cuDeviceGetAttribute(int *to, int attribute, int) {
+  int capability = std::stoi(chip().substr(3));
+  switch (attribute) {
+  case cuda::MultiprocessorCount:
+    return give(to, 77);
+  case cuda::CapabilityMajor:
+    return give(to, capability / 10);
+  case cuda::CapabilityMinor:
+    return give(to, capability % 10);
+  default:
+    return InvalidValue;
+  }
+}
+
+Status cuDevicePrimaryCtxRetain(Handle *to, int device) { return give(to, &contexts[device]); }
+Status cuCtxGetCurrent(Handle *to) {
+  return give(to, current() < 0 ? nullptr : &contexts[current()]);
+}
+Status cuCtxPushCurrent_v2(Handle context) {
+  return contextStack.push_back(*static_cast<int *>(context)), 0;
+}
+Status cuCtxPopCurrent_v2(Handle *to) { return cuCtxGetCurrent(to), contextStack.pop_back(), 0; }
+
+Status cuFuncSetAttribute(Handle function, int attribute, int value) {
+  if (attribute != cuda::MaxDynamicSharedBytes || value > 227 << 10)
+    return InvalidValue;
+  static_cast<Function *>(function)->sharedLimit = value;
+  return record("limit", {{"shared", value}});
+}
+
+Status cuLaunchKernelEx(const cuda::LaunchConfig *config, Handle function, void **arguments,
+                        void **extra) {
+  return extra ? InvalidValue : launch(function, *config, arguments);
+}
+
+Status cuTensorMapEncodeTiled(cuda::TensorMap *map, int type, uint32_t rank, void *base,
+                              const uint64_t *shape, const uint64_t *strides, const uint32_t *box,
+                              const uint32_t *steps, int interleave, int swizzle, int promotion,
+                              int fill) {
+  if (current() < 0)
+    return WrongContext;
+  unsigned innerBytes = box[0] * (type == cuda::MapU64 ? 8 : 1 << type);
+  bool legal = address(map) % 128 == 0 && address(base) % 16 == 0 && rank >= 1 && rank <= 5 &&
+               innerBytes % 16 == 0 && (swizzle == 0 || innerBytes <= 16U << swizzle) &&
+               interleave == cuda::NoInterleave && fill == cuda::FillWithZeros;
+  for (uint32_t axis = 0; legal && axis < rank; ++axis)
+    legal = shape[axis] >= 1 && box[axis] >= 1 && box[axis] <= 256 && steps[axis] == 1 &&
+            (axis == 0 || strides[axis - 1] % 16 == 0);
+  if (!legal)
+    return InvalidValue;
+  map->opaque[0] = address(base);
+  return record("map", {{"base", address(base)}, {"inner", shape[0]}, {"promotion", promotion}});
+}
+
+Status hipGetDevice(int *to) { return give(to, hipDevice); }
+Status hipSetDevice(int device) { return give(&hipDevice, device); }
+
+Status hipGetDevicePropertiesR0600(hip::Properties *to, int) {
+  *to = {};
+  to->multiprocessors = 77;
+  std::ranges::copy(chip(), to->architecture.begin());
+  return 0;
+}
+
+Status hipModuleLaunchKernel(Handle function, unsigned x, unsigned y, unsigned z, unsigned threadsX,
+                             unsigned threadsY, unsigned threadsZ, unsigned shared, Handle stream,
+                             void **arguments, void **extra) {
+  if (extra || uint64_t{x} * threadsX >> 32 != 0)
+    return InvalidValue;
+  return launch(function, {{x, y, z}, {threadsX, threadsY, threadsZ}, shared, stream}, arguments);
+}
+
+} // extern "C"

@@ -1,0 +1,89 @@
+"""kgen run and kgen compile. test_drivers.py has kgen bench."""
+
+import numpy as np
+import pytest
+
+from kgen._cli import main
+from kgen._inputs import relative_error
+
+PROGRAM = """
+op apply(x: T[N, *S], act: fn = identity) -> (y: T[N, *S]) { y[n, s] = act(x[n, s]) }
+op overflow(x: f32[N]) -> (y: f32[N]) { y[n] = x[n] + 1e9 - 1e9 }
+op scale(x: T[M, N], s: f32 = 2) -> (y: T[M, N]) dynamic(M) { y[m, n] = x[m, n] * s }
+"""
+
+
+@pytest.fixture
+def kgen_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ops.kg").write_text(PROGRAM)
+    (tmp_path / "bad.kg").write_text("op $")
+
+    def command(line):
+        status = main(line.split())
+        return status, "".join(capsys.readouterr())
+
+    return command
+
+
+@pytest.mark.parametrize("name", ["f16", "fp16", "float16", "half"])
+def test_run_checks_random_input(kgen_command, name):
+    status, printed = kgen_command(f"run ops.kg --size M=3,N=8 --type T={name} --check")
+    assert status == 0
+    assert printed.splitlines() == [
+        "ran scale on the emulator (emu:sm_90)",
+        "kernels: 1 compiled, 0 from the cache",
+        "y: float16[3, 8], relative error 0: ok",
+    ]
+
+
+def test_run_takes_several_axes_and_a_function(kgen_command):
+    line = "run ops.kg --op apply --size N=2 --size S=3x4 --type T=bf16 --input act=relu"
+    assert kgen_command(f"{line} --output y=y.npy")[0] == 0
+    y = np.load("y.npy")
+    assert (y.shape, y.dtype, y.min()) == ((2, 3, 4), np.float32, 0) and y.max() > 0
+
+
+@pytest.mark.parametrize(("dtype", "order"), [("<f4", "C"), (">f4", "F"), (">f8", "C")])
+def test_run_reads_any_npy(kgen_command, dtype, order):
+    x = np.arange(12).reshape(3, 4).astype(dtype, order=order)
+    np.save("x.npy", x)
+    assert kgen_command("run ops.kg --input x=x.npy --input s=0.5 --output y=y.npy --check")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), x / 2)
+
+
+def test_a_mismatch_fails_the_check(kgen_command):
+    status, printed = kgen_command("run ops.kg --op overflow --size N=8 --check")
+    assert status == 1 and "FAILED, the bound is 1e-05" in printed
+    assert relative_error(np.array([np.nan, 1]), np.array([np.nan, 1])) == 0
+    assert relative_error(np.array([np.nan, 1]), np.array([2, 1])) == np.inf
+
+
+def test_compile_prints_the_plan(kgen_command, nvrtc):
+    line = "compile ops.kg --size M=3,N=8 --type T=f32 --target sm_80"
+    status, printed = kgen_command(line)
+    assert status == 0 and printed.startswith("scale for sm_80: ") and "0 spill bytes" in printed
+    assert "kgen_kernel" in kgen_command(f"{line} --emit source")[1]
+    assert "func" in kgen_command(f"{line} --emit ir")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run none.kg", "kgen: none.kg: No such file or directory"),
+        ("run bad.kg", "bad.kg:1:4: "),
+        ("run ops.kg --op x", "there is no op 'x'; the program defines apply, overflow, scale"),
+        ("run ops.kg --size M", "--size takes NAME=VALUE, not 'M'"),
+        ("run ops.kg --size M=-1", "--size: M must be a whole number, or several joined by x"),
+        ("run ops.kg --type T=f61", "unknown element type 'f61'"),
+        ("run ops.kg --input z=1", "--input: scale has no 'z'; it has x, s"),
+        ("run ops.kg --input s=two", "--input: s must be a number, not 'two'"),
+        ("run ops.kg --input x=ops.kg", "ops.kg is not a .npy file of numbers"),
+        ("run ops.kg --size M=1,N=1 --output z=z", "--output: scale writes no 'z'; it writes y"),
+        ("run ops.kg --target sm_1", "unknown target 'sm_1'"),
+        ("bench ops.kg --size M=1,N=1 --target emu:sm_90", "bench needs a GPU"),
+    ],
+)
+def test_mistakes_are_named(kgen_command, line, message):
+    status, printed = kgen_command(line)
+    assert status == 1 and message in printed

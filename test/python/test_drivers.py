@@ -1,0 +1,228 @@
+"""The launch paths of both vendors, against a mock driver with two devices."""
+
+import glob
+import importlib.util
+import json
+import os
+import shutil
+import struct
+import subprocess
+import textwrap
+from pathlib import Path
+
+import pytest
+
+MOCK = Path(__file__).with_name("mock")
+CXX = ["c++", "-std=c++20", f"-I{MOCK.parents[2] / 'lib/Runtime'}"]
+AMD = "gfx942:sramecc+:xnack-"
+
+PREAMBLE = """
+import ctypes, json, os, sys, threading
+import numpy as np, pytest, kgen
+from kgen._device import upload
+mock = ctypes.CDLL(os.environ["MOCK_LIBRARY"])
+sys.path.append(os.environ["MOCK_SOURCES"])
+scale = kgen.jit("op scale(x: T[M, N], s: f32) -> (y: T[M, N]) dynamic(M) {"
+                 " y[m, n] = x[m, n] * s }")
+gemm = kgen.jit("op gemm(a: T[M, K], b: T[K, N]) -> (c: T[M, N]) {"
+                " c[m, n] = sum(k: a[m, k] * b[k, n]) }")
+total = kgen.jit("op total(x: T[N]) -> (y: T[]) { y[] = sum(n: x[n]) }")
+ones = np.ones((4, 64), np.float32)
+"""
+
+
+@pytest.fixture(scope="session")
+def mock_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mock")
+    library = folder / "libcuda.so.1"
+    flags = ["-shared", "-fPIC", "-w", "-fpermissive", "-Wno-narrowing"]
+    subprocess.run([*CXX, *flags, MOCK / "driver.cpp", "-o", library], check=True)
+    shutil.copy(library, folder / "libamdhip64.so.6")
+    return folder
+
+
+@pytest.fixture
+def on_mock(mock_folder, run_python, tmp_path):
+    """Runs a script on the mock, and returns a function from an event's name to its records."""
+
+    def run(script, chip="sm_90", **variables):
+        log = tmp_path / "events"
+        log.write_text("")
+        library = "libamdhip64.so.6" if chip.startswith("gfx") else "libcuda.so.1"
+        run_python(
+            PREAMBLE + textwrap.dedent(script),
+            LD_LIBRARY_PATH=f"{mock_folder}:{os.environ.get('LD_LIBRARY_PATH', '')}",
+            MOCK_LIBRARY=str(mock_folder / library),
+            MOCK_SOURCES=str(MOCK),
+            MOCK_LOG=str(log),
+            MOCK_CHIP=chip,
+            **variables,
+        )
+        events = [json.loads(line) for line in log.read_text().splitlines()]
+        return lambda name: [event for event in events if event["event"] == name]
+
+    return run
+
+
+@pytest.fixture(params=["sm_90", AMD])
+def chip(request):
+    request.getfixturevalue("hiprtc" if request.param == AMD else "nvrtc")
+    return request.param
+
+
+def package_folder(name):
+    found = importlib.util.find_spec(name)
+    return next(iter(found.submodule_search_locations)) if found else "/nonexistent"
+
+
+@pytest.mark.parametrize("header", ["cuda.h", "hip/hip_runtime_api.h"])
+def test_declarations_match_the_vendors_header(header):
+    patterns = ["/usr/local/cuda/include", f"{package_folder('nvidia')}/cu*/include"]
+    patterns += ["/opt/rocm/include", f"{package_folder('triton')}/backends/amd/include"]
+    found = [path for pattern in patterns for path in glob.glob(f"{pattern}/{header}")]
+    if not found:
+        pytest.skip(f"{header} is not installed")
+    flags = ["-isystem", found[0].removesuffix(header)] + ["-DHIP"] * header.startswith("hip")
+    command = [*CXX, *flags, "-fsyntax-only", MOCK / "declarations.cpp"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_call_passes_its_pointers_and_scalar(on_mock, chip):
+    events = on_mock(
+        """
+        gpu = kgen._core.gpu()
+        assert (gpu.target, gpu.multiprocessors) == (os.environ["MOCK_CHIP"], 77)
+        x = kgen.to_device(ones)
+        y = scale(x, 2.5)
+        scale(x, 3, out=y)
+        assert (y.shape, y.dtype) == ((4, 64), "f32") and (x.numpy() == ones).all()
+        assert (scale.reference(x, 2.5) == 2.5).all()
+        """,
+        chip,
+        MOCK_ARGUMENTS="3",
+    )
+    (load,) = events("load")
+    assert load["machine"] == (224 if chip == AMD else 190)  # ELF's numbers for AMDGPU and CUDA
+    x, y = (event["address"] for event in events("allocate"))
+    for launch, scalar in zip(events("launch"), [2.5, 3.0], strict=True):
+        assert sorted(launch["arguments"]) == sorted(
+            [x, y, *struct.unpack("I", struct.pack("f", scalar))]
+        )
+
+
+def test_runs_where_the_arrays_are_from_any_thread(on_mock, chip):
+    events = on_mock(
+        """
+        x = upload(kgen._core.gpu(1), ones)
+        mock.mockSetDevice(0)
+        scale(x, 2)
+        assert mock.mockCurrentDevice() == 0
+        thread = threading.Thread(target=scale, args=(x, 2))
+        thread.start()
+        thread.join()
+        scale(kgen.to_device(ones), 2)
+        with pytest.raises(ValueError, match="'y' is on .*:0, but 'x' is on .*:1"):
+            scale(x, 2, out=kgen.to_device(ones))
+        with pytest.raises(ValueError, match="'y' is on cpu, but 'x' is on .*:1"):
+            scale(x, 2, out=ones)
+        with pytest.raises(ValueError, match="the target is sm_80, but the arrays are on .*:1"):
+            scale.with_options(target="sm_80")(x, 2)
+        with pytest.raises(kgen.ToolchainError, match="there is no .*:2: the driver sees 2"):
+            kgen._core.gpu(2)
+        assert kgen.cache.stats().compiles == 1
+        """,
+        chip,
+    )
+    assert [event["device"] for event in events("launch")] == [1, 1, 0]
+    assert [event["device"] for event in events("load")] == [1, 0]
+
+
+def test_torch_calls_take_the_current_stream_even_during_a_capture(on_mock, nvrtc):
+    events = on_mock(
+        """
+        import fake_torch as torch
+        mock.mockSetCapturing(1)
+        x = torch.Tensor((4, 64), (1, 4), "float32")
+        torch.stream = 100
+        y = scale(x, 2)
+        assert list(y.strides) == [1, 4] and y.version == 0
+        torch.stream = 200
+        assert scale(x, 2, out=y) is y and (x.version, y.version) == (0, 1)
+        assert scale(torch.Tensor((4, 64), (1, 4), "float32", device=1), 2).device == 1
+        scale(torch.Tensor((0, 64), (64, 1), "float32"), 2)
+        """
+    )
+    launches = [(event["stream"], event["device"]) for event in events("launch")]
+    assert launches == [(100, 0), (200, 0), (201, 1)]
+    assert not events("synchronize") + events("allocate")
+
+
+def test_each_torch_call_has_its_own_workspace(on_mock, nvrtc):
+    events = on_mock(
+        """
+        import fake_torch as torch
+        x = torch.Tensor((1 << 24,), (1,), "float32")
+        total(x), total(x)
+        assert [tensor.dtype for tensor in torch.allocations[1:]] == ["float32", "int8"] * 2
+        """
+    )
+    assert len(events("launch")) == 4
+    assert not events("synchronize") + events("allocate")
+
+
+def test_hopper_products_get_tensor_maps_and_shared_memory(on_mock, nvrtc):
+    events = on_mock(
+        """
+        import fake_torch as torch
+        a = torch.Tensor((4096, 2048), (2048, 1), "float16")
+        b = torch.Tensor((2048, 4096), (1, 2048), "float16")
+        gemm(a, b), gemm(a, b)
+        """
+    )
+    (limit,) = events("limit")
+    assert [launch["shared"] for launch in events("launch")] == [limit["shared"]] * 2
+    assert limit["shared"] > 48 << 10
+    maps = {(event["base"] >> 40, event["inner"], event["promotion"]) for event in events("map")}
+    assert maps >= {(1, 2048, 3), (2, 2048, 3)}
+
+
+def test_bench_times_a_graph(on_mock, chip, tmp_path):
+    program = tmp_path / "twice.kg"
+    program.write_text("op twice(x: T[N]) -> (y: T[N]) { y[n] = 2 * x[n] }")
+    events = on_mock(
+        f"""
+        import contextlib, io, kgen._cli
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            assert kgen._cli.main(["bench", "{program}", "--size", "N=25000"]) == 0
+        # The mock says 2.56 ms for the graph of 256 calls.
+        assert printed.getvalue().endswith("10.00 us a call, 10 GB/s\\n"), printed.getvalue()
+        """,
+        chip,
+    )
+    (capture,) = events("capture")
+    assert sum(launch["stream"] == capture["stream"] for launch in events("launch")) == 256
+    assert len(events("replay")) == 10
+
+
+@pytest.mark.parametrize(
+    ("chip", "version", "message"),
+    [
+        ("sm_90", "11040", "the NVIDIA driver runs CUDA 11.4, but kgen needs 12.0 or later"),
+        ("sm_61", "13000", "cuda:0 .Mock. is not supported: unknown target 'sm_61'"),
+        ("gfx1100", "0", "rocm:0 .Mock. is not supported: unknown target 'gfx1100'"),
+    ],
+)
+def test_unusable_gpus_are_named(on_mock, chip, version, message):
+    script = f"with pytest.raises(kgen.ToolchainError, match={message!r}): kgen.to_device(ones)"
+    assert not on_mock(script, chip, MOCK_VERSION=version)("allocate")
+
+
+def test_an_nvrtc_newer_than_the_driver_is_refused(on_mock, tmp_path):
+    (tmp_path / "libnvrtc.so.13").touch()
+    script = f"""
+        kgen._core.set_library_folders(["{tmp_path}"])
+        with pytest.raises(kgen.ToolchainError, match="runs CUDA 12 .* NVRTC 13 .*kgen-jit.cu12"):
+            scale(kgen.to_device(ones), 2)
+        """
+    assert not on_mock(script, MOCK_VERSION="12040")("load")
