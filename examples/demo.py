@@ -1,13 +1,17 @@
-"""Runs RoPE, GroupNorm+SiLU and GEMM, and checks each against float64 NumPy."""
+"""Runs the three operators of demo.kg, and checks each against float64 NumPy."""
 
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import kgen
+
+GROUPS = 8
 
 
 def rope_in_numpy(x: Any, cos: Any, sin: Any) -> Any:
@@ -16,14 +20,10 @@ def rope_in_numpy(x: Any, cos: Any, sin: Any) -> Any:
 
 
 def group_norm_in_numpy(x: Any, weight: Any, bias: Any) -> Any:
-    groups = x.reshape(len(x), 8, -1)
+    groups = x.reshape(len(x), GROUPS, -1)
     normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1)[..., None] + 1e-5)
     z = normal.reshape(x.shape) * weight[:, None, None] + bias[:, None, None]
     return z / (1 + np.exp(-z))
-
-
-def group_norm(x: Any, weight: Any, bias: Any) -> Any:
-    return kgen.ops.group_norm(x, 8, weight, bias, act="silu")
 
 
 def has_gpu() -> bool:
@@ -49,6 +49,8 @@ def check(
 
 
 def main() -> int:
+    ops = kgen.load(Path(__file__).with_name("demo.kg"))
+    group_norm = partial(ops.group_norm_silu, G=GROUPS)
     on_gpu = has_gpu()
     print("On the GPU:" if on_gpu else "On the emulator of sm_90, since there is no GPU:")
     normal = np.random.default_rng(0).standard_normal
@@ -58,9 +60,9 @@ def main() -> int:
     matrices = [normal((256, 128)), normal((256, 128)).T]
     with kgen.options(target=None if on_gpu else "emu:sm_90"):
         passed = [
-            check("RoPE", kgen.ops.rope, rope_in_numpy, heads, on_gpu),
+            check("RoPE", ops.rope, rope_in_numpy, heads, on_gpu),
             check("GroupNorm+SiLU", group_norm, group_norm_in_numpy, images, on_gpu),
-            check("GEMM", kgen.ops.matmul, np.matmul, matrices, on_gpu),
+            check("GEMM", ops.gemm, np.matmul, matrices, on_gpu),
         ]
     stats = kgen.cache.stats()
     print(f"  {stats.compiles} kernels compiled, {stats.disk_hits} read from the cache")

@@ -1,5 +1,7 @@
-# `tools/dev test` runs these, and then test/lit and test/python.
-option(KGEN_TESTS "Build the C++ unit tests" ON)
+# ctest runs these two. The tests in python/ are pytest's.
+option(KGEN_TESTS "Set up the lit and C++ unit tests" ON)
 if(KGEN_TESTS)
+  enable_testing()
+  add_subdirectory(lit)
   add_subdirectory(unit)
 endif()

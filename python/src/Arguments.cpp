@@ -128,7 +128,8 @@ void Arguments::convert(size_t slot) {
   }
 
   bool plain = PyFloat_Check(object) || PyLong_Check(object) || PyUnicode_Check(object);
-  if (!plain && (slots[slot].framework = frameworkOf(object)))
+  slots[slot].framework = plain ? nullptr : frameworkOf(object);
+  if (slots[slot].framework)
     return convertArray(slot);
   Parameter::Kind kind = isParameter ? op.parameters()[slot].kind : Parameter::Kind::Tensor;
   if (kind == Parameter::Kind::Function && PyUnicode_Check(object)) {

@@ -94,7 +94,7 @@ void readDLPack(py::handle object, const Framework &framework, Array &array) {
   try {
     if (!framework.exchange)
       return readCapsule(object, framework, array);
-    DLTensor tensor{};
+    DLTensor tensor{.device = toDLPack(Place{})};
     if (framework.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0)
       throw py::error_already_set();
     readTensor(tensor, object, array);

@@ -10,17 +10,18 @@ namespace {
 thread_local Recording *openRecording = nullptr;
 
 /// A capsule whose tensor holds its own copy of `array`.
-template <typename Managed> py::capsule makeCapsule(const DeviceArray &array) {
+template <typename Managed> py::capsule makeCapsule(DeviceArray &array) {
   constexpr bool Versioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
   static constexpr const char *Name = Versioned ? "dltensor_versioned" : "dltensor";
   struct Export {
     DeviceArray array;
-    Managed managed{};
+    Managed managed;
   };
-  auto *exported = new Export{array};
+  auto *exported = new Export{array, {.dl_tensor = array.tensor()}};
   Managed &managed = exported->managed;
   if constexpr (Versioned)
     managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+  // The shape and strides must be those of the copy.
   managed.dl_tensor = exported->array.tensor();
   managed.manager_ctx = exported;
   managed.deleter = [](Managed *self) { delete static_cast<Export *>(self->manager_ctx); };

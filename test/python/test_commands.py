@@ -1,4 +1,6 @@
-"""kgen run and kgen compile. test_drivers.py has kgen bench."""
+"""kgen run, kgen compile and the demo. test_drivers.py has kgen bench."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import pytest
 from kgen._cli import main
 from kgen._inputs import relative_error
 
+DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 PROGRAM = """
 op apply(x: T[N, *S], act: fn = identity) -> (y: T[N, *S]) { y[n, s] = act(x[n, s]) }
 op overflow(x: f32[N]) -> (y: f32[N]) { y[n] = x[n] + 1e9 - 1e9 }
@@ -87,3 +90,10 @@ def test_compile_prints_the_plan(kgen_command, nvrtc):
 def test_mistakes_are_named(kgen_command, line, message):
     status, printed = kgen_command(line)
     assert status == 1 and message in printed
+
+
+def test_the_demo_passes_and_then_hits_the_cache(run_python):
+    script = f"import runpy; runpy.run_path({str(DEMO)!r}, run_name='__main__')"
+    first, second = run_python(script), run_python(script)
+    assert first.count("  ok\n") == second.count("  ok\n") == 3
+    assert ", 0 read from the cache" in first and " 0 kernels compiled" in second

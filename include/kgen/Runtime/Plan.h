@@ -19,7 +19,8 @@ public:
 
   const Binding &binding() const { return bound; }
   const std::string &config() const { return schedule; }
-  std::string ir() const { return printIr(); }
+  /// Empty for a plan that has a device: many of those are kept, and IR is large.
+  std::string ir() const { return printIr ? printIr() : ""; }
   const std::vector<std::shared_ptr<const Kernel>> &kernels() const { return compiled; }
   int64_t workspaceBytes() const { return scratchBytes; }
   Device *device() const { return runner; }
