@@ -273,10 +273,10 @@ OwningOpRef<ModuleOp> Instantiator::run(const ast::Op &op, const Binding &bindin
     addTensor(frame, op.results[i], op.inputs.size() + i, binding.results[i]);
   emitBody(frame);
 
-  // The statements that were left out for being empty may have been a view's only users.
-  for (kg::ViewOp view : llvm::make_early_inc_range(function.getOps<kg::ViewOp>()))
-    if (view->use_empty())
-      view.erase();
+  // The statements that were left out for being empty may have been a tensor's only users.
+  for (Operation &tensor : llvm::make_early_inc_range(llvm::reverse(function.front())))
+    if (isa<kg::ViewOp, kg::AllocOp>(tensor) && tensor.use_empty())
+      tensor.erase();
   declareSymbols();
   return module;
 }

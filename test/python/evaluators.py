@@ -1,0 +1,47 @@
+"""Runs one test both by interpretation and as compiled kernels."""
+
+import numpy as np
+
+EVALUATORS = ["reference", "emulator"]
+# The error allowed, as a share of the largest expected value.
+TOLERANCES = {"float64": 2e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+def interpreted(op):
+    """A stand-in for `op` that uses its reference, and writes `out` and inout arrays too."""
+
+    def call(*arguments, out=None, **keywords):
+        results, inouts = op._reference(arguments, {**keywords, "out": out})
+        for (name, *_), argument in zip(op._parameters, arguments, strict=False):
+            if name in inouts:
+                argument[...] = inouts[name]
+        targets = out if isinstance(out, tuple) else (out,) * len(results)
+        for index, target in enumerate(targets):
+            if target is not None:
+                target[...] = results[index]
+                results[index] = target
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    return call
+
+
+def library(evaluator, monkeypatch):
+    """`kgen.ops`, running on `evaluator`."""
+    import kgen
+
+    if evaluator == "reference":
+        find = kgen.ops._find
+        monkeypatch.setattr(kgen.ops, "_find", lambda *key: interpreted(find(*key)))
+    return kgen.ops
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def assert_close(found, expected, dtype=None):
+    """`dtype` is the type that `found` was rounded to, if it does not say so itself."""
+    assert found.shape == expected.shape
+    finite = np.abs(expected[np.isfinite(expected)])
+    tolerance = TOLERANCES[np.dtype(dtype or found.dtype).name] * finite.max(initial=0)
+    np.testing.assert_allclose(wide(found), expected, rtol=0, atol=tolerance)
