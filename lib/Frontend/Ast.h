@@ -11,7 +11,8 @@ namespace kgen::ast {
 
 /// Limits that keep any text from exhausting time, memory or the stack.
 constexpr size_t MaxSourceBytes = 1 << 20, MaxRank = 16, MaxNesting = 200, MaxCallDepth = 32,
-                 MaxStatements = 1000, MaxExpansion = 100000, MaxExpandedNesting = 1000;
+                 MaxStatements = 1000, MaxListItems = 256, MaxExpansion = 100000,
+                 MaxExpandedNesting = 1000;
 
 struct File;
 struct Op;

@@ -32,6 +32,7 @@ void Instantiator::beginNest(const Frame &frame, ast::Loc loc) {
     nest.setClauseAttr(clause.getDictionary(builder.getContext()));
   builder.setInsertionPointToEnd(&nest.getRegion().front());
   axisNames.clear();
+  heights.clear();
 }
 
 void Instantiator::endNest(const TensorView &target) {
@@ -46,8 +47,8 @@ void Instantiator::endNest(const TensorView &target) {
 
 Value Instantiator::newAxis(const std::string &name, const Size &extent, ast::Loc loc) {
   std::string unique = name;
-  for (int suffix = 1; !axisNames.insert(unique).second; ++suffix)
-    unique = name + "_" + std::to_string(suffix);
+  while (!axisNames.emplace(unique, 1).second)
+    unique = name + "_" + std::to_string(axisNames[name]++);
   return kg::AxisOp::create(builder, locate(loc), unique, attributeOf(extent));
 }
 
@@ -181,12 +182,23 @@ SmallVector<Value> Instantiator::emitSubscripts(Frame &frame, const ast::Expr &a
   return subscripts;
 }
 
+size_t Instantiator::heightOf(Value value) {
+  size_t height = heights.lookup(value);
+  if (height || !value.getDefiningOp())
+    return height;
+  for (Value operand : value.getDefiningOp()->getOperands())
+    height = std::max(height, heightOf(operand));
+  return heights[value] = height + 1;
+}
+
 Value Instantiator::emitValue(Frame &frame, const ast::Expr &value, ValueRange arguments) {
   spend(value.loc);
-  if (++depth > ast::MaxExpandedNesting)
+  // Both this recursion and those that later follow the IR's chains must fit on the stack.
+  Value result =
+      ++depth > ast::MaxExpandedNesting ? Value() : emitOperation(frame, value, arguments);
+  if (!result || heightOf(result) > ast::MaxExpandedNesting)
     ast::fail(value.loc, "with its calls expanded, this expression is nested more than " +
                              std::to_string(ast::MaxExpandedNesting) + " deep");
-  Value result = emitOperation(frame, value, arguments);
   --depth;
   return result;
 }

@@ -146,7 +146,6 @@ void Instantiator::bindSignature(Frame &callee, Frame &frame, const ast::CallSta
 void Instantiator::passArgument(Frame &callee, Frame &frame, const ast::Declaration &parameter,
                                 const std::optional<Argument> &argument) {
   const std::string &name = parameter.name.text;
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only what has a default can be omitted.
   const ast::Expr &value = argument ? argument->value : *parameter.fallback;
   switch (parameter.kind) {
   case Parameter::Kind::Scalar:

@@ -116,6 +116,8 @@ private:
   mlir::Value emitReduce(Frame &frame, const ast::Expr &value);
   llvm::SmallVector<mlir::Value> emitSubscripts(Frame &frame, const ast::Expr &access,
                                                 const TensorView &view);
+  /// The longest chain of ops that ends in `value`.
+  size_t heightOf(mlir::Value value);
   /// Counts one step of expansion against the limit.
   void spend(ast::Loc loc);
 
@@ -133,7 +135,9 @@ private:
   const ast::Assignment *assignment = nullptr;
   std::vector<llvm::SmallVector<mlir::Value>> axes;
   std::vector<std::vector<Size>> extents;
-  std::set<std::string> axisNames;
+  /// For each name that an axis has, how many axes have asked for it.
+  std::map<std::string, int> axisNames;
+  llvm::DenseMap<mlir::Value, size_t> heights;
 };
 
 } // namespace kgen

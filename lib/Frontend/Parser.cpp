@@ -105,9 +105,15 @@ private:
     return value;
   }
 
+  void checkLength(size_t items) const {
+    if (items > MaxListItems)
+      fail(peek().loc, "a list may have at most " + count(MaxListItems, "item"));
+  }
+
   /// Items with commas between them, and perhaps after the last, up to and including `close`.
   template <typename Item> void list(std::string_view close, Item item) {
-    while (!accept(close)) {
+    for (size_t items = 1; !accept(close); ++items) {
+      checkLength(items);
       item();
       if (!accept(",") && !is(close))
         expected("',' or " + quote(close));
@@ -356,6 +362,7 @@ private:
     do {
       if (!is(Token::Kind::Name))
         refuse();
+      checkLength(result.operands.size() + 1);
       Name variable = name("an index variable");
       Expr binder{Kind::Binder, variable.loc, variable.text};
       if (accept("<"))
