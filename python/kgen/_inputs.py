@@ -104,7 +104,7 @@ class Inputs:
 
         def random(shape: tuple[int, ...], name: str) -> Any:
             if name.startswith("i"):
-                values = rng.integers(0, min([*sizes, 100]), shape)
+                values: Any = rng.integers(0, min([*sizes, 100]), shape)
             else:
                 values = rng.standard_normal(shape, np.float32)
             return np.asarray(values).astype(numpy_type(name))
