@@ -13,6 +13,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 include(cmake/StaticMlir.cmake)
 include(cmake/Libraries.cmake)
 
+enable_testing()
+
 add_subdirectory(dialects)
 add_subdirectory(lib)
 add_subdirectory(tools/kgen-opt)

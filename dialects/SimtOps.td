@@ -23,8 +23,7 @@ def Simt_Dialect : Dialect {
     | `simt.shared` | the function | bytes of shared memory |
     | `simt.resident` | the function | blocks that must fit on a multiprocessor together |
     | `simt.waves` | the function | waves per execution unit to ask the compiler for |
-    | `simt.unroll` | an `scf.for` | how many times to unroll it; by default, not at all |
-  }];
+    }];
   let useDefaultTypePrinterParser = 1;
 }
 
@@ -105,14 +104,18 @@ def Simt_CopyWaitOp : Simt_Signal<"copy_wait", "Waits for all but the latest gro
 
 def Simt_ExtractOp : Simt_Query<"extract", "One element of a vector",
     (ins AnyVectorOfNonZeroRank:$vector, I64Attr:$position), (outs AnyType:$result)>;
-def Simt_PackOp : Simt_Query<"pack", "A vector of elements; f32 operands are rounded to 16 bits",
+def Simt_PackOp : Simt_Query<"pack", "A vector of elements that fill whole words",
     (ins Variadic<AnyType>:$elements), (outs AnyVectorOfNonZeroRank:$result)>;
+def Simt_WidenOp : Simt_Query<"widen", "An 8- or 16-bit element as f32 or i32", (ins AnyType:$element),
+    (outs AnyType:$result)>;
+def Simt_NarrowOp : Simt_Query<"narrow", "An f32, rounded, or an i32 that is in range, as such an element",
+    (ins AnyType:$number), (outs AnyType:$result)>;
 def Simt_ToI32Op : Simt_Query<"to_i32", "Rounds and saturates", (ins F32:$x), (outs I32)>;
 def Simt_ToI64Op : Simt_Query<"to_i64", "Rounds and saturates", (ins F32:$x), (outs I64)>;
 def Simt_FastExp2Op : Simt_Fast<"fast_exp2", "2^x to two ulps, flushing subnormals">;
 def Simt_FastReciprocalOp : Simt_Fast<"fast_reciprocal", "1/x to one ulp, flushing subnormals">;
-def Simt_FastSinOp : Simt_Fast<"fast_sin", "The sine, to about 5e-7 absolutely">;
-def Simt_FastCosOp : Simt_Fast<"fast_cos", "The cosine, to about 5e-7 absolutely">;
+def Simt_NearSinOp : Simt_Fast<"near_sin", "The sine from -pi to pi, to 2^-21 absolutely">;
+def Simt_NearCosOp : Simt_Fast<"near_cos", "The cosine from -pi to pi, to 2^-21 absolutely">;
 
 //===--- Working together ---===//
 
@@ -121,8 +124,7 @@ def Simt_ShuffleOp : Simt_Op<"shuffle", "The value in another lane", (ins AnyTyp
 def Simt_ShuffleXorOp : Simt_Op<"shuffle_xor", "The value in the lane whose number differs by a mask",
     (ins AnyType:$value, I64Attr:$mask), (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
 def Simt_BarrierOp : Simt_Signal<"barrier", "Waits for the whole block">;
-def Simt_NamedBarrierOp : Simt_Action<"named_barrier", "Waits for some of the block's warps",
-    (ins Index:$id, Index:$threads)>;
+def Simt_WarpBarrierOp : Simt_Signal<"warp_barrier", "Waits for the whole warp">;
 def Simt_GridWaitOp : Simt_Signal<"grid_wait", "Waits until the kernel before has finished">;
 def Simt_GridReleaseOp : Simt_Signal<"grid_release", "Lets the next kernel start">;
 def Simt_ClusterArriveOp : Simt_Signal<"cluster_arrive", "The first half of a cluster's barrier">;

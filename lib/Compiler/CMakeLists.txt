@@ -1,0 +1,1 @@
+kgen_library(KgenCompiler MLIR LINK KgenFrontend KgenTransforms MLIRParser)

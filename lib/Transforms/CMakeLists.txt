@@ -1,0 +1,1 @@
+kgen_library(KgenTransforms MLIR LINK KgenLowering MLIRPass MLIRTransforms)

@@ -17,6 +17,6 @@ namespace kgen::simt {
 
 constexpr llvm::StringLiteral MultipleKey = "simt.multiple", AlignKey = "simt.align",
                               SharedKey = "simt.shared", ResidentKey = "simt.resident",
-                              WavesKey = "simt.waves", UnrollKey = "simt.unroll";
+                              WavesKey = "simt.waves";
 
 } // namespace kgen::simt

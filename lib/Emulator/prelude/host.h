@@ -76,6 +76,10 @@ KG_DEVICE float kg_tanh(float x) { return kg_host->apply(kg_function::Tanh, x); 
 KG_DEVICE float kg_erf(float x) { return kg_host->apply(kg_function::Erf, x); }
 KG_DEVICE float kg_fast_exp2(float x) { return kg_host->apply(kg_function::Exp2, x); }
 KG_DEVICE float kg_fast_reciprocal(float x) { return kg_host->apply(kg_function::Recip, x); }
+KG_DEVICE float kg_near_sin(float x) { return kg_sin(x); }
+KG_DEVICE float kg_near_cos(float x) { return kg_cos(x); }
+// The product is exact in a double.
+KG_DEVICE float kg_fma(float x, float y, float z) { return static_cast<float>(double{x} * y + z); }
 KG_DEVICE float kg_maximum(float x, float y) {
   return x != x || x > y || (x == y && __builtin_signbit(y)) ? x : y;
 }
@@ -94,6 +98,10 @@ template <int Mask, class T> KG_DEVICE T kg_shuffle_xor(T value) {
   static_assert(Mask >= 0 && Mask < KG_LANES, "the mask leads out of the warp");
   kg_host->shuffle(&value, sizeof(T), Mask, true, KG_SITE);
   return value;
+}
+KG_DEVICE void kg_warp_barrier() {
+  int nothing = 0;
+  kg_host->shuffle(&nothing, sizeof(nothing), 0, false, KG_SITE);
 }
 KG_DEVICE void kg_barrier() { kg_host->barrier(); }
 KG_DEVICE void kg_grid_wait() { kg_host->gridDependency(true); }

@@ -72,6 +72,10 @@ KG_DEVICE float kg_fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+// Good to 2^-21 absolutely, from -pi to pi.
+KG_DEVICE float kg_near_sin(float x) { return __sinf(x); }
+KG_DEVICE float kg_near_cos(float x) { return __cosf(x); }
+KG_DEVICE float kg_fma(float x, float y, float z) { return __fmaf_rn(x, y, z); }
 // NaN if either operand is.
 KG_DEVICE float kg_maximum(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
@@ -89,6 +93,7 @@ template <class T> KG_DEVICE T kg_shuffle(T value, int lane) {
 template <int Mask, class T> KG_DEVICE T kg_shuffle_xor(T value) {
   return __shfl_xor_sync(~0u, value, Mask);
 }
+KG_DEVICE void kg_warp_barrier() { __syncwarp(); }
 KG_DEVICE void kg_barrier() { __syncthreads(); }
 
 // One warp's d += a * b, for an M x K matrix a and a K x N matrix b with elements A and B. Lanes

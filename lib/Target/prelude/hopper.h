@@ -5,14 +5,6 @@
 KG_DEVICE void kg_grid_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 KG_DEVICE void kg_grid_release() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// Barriers 1 to 15, for some of a block's warps.
-KG_DEVICE void kg_named_barrier(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-KG_DEVICE void kg_named_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // Clusters. A block's rank is its id modulo the cluster's size.
 KG_DEVICE void kg_cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 KG_DEVICE void kg_cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -1,0 +1,69 @@
+// Which schedule family a nest belongs to.
+//
+// A short reduction is unrolled inside a thread and counts as elementwise work. The others are
+// *major*, and decide the family:
+//
+//   map          no major reduction; all stores have the same domain
+//   contraction  sums of a[m, k] * b[k, n] that share `a`; stores over exactly (m, n)
+//   reduce       major reductions that all keep the same axes; stores over at least those
+//   plain        anything else: one thread per stored element, looping over every reduction
+#pragma once
+
+#include "kgen/Analysis/Access.h"
+
+namespace kgen {
+
+enum class Family : uint8_t { Plain, Map, Reduce, Contraction };
+
+/// A `kg.reduce` that is too long to unroll, or a `kg.merge` whose shares lie side by side.
+bool isMajor(Operation *op);
+
+/// Sums of products that share their first factor.
+struct Contraction {
+  /// Empty unless `op` is a major sum of two factors that each have kept axes of their own, enough
+  /// of them for tiles to pay.
+  static std::optional<Contraction> match(Operation *op, FreeAxes &free);
+  /// Adds the sums of `other`, if they have the same axes and types and a factor in common.
+  bool absorb(Contraction other);
+  void swapFactors();
+
+  Value a;
+  SmallVector<Value> b;
+  SmallVector<kg::ReduceOp> sums;
+  Axes batch, m, n, k;
+};
+
+/// The narrowest type that holds `factor` exactly, as far as its last op tells.
+Type storageTypeOf(Value factor);
+
+/// Reductions, or stores, that one pass over `axes` serves. Kept axes are not among those.
+struct Sweep {
+  Axes axes;
+  SmallVector<Operation *> ops;
+  /// How many sweeps must finish, one after the other, before this one can start.
+  int level = 0;
+
+  bool stores() const { return mlir::isa<kg::StoreOp>(ops.front()); }
+  bool merges() const { return mlir::isa<kg::MergeOp>(ops.front()); }
+  /// Null along an axis that runs to its end.
+  Value boundAlong(Value axis) const;
+};
+
+struct Structure {
+  static Structure of(kg::NestOp nest, FreeAxes &free);
+  /// The sweeps of a reduce nest by level, with the stores last.
+  SmallVector<Sweep> sweeps(FreeAxes &free) const;
+
+  Family family = Family::Plain;
+  SmallVector<Operation *> stores, major;
+  /// What the major reductions keep; for a map, the domain.
+  Axes kept;
+  /// Oriented so that `n` is contiguous in the output where there is a choice.
+  Contraction contraction;
+};
+
+/// Whether one kernel may do both, if the tensors of `load` and `store` are the same memory: then
+/// each element is read only by the threads that produce it. `stores` are all those of the kernel.
+bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stores, FreeAxes &free);
+
+} // namespace kgen

@@ -1,0 +1,46 @@
+// The kernel that is being distributed to threads, and the entry point of each family.
+#pragma once
+
+#include "kgen/Lowering/Builder.h"
+#include "kgen/Schedule/Problem.h"
+
+namespace kgen {
+
+struct Kernel {
+  /// The thread's program goes into `lowered`, whose arguments stand for those of `tiled`.
+  Kernel(mlir::func::FuncOp tiled, mlir::func::FuncOp lowered, const Schedule &schedule);
+
+  /// The pointer, scalar or tensor map that an argument of the tiled function has become.
+  Value argument(Value tiledArgument) { return lowered.getArgument(mlir::cast<mlir::BlockArgument>(tiledArgument).getArgNumber()); }
+  Index size(kg::SizeAttr size);
+  Index extent(ArrayRef<Value> axes) { return size(extentOf(b.getContext(), axes)); }
+  Index blocksAlong(const Dim &dim) { return dim.blocks ? b.index(dim.blocks) : divideCeil(extent(dim.axes), dim.tile()); }
+
+  /// Whether a tensor may be read before `waitForPredecessor`.
+  bool isSettled(Value tensor);
+  /// Must come before any store to global memory, and any load that is not settled.
+  void waitForPredecessor();
+
+  mlir::func::FuncOp tiled, lowered;
+  Builder b;
+  Settings settings;
+  Schedule schedule;
+  int64_t threads, lanes;
+  bool overlaps;
+  Index thread;
+};
+
+/// A nest's share of the grid: how many blocks, and what block number `i` of those does.
+struct Section {
+  Index blocks;
+  std::function<void(Index)> emit;
+};
+
+Section lowerMap(Kernel &kernel, Problem &problem);
+Section lowerPlain(Kernel &kernel, Problem &problem);
+Section lowerReduce(Kernel &kernel, Problem &problem);
+Section lowerWarpProduct(Kernel &kernel, Problem &problem);
+/// Its blocks stay resident and work through all the nests.
+void lowerGroupProducts(Kernel &kernel, const Problems &problems, llvm::StringRef instruction);
+
+} // namespace kgen

@@ -1,0 +1,16 @@
+// The language's conversions and functions, in terms of what a thread can execute.
+#pragma once
+
+#include "kgen/Lowering/Builder.h"
+
+namespace kgen {
+
+/// An element of a tensor, in the type that it computes in.
+Value widen(Builder &builder, Value element);
+/// A number as an element of type `to`: rounded to nearest even, and saturated for fp8 and integers.
+Value narrow(Builder &builder, Value number, Type to);
+
+/// What an elementwise op of a nest computes from `operands`.
+Value applyScalarOp(Builder &builder, Operation *op, ValueRange operands);
+
+} // namespace kgen

@@ -1,0 +1,37 @@
+// Which accesses of a product the copy engine can make, and in what boxes.
+#pragma once
+
+#include "kgen/Schedule/Product.h"
+
+namespace kgen {
+
+struct Box {
+  /// One axis of the tensor map: a run of one of the product's dimensions.
+  struct Side {
+    ProductDim dim;
+    Run run;
+    int64_t length;
+  };
+
+  /// Whether this call's sizes and strides are within the engine's limits.
+  bool isAddressable() const;
+  /// The tensor map for this call.
+  kg::TensorMapOp describe(mlir::OpBuilder &builder) const;
+
+  /// Several stores make one box if their constant subscripts interleave them; this is their order.
+  SmallVector<Access, 2> accesses;
+  /// Innermost first.
+  SmallVector<Side> sides;
+  int64_t rowBytes = 0;
+  /// A factor that is contiguous along M or N, not K.
+  bool transposed = false;
+};
+
+/// The box for one factor, along `rows`. `pieces` blocks each load a part of it for all of them.
+std::optional<Box> factorBox(Value factor, const Layout &layout, ProductDim rows, int64_t rowBytes,
+                             int64_t pieces);
+
+/// Boxes of 16 rows for those stores that can have one.
+SmallVector<Box> storeBoxes(ArrayRef<Operation *> stores, const Layout &layout);
+
+} // namespace kgen

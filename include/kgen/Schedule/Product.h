@@ -1,0 +1,59 @@
+// Schedules for matrix products.
+//
+// A block computes a BM x BN tile, BK terms of the sum at a time. Sums that share their first factor
+// share the tile: each has an equal part of its columns, so one thread ends up with all of them at the
+// same (m, n), and an epilogue that combines them needs no exchange.
+#pragma once
+
+#include "kgen/Schedule/Problem.h"
+#include "kgen/Target/MatrixInstruction.h"
+
+namespace kgen {
+
+void offerProduct(const Problems &problems, const Settings &settings, const Schedule &given,
+                  Contest &contest);
+
+/// Null for `fma`, and where the target has no such instruction for the factors' types.
+const MatrixInstruction *instructionFor(const Contraction &product, const Settings &settings,
+                                        const Schedule &schedule);
+
+/// The dimensions of a product's layout, in order.
+enum ProductDim : uint8_t { BatchDim, MDim, NDim, KDim };
+Layout productLayout(Problem &problem, const Schedule &schedule);
+
+/// Output tiles times splits in this call, with whole clusters along M.
+int64_t tileCountOf(const Layout &layout, const Schedule &schedule);
+
+/// What a schedule of kind `fma`, `mma` or `mfma` comes to. Every warp both loads and multiplies.
+struct WarpProduct {
+  WarpProduct(const Contraction &product, const Settings &settings, const Schedule &schedule);
+
+  Refusal refusal;
+  MatrixInstruction instruction;
+  /// The instruction's rows run along N, so that a lane's results are neighbours in the output.
+  bool swapped = false;
+  /// The instruction's extent along M and N, and the warps along each. Further warps only load.
+  int64_t stepM = 0, stepN = 0, warpsM = 1, warpsN = 1;
+  /// Tiles in shared memory, and whether the next is fetched during the products on this one.
+  int64_t buffers = 1;
+  bool prefetches = true;
+  int64_t sharedBytes = 0;
+};
+
+/// What a schedule of kind `wgmma` comes to. One warp loads; groups of four multiply.
+struct GroupProduct {
+  GroupProduct(const MatrixInstruction &instruction, const Settings &settings, const Schedule &schedule);
+
+  /// Each warp stores through two buffers of 16 rows by up to 128 bytes.
+  static constexpr int64_t StagingBytes = 2048, BarrierBytes = 1024;
+
+  Refusal refusal;
+  int64_t groups = 0, rowsPerGroup = 0;
+  /// Bytes of K in one row of a box, which is also the width of the swizzle.
+  int64_t swizzle = 0;
+  /// The matrix unit's fp8 sums are added to f32 ones after every step.
+  bool promotes = false;
+  int64_t accumulators = 0, stageBytes = 0, fixedBytes = 0;
+};
+
+} // namespace kgen

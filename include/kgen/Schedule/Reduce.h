@@ -1,0 +1,48 @@
+// Schedules for nests whose major reductions all keep the same axes.
+//
+// In `rows`, TX threads sweep each kept point together, and a block has TY such teams. It suits data
+// that is contiguous along reduced axes.
+//
+// In `columns`, a block has a *slab* of TX vectors along contiguous kept axes, with any short reduced
+// axes inside those, and TY threads sweep the remaining axes.
+//
+// Either can spread a long sweep over several blocks. CL blocks form a cluster, and exchange their
+// shares through shared memory. SP blocks write theirs to a workspace, and a second launch goes on
+// from there. A sweep that takes one step keeps its data in registers for the next.
+#pragma once
+
+#include "kgen/Schedule/Problem.h"
+
+namespace kgen {
+
+/// How the accesses of a reduce nest lie in memory.
+struct ReduceShape {
+  explicit ReduceShape(Problem &problem);
+
+  /// Whether a sweep is worth spreading over blocks. Each block repeats the short ones.
+  bool isLong(const Sweep &sweep) const;
+  /// The axes of a sweep that are not in the slab.
+  Axes sweptAxes(const Sweep &sweep, Kind kind) const;
+
+  SmallVector<Sweep> sweeps;
+  /// The largest access of each sweep, and that of the whole nest.
+  SmallVector<std::optional<Access>> leaders;
+  Access dominant{};
+  /// The kept and the reduced axes of the slab. The first is empty if `columns` cannot be used.
+  Axes slabKept, slabReduced;
+  /// The points of the longest sweep.
+  int64_t longest = 0;
+};
+
+void offerReduce(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest);
+
+/// A parallel dimension, a swept one for each sweep, and for `columns` the slab.
+Layout reduceLayout(Problem &problem, const Schedule &schedule);
+
+/// The types of the values that make up a reduction's state, as it passes between threads.
+SmallVector<Type> stateOf(kg::Reduction kind, Type operand);
+
+/// The reductions that `schedule` splits between launches.
+SmallVector<kg::ReduceOp> splitReductionsOf(Problem &problem, const Schedule &schedule);
+
+} // namespace kgen

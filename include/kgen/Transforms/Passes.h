@@ -1,0 +1,24 @@
+// kgen's passes and their pipeline. dialects/Passes.td describes each pass.
+#pragma once
+
+#include "kgen/Dialect/Kg.h"
+#include "kgen/Dialect/Simt.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Pass/PassManager.h"
+
+namespace kgen {
+
+#define GEN_PASS_DECL
+#include "kgen/Passes.h.inc"
+#define GEN_PASS_REGISTRATION
+#include "kgen/Passes.h.inc"
+
+void registerDialects(mlir::DialectRegistry &registry);
+
+/// From the front end's IR to launches of tiled kernels. This runs for every new call shape.
+void addPlanningPasses(mlir::OpPassManager &passes);
+/// From tiled kernels to IR that can be printed as source. This runs only when the cache misses.
+void addLoweringPasses(mlir::OpPassManager &passes);
+
+} // namespace kgen

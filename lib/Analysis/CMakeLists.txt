@@ -1,0 +1,1 @@
+kgen_library(KgenAnalysis MLIR LINK KgenDialect)

@@ -1,0 +1,212 @@
+#include "kgen/Analysis/Structure.h"
+
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+constexpr int64_t LongestUnrolled = 8;
+/// With fewer rows or columns than this, an f32 product is limited by memory, as reductions are.
+constexpr int64_t NarrowestWideProduct = 8;
+
+/// Whether a major reduction among `ops` varies along an axis that another reduction runs over.
+bool hasNestedDependence(ArrayRef<Operation *> ops, FreeAxes &free) {
+  return llvm::any_of(ops, [&](Operation *op) {
+    auto outer = dyn_cast<kg::ReduceOp>(op);
+    return outer && llvm::any_of(sliceOf(op), [&](Operation *inner) {
+             return inner != op && isMajor(inner) &&
+                    !intersect(free.of(inner->getResult(0)), Axes(outer.getAxes())).empty();
+           });
+  });
+}
+
+std::optional<Contraction> matchAll(ArrayRef<Operation *> major, FreeAxes &free) {
+  std::optional<Contraction> all;
+  for (Operation *op : major) {
+    std::optional<Contraction> one = Contraction::match(op, free);
+    if (!one || llvm::count_if(sliceOf(op), isMajor) > 1 || (all && !all->absorb(*one)))
+      return std::nullopt;
+    if (!all)
+      all = one;
+  }
+  return all;
+}
+
+} // namespace
+
+bool isMajor(Operation *op) {
+  if (auto merge = dyn_cast<kg::MergeOp>(op))
+    return cast<kg::TensorType>(merge.getFields()[0].getType()).getStrides().back().is(1);
+  auto reduce = dyn_cast<kg::ReduceOp>(op);
+  if (!reduce)
+    return false;
+  kg::SizeAttr extent = extentOf(op->getContext(), Axes(reduce.getAxes()));
+  return !extent.isStatic() || extent.getFactor() > LongestUnrolled;
+}
+
+Type storageTypeOf(Value factor) {
+  if (auto load = factor.getDefiningOp<kg::LoadOp>())
+    return load.getTensor().getType().getElementType();
+  if (auto round = factor.getDefiningOp<kg::RoundOp>())
+    return round.getTo();
+  return factor.getType();
+}
+
+std::optional<Contraction> Contraction::match(Operation *op, FreeAxes &free) {
+  auto sum = dyn_cast<kg::ReduceOp>(op);
+  if (!sum || !isMajor(op) || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty() ||
+      sum.getType().isInteger(64))
+    return std::nullopt;
+  Operation *product = sum.getValue().getDefiningOp();
+  if (!isa_and_present<arith::MulFOp, arith::MulIOp>(product))
+    return std::nullopt;
+
+  Value a = product->getOperand(0), b = product->getOperand(1);
+  Axes k(sum.getAxes()), keptA = subtract(free.of(a), k), keptB = subtract(free.of(b), k);
+  Contraction found{a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB),
+                    subtract(keptB, keptA), k};
+  if (found.m.empty() || found.n.empty() || intersect(k, free.of(a)).empty() ||
+      intersect(k, free.of(b)).empty())
+    return std::nullopt;
+  bool narrow = storageTypeOf(a).getIntOrFloatBitWidth() < 32 &&
+                storageTypeOf(b).getIntOrFloatBitWidth() < 32;
+  bool invariant = op->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey);
+  if (!narrow && !invariant && std::min(countOf(found.m), countOf(found.n)) < NarrowestWideProduct)
+    return std::nullopt;
+  return found;
+}
+
+void Contraction::swapFactors() {
+  std::swap(a, b.front());
+  std::swap(m, n);
+}
+
+bool Contraction::absorb(Contraction other) {
+  constexpr size_t MostSums = 4;
+  Contraction merged = *this;
+  if (merged.b.size() == 1 && merged.a != other.a && !llvm::is_contained(other.b, merged.a))
+    merged.swapFactors();
+  if (other.b.size() == 1 && other.a != merged.a)
+    other.swapFactors();
+  if (merged.a != other.a || !sameSet(merged.n, other.n) || !sameSet(merged.k, other.k) ||
+      !sameSet(merged.batch, other.batch) || sums.size() + other.sums.size() > MostSums ||
+      storageTypeOf(merged.b[0]) != storageTypeOf(other.b[0]))
+    return false;
+  llvm::append_range(merged.b, other.b);
+  llvm::append_range(merged.sums, other.sums);
+  *this = merged;
+  return true;
+}
+
+Value Sweep::boundAlong(Value axis) const {
+  auto reduce = dyn_cast<kg::ReduceOp>(ops.front());
+  return reduce ? kgen::boundAlong(reduce, axis) : Value();
+}
+
+Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
+  Structure result;
+  result.stores = storesOf(nest);
+  SmallVector<Operation *> ops = sliceOf(result.stores);
+  result.major = llvm::filter_to_vector(ops, isMajor);
+  if (result.stores.empty())
+    return result;
+
+  result.kept = result.major.empty() ? free.domainOf(result.stores[0])
+                                     : Axes(free.of(result.major[0]->getResult(0)));
+  bool exact = llvm::all_of(result.stores, [&](Operation *store) {
+    return sameSet(free.domainOf(store), result.kept);
+  });
+  if (result.major.empty()) {
+    result.family = exact ? Family::Map : Family::Plain;
+    return result;
+  }
+  bool alike = llvm::all_of(result.major, [&](Operation *op) {
+    return sameSet(free.of(op->getResult(0)), result.kept);
+  });
+  bool covered = llvm::all_of(result.stores, [&](Operation *store) {
+    return subtract(result.kept, free.domainOf(store)).empty();
+  });
+  if (!alike || !covered || hasNestedDependence(ops, free))
+    return result;
+
+  result.family = Family::Reduce;
+  if (std::optional<Contraction> contraction = matchAll(result.major, free); contraction && exact) {
+    result.family = Family::Contraction;
+    result.contraction = *contraction;
+    Axes order = largestOf(accessesOf(result.stores)).memoryOrder();
+    if (contraction->b.size() == 1 && !order.empty() &&
+        llvm::is_contained(contraction->m, order.back()))
+      result.contraction.swapFactors();
+  }
+  return result;
+}
+
+SmallVector<Sweep> Structure::sweeps(FreeAxes &free) const {
+  SmallVector<Sweep> found;
+  auto add = [&](Sweep sweep) {
+    auto *same = llvm::find_if(found, [&](const Sweep &other) {
+      return other.level == sweep.level && other.merges() == sweep.merges() &&
+             sameSet(other.axes, sweep.axes) && llvm::all_of(sweep.axes, [&](Value axis) {
+               return other.boundAlong(axis) == sweep.boundAlong(axis);
+             });
+    });
+    if (same == found.end())
+      found.push_back(std::move(sweep));
+    else
+      same->ops.push_back(sweep.ops.front());
+  };
+
+  DenseMap<Operation *, int> levels;
+  int last = 0;
+  for (Operation *op : major) {
+    int level = 0;
+    for (Operation *inner : sliceOf(op))
+      if (inner != op && isMajor(inner))
+        level = std::max(level, levels[inner] + 1);
+    levels[op] = level;
+    last = std::max(last, level + 1);
+    auto reduce = dyn_cast<kg::ReduceOp>(op);
+    add({reduce ? Axes(reduce.getAxes()) : Axes(), {op}, level});
+  }
+  for (Operation *store : stores)
+    if (isa<kg::StoreOp>(store))
+      add({subtract(free.domainOf(store), kept), {store}, last});
+  llvm::stable_sort(found, [](const Sweep &a, const Sweep &b) { return a.level < b.level; });
+  return found;
+}
+
+bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stores,
+                  FreeAxes &free) {
+  if (load.getTensor().getType().getShape() != store.getTensor().getType().getShape())
+    return false;
+  // One thread handles every constant subscript of a point.
+  for (auto [read, written] : llvm::zip(load.getSubscripts(), store.getSubscripts()))
+    if (read != written && !(getConstantIntValue(read) && getConstantIntValue(written)))
+      return false;
+
+  // The element must not be needed at other points too.
+  Axes domain = free.domainOf(store);
+  if (!sameSet(free.of(load.getResult()), domain))
+    return false;
+  auto needsLoad = [&](Operation *op) { return llvm::is_contained(sliceOf(op), load); };
+  for (Operation *op : sliceOf(stores)) {
+    auto reduce = dyn_cast<kg::ReduceOp>(op);
+    if (!reduce || !needsLoad(op))
+      continue;
+    // A major reduction has read its whole row before anything that depends on it is stored.
+    bool wholeRow = isMajor(op) && !Contraction::match(op, free) &&
+                    sameSet(unite(free.of(reduce.getResult()), Axes(reduce.getAxes())), domain);
+    if (!wholeRow && !intersect(Axes(reduce.getAxes()), domain).empty())
+      return false;
+  }
+  return llvm::all_of(stores, [&](Operation *other) {
+    return sameSet(free.domainOf(other), domain) ||
+           !llvm::is_contained(sliceOf(other, [](Value v) {
+             return v.getDefiningOp() && isMajor(v.getDefiningOp());
+           }), load);
+  });
+}
+
+} // namespace kgen

@@ -1,0 +1,188 @@
+// Runs the pipeline for the JIT, and turns its IR into plain data.
+#include "kgen/Compiler/Compiler.h"
+
+#include "InPlace.h"
+#include "Label.h"
+#include "kgen/Compiler/Options.h"
+#include "kgen/Frontend/Instantiate.h"
+#include "kgen/Schedule/Problem.h"
+#include "kgen/Support/Error.h"
+#include "kgen/Target/Printer.h"
+#include "kgen/Transforms/Passes.h"
+
+#include "mlir/Parser/Parser.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+/// A context for one job. None is shared, so jobs need no lock, and what they intern dies with them.
+class Job {
+public:
+  Job() : context(MLIRContext::Threading::DISABLED) {
+    DialectRegistry registry;
+    registerDialects(registry);
+    context.appendDialectRegistry(registry);
+    context.printOpOnDiagnostic(false);
+    context.getDiagEngine().registerHandler([this](Diagnostic &diagnostic) {
+      if (diagnostic.getSeverity() == DiagnosticSeverity::Error && message.empty()) {
+        message = diagnostic.str();
+        place = diagnostic.getLocation()->findInstanceOf<FileLineColLoc>();
+      }
+    });
+  }
+
+  bool run(ModuleOp module, function_ref<void(OpPassManager &)> addPasses) {
+    PassManager passes(&context, ModuleOp::getOperationName());
+    addPasses(passes);
+    return succeeded(passes.run(module));
+  }
+
+  MLIRContext context;
+  /// The first error.
+  std::string message;
+  FileLineColLoc place;
+};
+
+std::string textOf(Operation *op) {
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  op->print(stream, OpPrintingFlags().assumeVerified());
+  return text;
+}
+
+/// A module with only this kernel, and only the options that its code depends on.
+std::string identityOf(func::FuncOp kernel) {
+  OwningOpRef<ModuleOp> alone = ModuleOp::create(kernel.getLoc());
+  for (StringRef key : {kg::TargetKey, kg::Tf32Key, kg::FastAccumulateKey})
+    if (Attribute value = kernel->getParentOp()->getAttr(key))
+      (*alone)->setAttr(key, value);
+  func::FuncOp copy = kernel.clone();
+  copy.setName("kernel");
+  alone->push_back(copy);
+  return textOf(*alone);
+}
+
+KernelSource generate(const std::string &identity, const Target &target) {
+  Job job;
+  OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(identity, &job.context);
+  FailureOr<KernelSource> source = failure();
+  if (module && job.run(*module, addLoweringPasses))
+    source = printKernel(*module->getOps<func::FuncOp>().begin(), target);
+  if (failed(source))
+    throw std::logic_error("kgen could not generate a kernel, which is a bug in kgen: " + job.message);
+  return std::move(*source);
+}
+
+/// Reads the launches of the operator's function.
+class PlanReader {
+public:
+  PlanReader(func::FuncOp host, const Target &target) : host(host), target(target), symbols(host) {}
+
+  PlanDraft read(const std::string &name) {
+    for (auto launch : host.getOps<kg::LaunchOp>()) {
+      auto kernel = SymbolTable::lookupNearestSymbolFrom<func::FuncOp>(launch, launch.getKernelAttr());
+      Schedule schedule = *scheduleOf(*kernel.getOps<kg::GroupOp>().begin());
+      KernelDraft draft{.label = labelOf(name, kernel, target.name, schedule.str()),
+                        .identity = identityOf(kernel), .config = schedule.str()};
+      draft.launch = {.blocks = static_cast<int64_t>(launch.getBlocks()),
+                      .threads = static_cast<int>(kernel->getAttrOfType<IntegerAttr>(kg::ThreadsKey).getInt()),
+                      .cluster = static_cast<int>(schedule[Field::CL]),
+                      .overlap = target.hasLaunchOverlap && schedule[Field::PDL] != 0};
+      for (Value argument : launch.getArguments())
+        draft.launch.arguments.push_back(argumentFor(argument, kernel->hasAttr(kg::WideKey)));
+      draft.generate = [identity = draft.identity, target = target] { return generate(identity, target); };
+      plan.config += (plan.kernels.empty() ? "" : "+") + draft.config;
+      plan.kernels.push_back(std::move(draft));
+    }
+    plan.inPlace = findInPlacePairs(host);
+    return std::move(plan);
+  }
+
+private:
+  int slotOf(Value argument) {
+    return static_cast<int>(host.getArgAttrOfType<IntegerAttr>(cast<BlockArgument>(argument).getArgNumber(), kg::SlotKey).getInt());
+  }
+
+  Address addressOf(Value tensor) {
+    auto type = cast<kg::TensorType>(tensor.getType());
+    if (auto view = tensor.getDefiningOp<kg::ViewOp>()) {
+      Address address = addressOf(view.getSource());
+      for (auto term : view.getOffset().getAsRange<kg::SizeAttr>())
+        address.offset += symbols.valueOf(term) * type.getElementBytes();
+      return address;
+    }
+    if (isa<BlockArgument>(tensor))
+      return {slotOf(tensor), 0};
+    auto [place, isNew] = temporaries.try_emplace(tensor, plan.workspaceBytes);
+    if (isNew) {
+      int64_t bytes = type.getElementBytes();
+      for (kg::SizeAttr extent : type.getShape())
+        bytes *= symbols.valueOf(extent);
+      plan.workspaceBytes += static_cast<int64_t>(llvm::alignTo(bytes, 256));
+    }
+    return {Address::Workspace, place->second};
+  }
+
+  KernelArgument argumentFor(Value value, bool wide) {
+    if (isa<kg::TensorType>(value.getType()))
+      return addressOf(value);
+    if (auto extent = value.getDefiningOp<kg::ExtentOp>())
+      return SizeArgument{symbols.valueOf(extent.getSize()), wide ? DType::I64 : DType::I32};
+    auto map = value.getDefiningOp<kg::TensorMapOp>();
+    if (!map)
+      return ScalarArgument{slotOf(value), *kg::toDType(value.getType())};
+    Address base = addressOf(map.getTensor());
+    base.offset += static_cast<int64_t>(map.getOffset());
+    return TensorMapArgument{base, static_cast<int>(map.getTensor().getType().getElementBytes()), map.getShape().vec(),
+                             map.getStrides().vec(), map.getBox().vec(), static_cast<int>(map.getSwizzle())};
+  }
+
+  func::FuncOp host;
+  const Target &target;
+  kg::Symbols symbols;
+  PlanDraft plan;
+  DenseMap<Value, int64_t> temporaries;
+};
+
+/// The module after tiling.
+OwningOpRef<ModuleOp> plan(Job &job, const Op &op, const Binding &binding, const Target &target,
+                           const CompileOptions &options) {
+  OwningOpRef<ModuleOp> module = instantiate(job.context, op, binding);
+  applyOptions(*module, target, options);
+  if (job.run(*module, addPlanningPasses))
+    return module;
+  if (!job.place)
+    throw ValueError(job.message);
+  throwCompileError(op, job.place.getFilename().str(), static_cast<int>(job.place.getLine()),
+                    static_cast<int>(job.place.getColumn()), job.message);
+}
+
+} // namespace
+
+void applyOptions(ModuleOp module, const Target &target, const CompileOptions &options) {
+  Builder builder(module.getContext());
+  module->setAttr(kg::TargetKey, builder.getStringAttr(target.name));
+  module->setAttr(kg::MultiprocessorsKey, builder.getI64IntegerAttr(std::max(target.multiprocessors - options.smMargin, 1)));
+  if (!options.config.empty())
+    module->setAttr(kg::ConfigKey, builder.getStringAttr(options.config));
+  for (auto [key, isSet] : {std::pair{kg::Tf32Key, options.tf32}, {kg::BatchInvariantKey, options.batchInvariant},
+                            {kg::FastAccumulateKey, options.fp8FastAccumulate}})
+    if (isSet)
+      module->setAttr(key, builder.getUnitAttr());
+}
+
+PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target, const CompileOptions &options) {
+  Job job;
+  OwningOpRef<ModuleOp> module = plan(job, op, binding, target, options);
+  PlanDraft draft = PlanReader(*module->getOps<func::FuncOp>().begin(), target).read(op.name());
+  // Few callers look at the IR, so it is made again for them, and no plan keeps a context alive.
+  draft.printIr = [op, binding, target, options] {
+    Job again;
+    return textOf(*plan(again, op, binding, target, options));
+  };
+  return draft;
+}
+
+} // namespace kgen

@@ -1,0 +1,1 @@
+kgen_library(KgenLowering MLIR LINK KgenSchedule)

@@ -1,0 +1,144 @@
+#include "kgen/Schedule/Box.h"
+
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+constexpr size_t MostSides = 5;
+constexpr int64_t LongestSide = 256;
+
+/// Adds the runs of a dimension, so that a box covers `length` flat positions of it.
+bool addSides(Box &box, const Layout &layout, ProductDim dim, int64_t length) {
+  const Access &access = box.accesses.front();
+  SmallVector<Run> runs = runsOf(access, layout[dim].axes);
+  if (runs.empty() && dim != BatchDim) {
+    auto one = kg::SizeAttr::get(access.op->getContext(), 1);
+    runs.push_back({one, one * 16, one, true});
+  }
+  for (const Run &run : runs) {
+    if (dim == BatchDim && run.stride.is(0))
+      continue;
+    int64_t side = length;
+    if (!run.outermost && length > 1) {
+      // A box must not run off the end of one step of an outer run.
+      if (!run.extent.isStatic() || run.extent.is(0))
+        return false;
+      side = std::min(length, run.extent.getFactor());
+      if (std::max(length, run.extent.getFactor()) % side != 0)
+        return false;
+    }
+    box.sides.push_back({dim, run, side});
+    length /= side;
+  }
+  return true;
+}
+
+/// Checks the rules that do not depend on dynamic sizes. The innermost side has stride `step`.
+bool isWellFormed(const Box &box, int64_t step) {
+  const Access &access = box.accesses.front();
+  kg::Symbols symbols(access.op);
+  int64_t bytes = access.type().getElementBytes();
+  auto isAligned = [&](kg::SizeAttr stride) { return symbols.multipleOf(stride) * bytes % 16 == 0; };
+  for (auto [subscript, stride] : llvm::zip(access.subscripts, access.type().getStrides()))
+    if (!isAligned(stride * getConstantIntValue(subscript).value_or(0)))
+      return false;
+  return access.type().getAlignment() == 16 && !access.isIrregular() && box.sides.size() <= MostSides &&
+         box.sides[0].run.stride.is(step) && box.sides[0].length * step * bytes == box.rowBytes &&
+         llvm::all_of(box.sides, [&](const Box::Side &side) {
+           return side.length <= LongestSide && !side.run.stride.is(0) &&
+                  (&side == box.sides.begin() || isAligned(side.run.stride));
+         });
+}
+
+/// The stores that fill the gaps of `first`, whose neighbours along N are `step` elements apart.
+SmallVector<Access, 2> interleavedWith(const Access &first, ArrayRef<Access> stores, int64_t step) {
+  SmallVector<Access, 2> members = {first};
+  for (int64_t i = 1; i < step; ++i) {
+    const auto *next = llvm::find_if(stores, [&](const Access &other) {
+      return other.tensor == first.tensor && first.constantOffset() &&
+             other.constantOffset() == *first.constantOffset() + i && other.axes() == first.axes();
+    });
+    if (next == stores.end())
+      return {};
+    members.push_back(*next);
+  }
+  return members;
+}
+
+} // namespace
+
+bool Box::isAddressable() const {
+  kg::Symbols symbols(accesses.front().op);
+  return llvm::all_of(sides, [&](const Side &side) {
+    int64_t extent = symbols.valueOf(side.run.extent), stride = symbols.valueOf(side.run.stride);
+    return extent > 0 && extent < (int64_t{1} << 30) && stride > 0 && stride < (int64_t{1} << 36);
+  });
+}
+
+kg::TensorMapOp Box::describe(OpBuilder &builder) const {
+  const Access &access = accesses.front();
+  kg::Symbols symbols(access.op);
+  int64_t bytes = access.type().getElementBytes(), offset = 0;
+  for (auto [subscript, stride] : llvm::zip(access.subscripts, access.type().getStrides()))
+    offset += getConstantIntValue(subscript).value_or(0) * symbols.valueOf(stride) * bytes;
+  SmallVector<int64_t> shape, strides, lengths;
+  for (const Side &side : sides) {
+    int64_t members = shape.empty() ? std::ssize(accesses) : 1;
+    if (!shape.empty())
+      strides.push_back(symbols.valueOf(side.run.stride) * bytes);
+    shape.push_back(symbols.valueOf(side.run.extent) * members);
+    lengths.push_back(side.length * members);
+  }
+  return kg::TensorMapOp::create(builder, access.op->getLoc(), builder.getType<kg::TensorMapType>(),
+                                 access.tensor, offset, shape, strides, lengths, rowBytes);
+}
+
+std::optional<Box> factorBox(Value factor, const Layout &layout, ProductDim rows, int64_t rowBytes,
+                             int64_t pieces) {
+  if (!factor.getDefiningOp<kg::LoadOp>())
+    return std::nullopt;
+  Access load = *Access::of(factor);
+  int64_t bytes = load.type().getElementBytes(), height = layout[rows].tile(), depth = layout[KDim].tile();
+  Box box{.accesses = {load}, .rowBytes = rowBytes};
+  if (height % (8 * pieces) == 0 && addSides(box, layout, KDim, rowBytes / bytes) &&
+      addSides(box, layout, rows, height / pieces) && addSides(box, layout, BatchDim, 1) &&
+      isWellFormed(box, 1))
+    return box;
+
+  box = {.accesses = {load}, .rowBytes = 128, .transposed = true};
+  if (bytes == 2 && height % 64 == 0 && depth % (8 * pieces) == 0 && addSides(box, layout, rows, 64) &&
+      addSides(box, layout, KDim, depth / pieces) && addSides(box, layout, BatchDim, 1) &&
+      isWellFormed(box, 1))
+    return box;
+  return std::nullopt;
+}
+
+SmallVector<Box> storeBoxes(ArrayRef<Operation *> stores, const Layout &layout) {
+  SmallVector<Access> all = accessesOf(llvm::filter_to_vector(stores, llvm::IsaPred<kg::StoreOp>));
+  SmallVector<Box> boxes;
+  for (const Access &store : all) {
+    SmallVector<Run> runs = runsOf(store, layout[NDim].axes);
+    if (runs.empty() || !runs[0].stride.isStatic())
+      continue;
+    int64_t step = runs[0].stride.getFactor();
+    int64_t columnBytes = step * store.type().getElementBytes();
+    if ((step != 1 && step != 2) || kg::Symbols(store.op).multipleOf(runs[0].extent) * columnBytes % 16 != 0)
+      continue;
+    for (int64_t rowBytes : {128, 64, 32}) {
+      Box box{.accesses = interleavedWith(store, all, step), .rowBytes = rowBytes};
+      int64_t columns = rowBytes / columnBytes;
+      if (!box.accesses.empty() && columns >= 8 && layout[NDim].tile() % columns == 0 &&
+          addSides(box, layout, NDim, columns) && addSides(box, layout, MDim, 16) &&
+          addSides(box, layout, BatchDim, 1) && isWellFormed(box, step)) {
+        boxes.push_back(box);
+        break;
+      }
+    }
+  }
+  return boxes;
+}
+
+} // namespace kgen

@@ -1,0 +1,1 @@
+kgen_library(KgenSchedule MLIR LINK KgenAnalysis KgenTarget)

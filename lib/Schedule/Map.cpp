@@ -1,0 +1,149 @@
+#include "kgen/Schedule/Map.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+bool isCostly(Operation *op) {
+  return isa<math::SinOp, math::CosOp, math::PowFOp, math::LogOp, kg::ReduceOp>(op);
+}
+
+/// How the accesses of a map lie in memory.
+struct MapShape {
+  explicit MapShape(Problem &problem) {
+    Access output = largestOf(accessesOf(problem.structure.stores));
+    order = sortLike(output, problem.structure.kept);
+    Axes moving = intersect(output.memoryOrder(), order);
+    if (moving.empty())
+      return;
+
+    SmallVector<Access> accesses = accessesOf(problem.nest);
+    for (const Access &access : accesses) {
+      Axes own = access.memoryOrder();
+      if (!sameSet(own, moving))
+        continue;
+      width = std::max(width, vectorWidth(access, order));
+      if (own.back() != moving.back() && across.empty() && isWide(own.back()) && isWide(moving.back()))
+        for (Value axis : llvm::reverse(own)) {
+          if (axis == moving.back())
+            break;
+          across.insert(across.begin(), axis);
+          acrossWidth = vectorWidth(access, across);
+          if (runsOf(access, across).size() > 1)
+            break;
+        }
+    }
+    if (across.empty())
+      findReuse(problem, moving);
+  }
+
+  static bool isWide(Value axis) { return !extentOf(axis).isStatic() || extentOf(axis).getFactor() >= 8; }
+
+  /// Looks for values that cost as much as the main data, yet are the same along some axis.
+  void findReuse(Problem &problem, ArrayRef<Value> moving) {
+    Axes shared(moving.drop_back());
+    bool found = false;
+    for (Operation &op : *problem.nest.getBody()) {
+      if (!isCostly(&op) && !isa<kg::LoadOp>(op))
+        continue;
+      Axes varying(problem.free.of(op.getResult(0)));
+      if (std::optional<Access> load = Access::of(&op))
+        varying = subtract(varying, subtract(load->axes(), load->memoryOrder()));
+      Axes fixed = subtract(shared, varying);
+      if (fixed.empty() || !llvm::is_contained(varying, moving.back()))
+        continue;
+      shared = fixed;
+      found = true;
+      costly |= isCostly(&op);
+    }
+    if (!found)
+      return;
+    // A static extent is known to have something to share.
+    auto known = llvm::find_if(llvm::reverse(shared), [](Value v) { return extentOf(v).isStatic(); });
+    reuse = known == shared.rend() ? shared.back() : *known;
+  }
+
+  /// The domain, as the output lies in memory.
+  Axes order;
+  int64_t width = 1;
+  /// The axes along which an input is contiguous, if the output is along others.
+  Axes across;
+  int64_t acrossWidth = 1;
+  /// A thread takes several steps along this axis, and keeps what they share in registers.
+  Value reuse;
+  bool costly = false;
+};
+
+} // namespace
+
+void offerMap(const Problems &problems, const Settings &settings, const Schedule &given,
+              Contest &contest) {
+  int64_t width = 1, unroll = 1;
+  for (const auto &problem : problems) {
+    MapShape shape(*problem);
+    width = std::max({width, shape.width, shape.acrossWidth});
+    if (shape.reuse)
+      unroll = std::max<int64_t>(unroll, shape.costly ? 8 : 2);
+  }
+  // Keep about 16 bytes in flight per thread, however narrow the accesses.
+  if (unroll == 1)
+    unroll = std::max<int64_t>(4 / width, 1);
+
+  Schedule schedule = given;
+  schedule.kind = Kind::Map;
+  schedule.set(Field::V, given.lookup(Field::V).value_or(width));
+  schedule.set(Field::U, given.lookup(Field::U).value_or(unroll));
+  schedule.set(Field::Warps, given.lookup(Field::Warps).value_or(4));
+  if (!llvm::isPowerOf2_64(schedule[Field::V]))
+    return contest.refuse(llvm::formatv("V must be a power of two, not {0}", schedule[Field::V]));
+  if (int64_t threads = schedule[Field::Warps] * settings.target.lanes; threads > 1024)
+    return contest.refuse(llvm::formatv("a block would have {0} threads; the limit is 1024", threads));
+  contest.offer(schedule, 0);
+}
+
+Layout mapLayout(Problem &problem, const Schedule &schedule) {
+  MapShape shape(problem);
+  int64_t vector = std::min(schedule[Field::V], shape.width), unroll = schedule[Field::U];
+  ArrayRef<Value> order = shape.order;
+  if (!shape.across.empty()) {
+    // Each thread turns a square block over in its registers. Eight lanes cover 128 bytes one way,
+    // and the next eight do the other way.
+    const auto *last = llvm::find_if(llvm::reverse(order), [&](Value axis) {
+      return llvm::is_contained(shape.across, axis);
+    }).base();
+    Axes along(last, order.end());
+    auto side = [&](int64_t width) { return std::min<int64_t>({schedule[Field::V], width, 8}); };
+    return {{.axes = subtract(order, unite(along, shape.across))},
+            {.axes = shape.across, .threads = 8, .vector = side(shape.acrossWidth)},
+            {.axes = along, .threads = 8, .vector = side(shape.width)}};
+  }
+  if (shape.reuse) {
+    size_t place = llvm::find(order, shape.reuse) - order.begin();
+    if (kg::SizeAttr extent = extentOf(shape.reuse); extent.isStatic() && extent.getFactor() > 0)
+      unroll = llvm::divideCeil(extent.getFactor(), llvm::divideCeil(extent.getFactor(), unroll));
+    return {{.axes = Axes(order.take_front(place))},
+            {.axes = {shape.reuse}, .unroll = unroll},
+            {.axes = Axes(order.drop_front(place + 1)), .vector = vector}};
+  }
+  return {{.axes = shape.order, .unroll = unroll, .threads = unroll > 1 ? 64 : 1, .vector = vector}};
+}
+
+Layout plainLayout(Problem &problem) {
+  Layout layout;
+  for (Operation *store : problem.structure.stores) {
+    Axes domain = sortLike(*Access::of(store), problem.free.domainOf(store));
+    if (llvm::none_of(layout, [&](const Dim &dim) { return sameSet(dim.axes, domain); }))
+      layout.push_back({.axes = domain});
+  }
+  return layout;
+}
+
+int64_t threadCountOf(const Layout &layout, Kind kind) {
+  int64_t count = kind == Kind::Map ? 1 : 0;
+  for (const Dim &dim : layout)
+    count = kind == Kind::Map ? count * dim.blockCount() * dim.threads : count + dim.blockCount();
+  return count;
+}
+
+} // namespace kgen

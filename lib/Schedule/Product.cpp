@@ -1,0 +1,149 @@
+// The layouts and limits of the contraction family.
+#include "kgen/Schedule/Product.h"
+
+using namespace mlir;
+using llvm::formatv;
+
+namespace kgen {
+namespace {
+
+Axes orderFor(Value factor, ArrayRef<Value> axes) {
+  SmallVector<Access> loads = accessesOf(sliceOf(factor.getDefiningOp()));
+  return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
+}
+
+/// A box can span a break in `factor`'s strides only if whole steps of the outer axis fit in a tile.
+/// Moves the axes outside any other break from `axes` to `batch`.
+void peelOuterAxes(Value factor, Axes &axes, Axes &batch) {
+  std::optional<Access> load = Access::of(factor);
+  for (size_t i = axes.size(); load && i-- > 1;) {
+    ArrayRef<Value> inner = ArrayRef(axes).drop_front(i), wider = ArrayRef(axes).drop_front(i - 1);
+    kg::SizeAttr extent = extentOf(factor.getContext(), inner);
+    if (runsOf(*load, wider).size() > std::max<size_t>(runsOf(*load, inner).size(), 1) &&
+        !(extent.isStatic() && llvm::isPowerOf2_64(extent.getFactor()))) {
+      batch.append(axes.begin(), axes.begin() + i);
+      axes = Axes(inner);
+      return;
+    }
+  }
+}
+
+Refusal checkShared(int64_t bytes, const Target &target) {
+  if (bytes <= target.sharedBytesPerBlock)
+    return {};
+  return formatv("it needs {0} bytes of shared memory; {1} has {2}", bytes, target.name,
+                 target.sharedBytesPerBlock);
+}
+
+} // namespace
+
+const MatrixInstruction *instructionFor(const Contraction &product, const Settings &settings,
+                                        const Schedule &schedule) {
+  using Form = MatrixInstruction::Form;
+  if (schedule.kind == Kind::Fma)
+    return nullptr;
+  Form form = schedule.kind == Kind::Wgmma ? Form::Warpgroup : schedule.kind == Kind::Mma ? Form::Warp : Form::Wave;
+  DType a = *kg::toDType(storageTypeOf(product.a)), b = *kg::toDType(storageTypeOf(product.b[0]));
+  auto find = [&](DType first, DType second) {
+    return MatrixInstruction::find(settings.target, form, first, second, settings.tf32 && a == DType::F32,
+                                   static_cast<int>(schedule[Field::Tile]));
+  };
+  const MatrixInstruction *row = find(a, b);
+  return row && row->runsAlongRows() ? find(b, a) : row;
+}
+
+Layout productLayout(Problem &problem, const Schedule &schedule) {
+  const Contraction &product = problem.structure.contraction;
+  Axes batch = product.batch, m = orderFor(product.a, product.m), n = orderFor(product.b[0], product.n);
+  if (schedule.kind == Kind::Wgmma) {
+    peelOuterAxes(product.a, m, batch);
+    peelOuterAxes(product.b[0], n, batch);
+  }
+  return {{.role = kg::Role::Batch, .axes = batch},
+          {.role = kg::Role::M, .axes = m, .vector = schedule[Field::BM]},
+          {.role = kg::Role::N, .axes = n, .vector = schedule[Field::BN] / std::ssize(product.b)},
+          {.role = kg::Role::K, .axes = orderFor(product.b[0], product.k), .blocks = schedule[Field::SK],
+           .vector = schedule[Field::BK]}};
+}
+
+int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {
+  return layout[BatchDim].blockCount() * layout[NDim].blockCount() * layout[KDim].blockCount() *
+         static_cast<int64_t>(llvm::alignTo(layout[MDim].blockCount(), schedule[Field::CL]));
+}
+
+WarpProduct::WarpProduct(const Contraction &product, const Settings &settings, const Schedule &s) {
+  const Target &target = settings.target;
+  const MatrixInstruction *row = instructionFor(product, settings, s);
+  instruction = row ? *row : MatrixInstruction::scalar(target.lanes, *kg::toDType(product.a.getType()));
+  swapped = instruction.runsAlongRows();
+  stepM = swapped ? instruction.n : instruction.m;
+  stepN = swapped ? instruction.m : instruction.n;
+
+  // With copies that bypass registers, every stage is a buffer. Without, one stage is the registers.
+  int64_t stages = s[Field::Stages] == 0 ? 2 : s[Field::Stages];
+  buffers = target.hasAsyncCopy ? stages : std::max<int64_t>(stages - 1, 1);
+  prefetches = stages > 1;
+  int64_t sums = std::ssize(product.b), bm = s[Field::BM], bn = s[Field::BN] / sums;
+  int64_t bytes = bytesOf(instruction.a), warps = s[Field::Warps];
+  sharedBytes = buffers * (bm + s[Field::BN]) * s[Field::BK] * bytes;
+
+  // Each doubling goes to the longer side, which keeps fragment loads fewest.
+  while (warpsM * warpsN * 2 <= warps) {
+    bool canM = bm / warpsM >= 2 * stepM, canN = bn / warpsN >= 2 * stepN;
+    if (!canM && !canN)
+      break;
+    (canM && (!canN || bm / warpsM >= s[Field::BN] / warpsN) ? warpsM : warpsN) *= 2;
+  }
+  int64_t accumulators = bm * s[Field::BN] / (warpsM * warpsN * target.lanes);
+  int64_t registers = std::min<int64_t>(target.registersPerMultiprocessor / (warps * target.lanes), 8 * target.lanes);
+
+  if (!llvm::isPowerOf2_64(bm) || !llvm::isPowerOf2_64(bn) || bn * sums != s[Field::BN] ||
+      !llvm::isPowerOf2_64(s[Field::BK]) || !llvm::isPowerOf2_64(warps) || !llvm::isPowerOf2_64(s[Field::Pack]))
+    refusal = formatv("BM, BN{0}, BK, nW and kP must be powers of two", sums > 1 ? formatv(" / {0}", sums).str() : "");
+  else if (bm < stepM || bn < stepN)
+    refusal = formatv("the tile must be at least {0} x {1}", stepM, stepN * sums);
+  else if (int64_t least = std::max(instruction.k * s[Field::Pack], 16 / bytes); s[Field::BK] < least)
+    refusal = formatv("BK must be at least {0}", least);
+  else if (instruction.k / instruction.groups() * s[Field::Pack] * bytes > 16)
+    refusal = formatv("kP is {0}, but a lane reads at most 16 bytes at once", s[Field::Pack]);
+  else if (warps * target.lanes > 1024)
+    refusal = formatv("a block would have {0} threads; the limit is 1024", warps * target.lanes);
+  else if (accumulators > registers)
+    refusal = formatv("a thread would hold {0} sums; it has {1} registers", accumulators, registers);
+  else
+    refusal = checkShared(sharedBytes, target);
+}
+
+GroupProduct::GroupProduct(const MatrixInstruction &instruction, const Settings &settings,
+                           const Schedule &s) {
+  constexpr int64_t MostAccumulators = 208;
+  int64_t bytes = bytesOf(instruction.a), depth = s[Field::BK] * bytes;
+  groups = std::max<int64_t>(s[Field::Warps] / 4, 1);
+  rowsPerGroup = s[Field::PP] ? s[Field::BM] : s[Field::BM] / groups;
+  swizzle = std::min<int64_t>(depth, 128);
+  promotes = bytes == 1 && !isInteger(instruction.a) && !settings.fastAccumulate;
+  accumulators = rowsPerGroup * s[Field::BN] / 128 * (promotes ? 2 : 1);
+  stageBytes = static_cast<int64_t>(llvm::alignTo((s[Field::BM] + s[Field::BN]) * depth, 1024));
+  fixedBytes = groups * 4 * 2 * StagingBytes + BarrierBytes;
+
+  if (s[Field::Warps] != 4 && s[Field::Warps] != 8)
+    refusal = formatv("nW must be 4 or 8 for wgmma, not {0}", s[Field::Warps]);
+  else if (s[Field::PP] && groups != 2)
+    refusal = "PP1 needs nW8: two groups of warps take turns";
+  else if (rowsPerGroup % 64 != 0 || s[Field::BM] % 64 != 0 || s[Field::BM] > 256)
+    refusal = formatv("BM must be a multiple of {0}, up to 256", s[Field::PP] ? 64 : 64 * groups);
+  else if (s[Field::BN] % (isInteger(instruction.a) ? 16 : 8) != 0 || s[Field::BN] > 256)
+    refusal = formatv("BN must be a multiple of {0}, up to 256", isInteger(instruction.a) ? 16 : 8);
+  else if (depth < 32 || !llvm::isPowerOf2_64(depth))
+    refusal = formatv("BK must be a power of two, at least {0}", 32 / bytes);
+  else if (s[Field::CL] > 2)
+    refusal = formatv("CL must be 1 or 2 for wgmma, not {0}", s[Field::CL]);
+  else if (accumulators > MostAccumulators)
+    refusal = formatv("a thread would hold {0} sums; the limit is {1}", accumulators, MostAccumulators);
+  else if (s[Field::Stages] < 2)
+    refusal = "nS must be at least 2 for wgmma";
+  else
+    refusal = checkShared(s[Field::Stages] * stageBytes + fixedBytes, settings.target);
+}
+
+} // namespace kgen

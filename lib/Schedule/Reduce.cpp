@@ -1,0 +1,131 @@
+// The layouts of the reduce family.
+#include "kgen/Schedule/Reduce.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+/// The accesses that a sweep makes itself, not those of the reductions that it waits for.
+SmallVector<Access> accessesOf(const Sweep &sweep) {
+  if (sweep.merges())
+    return {};
+  return kgen::accessesOf(sliceOf(sweep.ops, [](Value value) {
+    return value.getDefiningOp() && isMajor(value.getDefiningOp());
+  }));
+}
+
+bool feedsPartial(const Sweep &sweep) {
+  return llvm::any_of(sweep.ops, [](Operation *op) {
+    return llvm::any_of(op->getUsers(), llvm::IsaPred<kg::PartialOp>);
+  });
+}
+
+} // namespace
+
+ReduceShape::ReduceShape(Problem &problem) : sweeps(problem.structure.sweeps(problem.free)) {
+  for (const Sweep &sweep : sweeps) {
+    SmallVector<Access> accesses = accessesOf(sweep);
+    leaders.push_back(accesses.empty() ? std::nullopt : std::optional(largestOf(accesses)));
+    longest = std::max(longest, countOf(sweep.axes));
+  }
+  // The first long sweep decides, so that the answer holds when a split takes the later ones away.
+  dominant = largestOf(kgen::accessesOf(problem.structure.stores));
+  for (auto [sweep, leader] : llvm::reverse(llvm::zip(sweeps, leaders)))
+    if (leader && isLong(sweep))
+      dominant = *leader;
+
+  ArrayRef<Value> kept = problem.structure.kept;
+  Axes order = dominant.memoryOrder();
+  for (; !order.empty() && !llvm::is_contained(kept, order.back()); order.pop_back())
+    slabReduced.insert(slabReduced.begin(), order.back());
+  for (; !order.empty() && llvm::is_contained(kept, order.back()); order.pop_back())
+    slabKept.insert(slabKept.begin(), order.back());
+
+  kg::SizeAttr inner = extentOf(problem.nest.getContext(), slabReduced);
+  bool fits = inner.isStatic() && inner.getFactor() > 0 && llvm::all_of(sweeps, [&](const Sweep &sweep) {
+    size_t inside = intersect(sweep.axes, slabReduced).size();
+    bool optional = sweep.merges() || sweep.stores();
+    return (inside == slabReduced.size() || (optional && inside == 0)) &&
+           llvm::all_of(sweep.axes, [&](Value axis) {
+             Value bound = sweep.boundAlong(axis);
+             return !bound || (!llvm::is_contained(slabReduced, axis) &&
+                               intersect(problem.free.of(bound), slabKept).empty());
+           });
+  });
+  if (!fits)
+    slabKept.clear();
+}
+
+bool ReduceShape::isLong(const Sweep &sweep) const {
+  return !sweep.merges() && countOf(sweep.axes) * 4 >= longest;
+}
+
+Axes ReduceShape::sweptAxes(const Sweep &sweep, Kind kind) const {
+  const std::optional<Access> &leader = leaders[&sweep - sweeps.begin()];
+  Axes axes = leader ? sortLike(*leader, sweep.axes) : sweep.axes;
+  // With its bounded axes outermost, a sweep can stop early.
+  std::stable_partition(axes.begin(), axes.end(), [&](Value v) { return sweep.boundAlong(v) != nullptr; });
+  return kind == Kind::Columns ? subtract(axes, slabReduced) : axes;
+}
+
+Layout reduceLayout(Problem &problem, const Schedule &schedule) {
+  ReduceShape shape(problem);
+  Kind kind = schedule.kind.value_or(Kind::Rows);
+  bool columns = kind == Kind::Columns;
+  Axes kept = sortLike(shape.dominant, problem.structure.kept);
+  Layout layout = {columns ? Dim{.axes = subtract(kept, shape.slabKept)}
+                           : Dim{.axes = kept, .threads = schedule[Field::TY]}};
+
+  for (auto [sweep, leader] : llvm::zip(shape.sweeps, shape.leaders)) {
+    Dim dim{kg::Role::Swept, shape.sweptAxes(sweep, kind), 1, schedule[Field::U],
+            schedule[columns ? Field::TY : Field::TX]};
+    if (feedsPartial(sweep) || (shape.isLong(sweep) && sweep.stores()))
+      dim.blocks = schedule[Field::SP];
+    if (shape.isLong(sweep))
+      dim.blocks *= schedule[Field::CL];
+    if (!columns && leader && !dim.axes.empty() && !sweep.boundAlong(dim.axes.back()))
+      for (const Access &access : accessesOf(sweep))
+        dim.vector = std::max(dim.vector, std::min(schedule[Field::V], vectorWidth(access, dim.axes)));
+    if (kg::SizeAttr extent = extentOf(problem.nest.getContext(), dim.axes); extent.isStatic())
+      dim.unroll = std::clamp<int64_t>(
+          llvm::divideCeil(extent.getFactor(), dim.blocks * dim.threads * dim.vector), 1, dim.unroll);
+    layout.push_back(dim);
+  }
+  if (columns)
+    layout.push_back({.role = kg::Role::Slab, .axes = unite(shape.slabKept, shape.slabReduced),
+                      .threads = schedule[Field::TX], .vector = schedule[Field::V]});
+  return layout;
+}
+
+SmallVector<Type> stateOf(kg::Reduction kind, Type operand) {
+  switch (kind) {
+  case kg::Reduction::Mean: // The count and the mean.
+    return {operand, operand};
+  case kg::Reduction::Var: // Those, and the sum of squared deviations.
+    return {operand, operand, operand};
+  case kg::Reduction::ArgMax: // The largest value and its place.
+    return {operand, IntegerType::get(operand.getContext(), 32)};
+  default:
+    return {operand};
+  }
+}
+
+SmallVector<kg::ReduceOp> splitReductionsOf(Problem &problem, const Schedule &schedule) {
+  if (schedule[Field::SK] > 1)
+    return problem.structure.contraction.sums;
+  SmallVector<kg::ReduceOp> found;
+  if (schedule[Field::SP] == 1)
+    return found;
+  ReduceShape shape(problem);
+  int level = 0;
+  for (const Sweep &sweep : shape.sweeps)
+    if (shape.isLong(sweep) && !sweep.stores() && (found.empty() || sweep.level == level)) {
+      level = sweep.level;
+      for (Operation *op : sweep.ops)
+        found.push_back(cast<kg::ReduceOp>(op));
+    }
+  return found;
+}
+
+} // namespace kgen

@@ -1,0 +1,87 @@
+#include "kgen/Schedule/Split.h"
+
+#include "kgen/Schedule/Reduce.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+std::optional<kg::Reduction> reductionOf(Operation *op) {
+  if (auto reduce = dyn_cast<kg::ReduceOp>(op))
+    return reduce.getKind();
+  if (auto merge = dyn_cast<kg::MergeOp>(op))
+    return merge.getKind();
+  return std::nullopt;
+}
+
+kg::TensorType shareType(Type element, ArrayRef<Value> kept, int64_t shares, bool sideBySide) {
+  SmallVector<kg::SizeAttr> shape = llvm::map_to_vector(kept, [](Value axis) { return extentOf(axis); });
+  MLIRContext *context = element.getContext();
+  auto count = kg::SizeAttr::get(context, shares);
+  SmallVector<kg::SizeAttr> strides(kg::TensorType::getDense(element, shape).getStrides());
+  for (kg::SizeAttr &stride : strides)
+    stride = stride * (sideBySide ? shares : 1);
+  shape.push_back(count);
+  strides.push_back(sideBySide ? kg::SizeAttr::get(context, 1) : extentOf(context, kept));
+  return kg::TensorType::get(context, element, shape, strides, 16);
+}
+
+} // namespace
+
+Operation *varianceBeside(Operation *mean, ArrayRef<Operation *> ops) {
+  if (reductionOf(mean) != kg::Reduction::Mean)
+    return nullptr;
+  const auto *found = llvm::find_if(ops, [&](Operation *other) {
+    return reductionOf(other) == kg::Reduction::Var && other->getOperand(0) == mean->getOperand(0);
+  });
+  return found == ops.end() ? nullptr : *found;
+}
+
+void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, int64_t shares,
+                          bool sideBySide) {
+  kg::NestOp nest = problem.nest;
+  auto group = cast<kg::GroupOp>(nest->getParentOp());
+  Axes kept = sortLike(largestOf(accessesOf(problem.structure.stores)), problem.structure.kept);
+
+  OpBuilder builder(group);
+  builder.setInsertionPointAfter(group);
+  auto next = kg::GroupOp::create(builder, group.getLoc());
+  builder.setInsertionPointToEnd(next.getBody());
+  IRMapping copies;
+  auto rest = cast<kg::NestOp>(builder.clone(*nest, copies));
+  rest.removeClauseAttr();
+  rest.removeClauseLocAttr();
+  for (kg::NestOp other : group.getNests())
+if (other != nest)
+other->moveBefore(next.getBody(), next.getBody()->end());
+  for (Operation *store : problem.structure.stores)
+    store->erase();
+
+  DenseMap<Operation *, SmallVector<Value>> states;
+  for (kg::ReduceOp reduce : reductions) {
+    Location loc = reduce.getLoc();
+    auto alike = llvm::to_vector_of<Operation *>(llvm::make_filter_range(reductions, [&](kg::ReduceOp other) {
+      return llvm::equal(other->getOperands(), reduce->getOperands());
+    }));
+    Operation *variance = varianceBeside(reduce, alike);
+    kg::ReduceOp owner = variance ? cast<kg::ReduceOp>(variance) : reduce;
+    SmallVector<Value> &fields = states[owner];
+    if (fields.empty()) {
+      builder.setInsertionPoint(group);
+      for (Type type : stateOf(owner.getKind(), owner.getValue().getType()))
+        fields.push_back(kg::AllocOp::create(builder, loc, shareType(type, kept, shares, sideBySide), "shares"));
+      builder.setInsertionPointToEnd(nest.getBody());
+      kg::PartialOp::create(builder, loc, owner, fields, kept);
+    }
+    Value copy = copies.lookup(reduce.getResult());
+    builder.setInsertionPointAfterValue(copy);
+    copy.replaceAllUsesWith(kg::MergeOp::create(
+        builder, loc, copy.getType(), reduce.getKind(), fields,
+        llvm::map_to_vector(kept, [&](Value axis) { return copies.lookup(axis); })));
+  }
+  eraseDeadOps(nest);
+  eraseDeadOps(rest);
+}
+
+} // namespace kgen

@@ -1,0 +1,154 @@
+#include "Prelude.h"
+
+#include "kgen/Dialect/Kg.h"
+#include "kgen/Dialect/Simt.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+#include <set>
+
+using namespace mlir;
+using llvm::formatv;
+
+namespace kgen {
+namespace {
+
+constexpr const char *Common =
+#include "common.h.inc"
+    ;
+constexpr const char *Convert =
+#include "convert.h.inc"
+    ;
+constexpr const char *Cuda =
+#include "cuda.h.inc"
+    ;
+constexpr const char *Hopper =
+#include "hopper.h.inc"
+    ;
+constexpr const char *Hip =
+#include "hip.h.inc"
+    ;
+
+const MatrixInstruction &instructionOf(Operation *op) {
+  return *MatrixInstruction::named(op->getAttrOfType<StringAttr>("instruction").strref());
+}
+
+/// `pattern` for `count` numbers from `first` on, with commas between.
+std::string list(const char *pattern, int64_t count, int64_t first = 0) {
+  return llvm::join(llvm::map_range(llvm::seq(first, first + count),
+                                    [&](int64_t i) { return formatv(false, pattern, i).str(); }), ", ");
+}
+
+int64_t wordsOf(Value vector) {
+  auto type = cast<VectorType>(vector.getType());
+  return type.getNumElements() * type.getElementTypeBitWidth() / 32;
+}
+
+const char *sumTypeOf(const MatrixInstruction &row) { return isInteger(row.a) ? "int" : "float"; }
+const char *sumOperandOf(const MatrixInstruction &row) {
+  return isInteger(row.a) ? "\"+r\"(d[{0}])" : "\"+f\"(d[{0}])";
+}
+
+/// The compiler's built-in takes its own vector types, or plain integers for 8-bit elements.
+std::string mfmaStatements(simt::MmaOp op, const MatrixInstruction &row) {
+  int64_t words = wordsOf(op.getA()), sums = row.resultsPerLane(64);
+  std::string operand = bytesOf(row.a) == 1    ? (words == 1 ? "int" : "long")
+                        : row.a == DType::F16  ? "kg_native<_Float16, 4>"
+                        : row.a == DType::BF16 ? "kg_native<short, 4>"
+                        : words == 1           ? "float"
+                                               : "kg_native<float, 2>";
+  return formatv("  const auto sum = __builtin_amdgcn_{0}(__builtin_bit_cast({1}, a), __builtin_bit_cast({1}, b),\n"
+                 "      kg_native<{2}, {3}>{{{4}}, 0, 0, 0);\n  {5};\n",
+                 row.name, operand, sumTypeOf(row), sums, list("d[{0}]", sums), list("d[{0}] = sum[{0}]", sums));
+}
+
+std::string wrapperOf(simt::MmaOp op) {
+  const MatrixInstruction &row = instructionOf(op);
+  int64_t a = wordsOf(op.getA()), b = wordsOf(op.getB());
+  std::string statements =
+      row.form == MatrixInstruction::Form::Wave
+          ? mfmaStatements(op, row)
+          : formatv("  asm(\"{0} {{{1}}, {{{2}}, {{{3}}, {{{1}};\"\n      : {4} : {5}, {6});\n", row.name,
+                    list("%{0}", 4), list("%{0}", a, 4), list("%{0}", b, 4 + a), list(sumOperandOf(row), 4),
+                    list("\"r\"(a.word[{0}])", a), list("\"r\"(b.word[{0}])", b)).str();
+  return formatv("template <> KG_DEVICE void {0}({1} *d, {2} a, {3} b) {{\n{4}}\n", spellProduct(op),
+                 sumTypeOf(row), spell(op.getA().getType()), spell(op.getB().getType()), statements);
+}
+
+std::string wrapperOf(simt::WgmmaOp op) {
+  const MatrixInstruction &row = instructionOf(op);
+  auto sums = static_cast<int64_t>(op.getColumns() / 2);
+  std::string name = row.name, flags = isInteger(row.a) ? "" : ", 1, 1";
+  name.replace(name.find('N'), 1, std::to_string(op.getColumns()));
+  if (bytesOf(row.a) == 2)
+    flags += formatv(", {0:d}, {1:d}", op.getTransposeA(), op.getTransposeB());
+  return formatv("template <> KG_DEVICE void {0}({1} *d, long long a, long long b, bool keep) {{\n"
+                 "  asm volatile(\"{{.reg .pred keep; setp.ne.b32 keep, %{2}, 0; {3} {{{4}}, {5}, keep{6};}\"\n"
+                 "      : {7} : \"l\"(a), \"l\"(b), \"r\"(int{{keep}));\n}\n",
+                 spellProduct(op), sumTypeOf(row), sums + 2, name, list("%{0}", sums), list("%{0}", 2, sums),
+                 flags, list(sumOperandOf(row), sums));
+}
+
+std::string tensorCopyWrapper(Operation *op, int64_t rank) {
+  bool stores = isa<simt::TmaStoreOp>(op), multicasts = isa<simt::TmaMulticastOp>(op);
+  std::string parameters = "void *shared, const kg_tensor_map &map";
+  std::string operands = "\"r\"(kg_address(shared)), \"l\"(&map), " + list("\"r\"(at{0})", rank);
+  std::string box = "[%1, {" + list("%{0}", rank, 2) + "}]", text = "global.shared::cta.bulk_group " + box + ", [%0]";
+  if (!stores) {
+    parameters += multicasts ? ", long long *barrier, int ranks" : ", long long *barrier";
+    operands += multicasts ? R"(, "r"(kg_address(barrier)), "h"(short(ranks)))" : R"(, "r"(kg_address(barrier)))";
+    text = formatv("shared::cluster.global.mbarrier::complete_tx::bytes{0} [%0], {1}, [%{2}]{3}",
+                   multicasts ? ".multicast::cluster" : "", box, rank + 2,
+                   multicasts ? ", %" + std::to_string(rank + 3) : "");
+  }
+  return formatv("template <> KG_DEVICE void kg_{0}({1}, {2}) {{\n"
+                 "  asm volatile(\"cp.async.bulk.tensor.{3}d.{4};\"\n      :: {5} : \"memory\");\n}\n",
+                 op->getName().stripDialect(), parameters, list("int at{0}", rank), rank, text, operands);
+}
+
+} // namespace
+
+std::string spell(Type type) {
+  if (auto vector = dyn_cast<VectorType>(type))
+    return formatv("kg_vec<{0}, {1}>", spell(vector.getElementType()), vector.getNumElements());
+  if (auto pointer = dyn_cast<simt::PointerType>(type))
+    return spell(pointer.getElementType()) + " *";
+  if (isa<kg::TensorMapType>(type))
+    return "KG_TENSOR_MAP";
+  std::optional<DType> element = kg::toDType(type);
+  if (!element)
+    return "bool";
+  if (bytesOf(*element) < 4)
+    return "kg_" + std::string(nameOf(*element));
+  return element == DType::F32 ? "float" : element == DType::I32 ? "int" : "long long";
+}
+
+std::string spellProduct(Operation *op) {
+  const MatrixInstruction &row = instructionOf(op);
+  auto element = [&](DType type) { return row.tf32 ? "kg_tf32" : spell(kg::toType(op->getContext(), type)); };
+  if (auto wgmma = dyn_cast<simt::WgmmaOp>(op))
+    return formatv("kg_wgmma<{0}, {1}, {2}, {3}, {4}>", wgmma.getColumns(), element(row.a), element(row.b),
+                   wgmma.getTransposeA(), wgmma.getTransposeB());
+  return formatv("kg_mma<{0}, {1}, {2}, {3}, {4}>", row.m, row.n, row.k, element(row.a), element(row.b));
+}
+
+std::string preludeFor(func::FuncOp kernel, const Target &target) {
+  bool hip = target.backend == Backend::Hip;
+  std::string text = hip ? "#define KG_DEVICE __attribute__((device, always_inline)) inline\n"
+                         : "#define KG_DEVICE __device__ __forceinline__\n";
+  text.append(Common).append(hip ? Hip : Cuda).append(target.hasLaunchOverlap ? Hopper : "").append(Convert);
+
+  std::set<std::string> products, wrappers;
+  kernel.walk([&](Operation *op) {
+    TypeSwitch<Operation *>(op)
+        .Case<simt::MmaOp, simt::WgmmaOp>([&](auto product) {
+          if (products.insert(spellProduct(op)).second)
+            wrappers.insert(wrapperOf(product));
+        })
+        .Case<simt::TmaLoadOp, simt::TmaMulticastOp, simt::TmaStoreOp>(
+            [&](auto copy) { wrappers.insert(tensorCopyWrapper(op, std::ssize(copy.getAt()))); });
+  });
+  return text + llvm::join(wrappers, "") + "\n";
+}
+
+} // namespace kgen

@@ -1,0 +1,173 @@
+// Gives each group a complete schedule.
+#include "kgen/Schedule/Map.h"
+#include "kgen/Schedule/Product.h"
+#include "kgen/Schedule/Reduce.h"
+#include "kgen/Schedule/Split.h"
+#include "kgen/Transforms/Passes.h"
+
+using namespace mlir;
+using llvm::formatv;
+
+namespace kgen {
+#define GEN_PASS_DEF_CHOOSESCHEDULE
+#include "kgen/Passes.h.inc"
+
+namespace {
+
+/// The kinds that can run a family, the usual one first.
+SmallVector<Kind> kindsFor(Family family) {
+  switch (family) {
+  case Family::Map:
+    return {Kind::Map, Kind::Plain};
+  case Family::Reduce:
+    return {Kind::Rows, Kind::Columns, Kind::Plain};
+  case Family::Contraction:
+    return {Kind::Wgmma, Kind::Mma, Kind::Mfma, Kind::Fma, Kind::Rows, Kind::Columns, Kind::Plain};
+  case Family::Plain:
+    break;
+  }
+  return {Kind::Plain};
+}
+
+/// The part of `wanted` that means something for `family`.
+Schedule restrictTo(Family family, const Schedule &wanted) {
+  SmallVector<Kind> kinds = kindsFor(family);
+  Schedule kept;
+  if (wanted.kind && llvm::is_contained(kinds, *wanted.kind)) {
+    kept.kind = wanted.kind;
+    kinds = {*wanted.kind};
+  } else if (wanted.kind) {
+    kinds = {Kind::Plain};
+  } else if (family == Family::Contraction) {
+    llvm::erase_if(kinds, [](Kind kind) { return !isProduct(kind); });
+  }
+  for (Field field : wanted.fields())
+    if (llvm::any_of(kinds, [&](Kind kind) { return hasField(kind, field); }))
+      kept.set(field, wanted.lookup(field));
+  return kept;
+}
+
+/// The words of `wanted` that `used` lacks.
+std::string unusedWords(Schedule wanted, const Schedule &used) {
+  if (used.kind == wanted.kind)
+    wanted.kind.reset();
+  for (Field field : used.fields())
+    wanted.set(field, std::nullopt);
+  return wanted.str();
+}
+
+class Chooser {
+public:
+  explicit Chooser(ModuleOp module) : module(module), settings(module) {}
+
+  LogicalResult run() {
+    SmallVector<StringRef> texts;
+    if (auto config = module->getAttrOfType<StringAttr>(kg::ConfigKey))
+      config.strref().split(texts, '+');
+    for (StringRef text : texts)
+      if (Refusal refusal = parts.emplace_back().parse(text); !refusal.empty())
+        return configError(refusal);
+
+    // A split adds a group after the current one, which the loop then reaches.
+    for (auto function : module.getOps<func::FuncOp>())
+      for (auto group : function.getOps<kg::GroupOp>())
+        if (!group.getSchedule() && failed(choose(group)))
+          return failure();
+
+    if (parts.size() > 1 && parts.size() != count)
+      return configError(formatv("it has {0} parts, but the plan has {1} kernels", parts.size(), count));
+    if (parts.size() == 1 && count > 0)
+      if (std::string unused = unusedWords(parts[0], used); !unused.empty())
+        return configError(formatv("{0} means nothing to any kernel of this op", unused));
+    return success();
+  }
+
+private:
+  /// The call's config has no place in the source; the JIT reports this as a ValueError.
+  LogicalResult configError(const Refusal &reason) {
+    return emitError(UnknownLoc::get(module.getContext()))
+           << "config '" << module->getAttrOfType<StringAttr>(kg::ConfigKey).strref() << "': " << reason;
+  }
+
+  Contest hold(const Problems &problems, const Schedule &given) {
+    Contest contest;
+    Family family = problems[0]->structure.family;
+    if (given.kind == Kind::Plain || family == Family::Plain) {
+      Schedule plain = given;
+      plain.kind = Kind::Plain;
+      contest.offer(plain, 0);
+    } else if (family == Family::Map) {
+      offerMap(problems, settings, given, contest);
+    } else if (family == Family::Reduce || (given.kind && !isProduct(*given.kind))) {
+      offerReduce(*problems[0], settings, given, contest);
+    } else {
+      offerProduct(problems, settings, given, contest);
+    }
+    if (!contest.best)
+      contest.refuse(formatv("no schedule for {0} has all of these fields", settings.target.name));
+    return contest;
+  }
+
+  LogicalResult choose(kg::GroupOp group) {
+    Problems problems = problemsOf(group);
+    Family family = problems[0]->structure.family;
+    kg::NestOp nest = problems[0]->nest;
+
+    Schedule config;
+    if (parts.size() == 1 || count < parts.size()) {
+      const Schedule &part = parts[parts.size() == 1 ? 0 : count];
+      // One config serves a whole op, but the second half of a split only shares its launch overlap.
+      bool continues = parts.size() == 1 && !nest.getOps<kg::MergeOp>().empty();
+      config = restrictTo(continues ? Family::Plain : family, part);
+      used.inherit(config);
+      if (std::string unused = unusedWords(part, config); parts.size() > 1 && !unused.empty())
+        return configError(formatv("{0} means nothing to kernel {1}", unused, count + 1));
+    }
+    ++count;
+
+    Schedule clause;
+    Location clauseLoc = nest.getClauseLocAttr() ? Location(nest.getClauseLocAttr()) : nest.getLoc();
+    if (DictionaryAttr fields = nest.getClauseAttr())
+      for (NamedAttribute field : fields) {
+        auto number = dyn_cast<IntegerAttr>(field.getValue());
+        Refusal refusal = clause.add(field.getName(), number ? std::optional(number.getInt()) : std::nullopt);
+        if (!refusal.empty())
+          return emitError(clauseLoc) << refusal;
+      }
+    Schedule given = config;
+    given.inherit(restrictTo(family, clause));
+    given = restrictTo(family, given);
+
+    Contest contest = hold(problems, given);
+    if (!contest.best && !config.str().empty())
+      return configError(contest.refusal);
+    if (!contest.best)
+      return emitError(clauseLoc) << "this schedule is impossible: " << contest.refusal;
+
+    Schedule &schedule = *contest.best;
+    if (schedule[Field::PDL] == 1)
+      schedule.set(Field::PDL, std::nullopt);
+    group.setSchedule(schedule.str());
+    if (SmallVector<kg::ReduceOp> split = splitReductionsOf(*problems[0], schedule); !split.empty())
+      splitBetweenLaunches(*problems[0], split, schedule[Field::SK] * schedule[Field::SP],
+                           !isProduct(*schedule.kind));
+    return success();
+  }
+
+  ModuleOp module;
+  Settings settings;
+  std::vector<Schedule> parts;
+  /// What some kernel has taken from the config.
+  Schedule used;
+  size_t count = 0;
+};
+
+struct ChooseSchedule : impl::ChooseScheduleBase<ChooseSchedule> {
+  void runOnOperation() override {
+    if (failed(Chooser(getOperation()).run()))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace kgen

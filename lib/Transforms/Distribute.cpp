@@ -1,0 +1,103 @@
+// Rewrites each kernel as the program of one thread.
+#include "kgen/Lowering/Kernel.h"
+#include "kgen/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace kgen {
+#define GEN_PASS_DEF_DISTRIBUTE
+#include "kgen/Passes.h.inc"
+
+namespace {
+
+/// An empty function that takes pointers where `tiled` takes tensors.
+func::FuncOp declareLowered(func::FuncOp tiled) {
+  OpBuilder builder(tiled);
+  SmallVector<Type> types(tiled.getArgumentTypes());
+  SmallVector<DictionaryAttr> facts;
+  kg::Symbols symbols(tiled);
+  for (auto [index, type] : llvm::enumerate(types)) {
+    NamedAttrList fact;
+    if (auto tensor = dyn_cast<kg::TensorType>(type)) {
+      type = builder.getType<simt::PointerType>(tensor.getElementType());
+      fact.set(simt::AlignKey, builder.getI64IntegerAttr(tensor.getAlignment()));
+    } else if (auto name = tiled.getArgAttrOfType<StringAttr>(index, kg::SymbolKey)) {
+      fact.set(simt::MultipleKey, builder.getI64IntegerAttr(symbols.lookup(name).getMultiple()));
+    }
+    facts.push_back(fact.getDictionary(builder.getContext()));
+  }
+  auto lowered = func::FuncOp::create(builder, tiled.getLoc(), tiled.getName(), builder.getFunctionType(types, {}), {}, facts);
+  for (StringRef key : {kg::ThreadsKey, kg::WideKey})
+    if (Attribute value = tiled->getAttr(key))
+      lowered->setAttr(key, value);
+  builder.setInsertionPointToEnd(lowered.addEntryBlock());
+  func::ReturnOp::create(builder, tiled.getLoc());
+  return lowered;
+}
+
+Section lowerNest(Kernel &kernel, Problem &problem, Kind kind) {
+  if (kind == Kind::Plain)
+    return lowerPlain(kernel, problem);
+  if (kind == Kind::Map)
+    return lowerMap(kernel, problem);
+  return isProduct(kind) ? lowerWarpProduct(kernel, problem) : lowerReduce(kernel, problem);
+}
+
+/// Gives each nest a range of the blocks.
+void lowerSections(Kernel &kernel, const Problems &problems) {
+  Builder &b = kernel.b;
+  Index block = b.index(b.pure<simt::BlockIdOp>());
+  // Ranks within a cluster must stay as they are.
+  if (kernel.tiled->hasAttr(kg::ReversedKey) && kernel.schedule[Field::CL] == 1)
+    block = b.index(b.pure<simt::BlockCountOp>()) - (block + 1);
+  for (auto [index, problem] : llvm::enumerate(problems)) {
+    Section section = lowerNest(kernel, *problem, kindOf(problems, index, kernel.schedule));
+    b.releaseShared();
+    b.when(problems.size() == 1 ? b.boolean(true) : block < section.blocks, [&] { section.emit(block); });
+    block = block - section.blocks;
+  }
+}
+
+LogicalResult distribute(func::FuncOp tiled, kg::GroupOp group) {
+  FailureOr<Schedule> schedule = scheduleOf(group);
+  if (failed(schedule))
+    return failure();
+  if (schedule->kind == Kind::Wgmma && !group.getInstruction())
+    return group.emitOpError("needs an instruction; run kgen-select-mma first");
+
+  func::FuncOp lowered = declareLowered(tiled);
+  Kernel kernel(tiled, lowered, *schedule);
+  Problems problems = problemsOf(group);
+  if (schedule->kind == Kind::Wgmma)
+    lowerGroupProducts(kernel, problems, group.getInstruction().value_or(""));
+  else
+    lowerSections(kernel, problems);
+
+  lowered->setAttr(simt::SharedKey, kernel.b.getI64IntegerAttr(kernel.b.sharedBytes()));
+  if (int64_t waves = schedule->lookup(Field::EU).value_or(0))
+    lowered->setAttr(simt::WavesKey, kernel.b.getI64IntegerAttr(waves));
+  return success();
+}
+
+struct Distribute : impl::DistributeBase<Distribute> {
+  void runOnOperation() override {
+    for (auto function : llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
+      if (function->hasAttr(simt::SharedKey))
+        continue;
+      bool isKernel = function->hasAttr(kg::ThreadsKey);
+      for (Operation &op : function.getOps()) {
+        auto group = dyn_cast<kg::GroupOp>(op);
+        if (!isKernel && (group || isa<kg::NestOp>(op))) {
+          op.emitOpError("is not in a kernel; run kgen-tile first");
+          return signalPassFailure();
+        }
+        if (group && failed(distribute(function, group)))
+          return signalPassFailure();
+      }
+      function.erase();
+    }
+  }
+};
+
+} // namespace
+} // namespace kgen

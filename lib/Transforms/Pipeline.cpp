@@ -1,0 +1,39 @@
+// The one pipeline, shared by kgen-opt and the JIT.
+#include "kgen/Transforms/Passes.h"
+
+#include "mlir/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace kgen {
+
+void registerDialects(DialectRegistry &registry) {
+  registry.insert<kg::KgDialect, simt::SimtDialect, arith::ArithDialect, func::FuncDialect,
+                  math::MathDialect, scf::SCFDialect>();
+}
+
+void addPlanningPasses(OpPassManager &passes) {
+  passes.addPass(createForwardStores());
+  // Folds the defaults of omitted tensors away, and merges what statements compute alike, so that
+  // sums can be compared by their operands.
+  passes.addPass(createCanonicalizerPass());
+  passes.addPass(createCSEPass());
+  passes.addPass(createFactorSums());
+  passes.addPass(createCSEPass());
+  // Before fusion, whose f32 temporaries would hide where a value ends up.
+  passes.addPass(createRelaxMath());
+  passes.addPass(createFuse());
+  passes.addPass(createChooseSchedule());
+  passes.addPass(createSelectMma());
+  passes.addPass(createTile());
+}
+
+void addLoweringPasses(OpPassManager &passes) {
+  passes.addPass(createDistribute());
+  // Before any clean-up, which would reshape the `base + constant` indices that it looks for.
+  passes.addPass(createVectorize());
+  passes.addPass(createLoopInvariantCodeMotionPass());
+  passes.addPass(createCSEPass());
+}
+
+} // namespace kgen
