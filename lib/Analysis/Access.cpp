@@ -53,7 +53,9 @@ Axes Access::memoryOrder() const {
   kg::Symbols symbols(op);
   auto rank = [&](Value axis) {
     kg::SizeAttr stride = strideAlong(axis);
-    return std::pair(std::abs(symbols.valueOf(stride)), stride.getSymbols().size());
+    // A symbol is 0 in an empty call, and in a kernel, which serves many.
+int64_t size = std::abs(symbols.valueOf(stride));
+return std::tuple(size == 0 ? INT64_MAX : size, stride.getSymbols().size(), stride.getFactor());
   };
   llvm::stable_sort(order, [&](Value a, Value b) { return rank(a) > rank(b); });
   return order;

@@ -34,6 +34,15 @@ std::optional<Contraction> matchAll(ArrayRef<Operation *> major, FreeAxes &free)
   return all;
 }
 
+/// Whether the columns of `product` should be its `m` axes: as it was tiled, or else as it is stored.
+bool isTransposed(kg::NestOp nest, const Contraction &product, ArrayRef<Operation *> stores) {
+  Axes columns = largestOf(accessesOf(stores)).memoryOrder();
+  for (auto tile : nest.getOps<kg::TileOp>())
+    if (tile.getRole() == kg::Role::N)
+      columns = Axes(tile.getAxes());
+  return !columns.empty() && llvm::is_contained(product.m, columns.back());
+}
+
 } // namespace
 
 bool isMajor(Operation *op) {
@@ -72,8 +81,9 @@ std::optional<Contraction> Contraction::match(Operation *op, FreeAxes &free) {
     return std::nullopt;
   bool narrow = storageTypeOf(a).getIntOrFloatBitWidth() < 32 &&
                 storageTypeOf(b).getIntOrFloatBitWidth() < 32;
-  bool invariant = op->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey);
-  if (!narrow && !invariant && std::min(countOf(found.m), countOf(found.n)) < NarrowestWideProduct)
+  // A kernel has been scheduled already, and no longer knows the sizes.
+bool anySize = op->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey) || op->getParentOfType<func::FuncOp>()->hasAttr(kg::ThreadsKey);
+  if (!narrow && !anySize && std::min(countOf(found.m), countOf(found.n)) < NarrowestWideProduct)
     return std::nullopt;
   return found;
 }
@@ -135,10 +145,8 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
   if (std::optional<Contraction> contraction = matchAll(result.major, free); contraction && exact) {
     result.family = Family::Contraction;
     result.contraction = *contraction;
-    Axes order = largestOf(accessesOf(result.stores)).memoryOrder();
-    if (contraction->b.size() == 1 && !order.empty() &&
-        llvm::is_contained(contraction->m, order.back()))
-      result.contraction.swapFactors();
+    if (contraction->b.size() == 1 && isTransposed(nest, *contraction, result.stores))
+result.contraction.swapFactors();
   }
   return result;
 }

@@ -1,0 +1,34 @@
+"""Compares an op's kernels with its float64 reference."""
+
+import ml_dtypes
+import numpy as np
+
+F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
+# Relative error in the 2-norm.
+LIMITS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+def normal(rng, *shape, dtype=F16):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def check(op, *arguments, target="sm_90", config=None, limit=None, options=None, **sizes):
+    """Runs `op` on the emulator, checks every result, and returns the plan."""
+    op = op.with_options(target=f"emu:{target}", config=config, **(options or {}))
+    expected = as_tuple(op.reference(*arguments, **sizes))
+    plan = op.compile(*arguments, **sizes)
+    for found, wanted in zip(as_tuple(op(*arguments, **sizes)), expected, strict=True):
+        assert found.shape == wanted.shape
+        if found.dtype.kind == "i":
+            np.testing.assert_array_equal(found, wanted, err_msg=plan.config)
+            continue
+        wide, finite = found.astype(np.float64), np.isfinite(wanted)
+        np.testing.assert_array_equal(wide[~finite], wanted[~finite], err_msg=plan.config)
+        error = np.linalg.norm((wide - np.where(finite, wanted, 0))[finite])
+        allowed = (limit or LIMITS[found.dtype.name]) * np.linalg.norm(wanted[finite])
+        assert error <= allowed, plan.config
+    return plan
