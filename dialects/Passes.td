@@ -8,6 +8,17 @@ class Kgen_Pass<string name> : Pass<"kgen-" # name, "::mlir::ModuleOp"> {
   let dependentDialects = ["::kgen::kg::KgDialect"];
 }
 
+def Differentiate : Kgen_Pass<"differentiate"> {
+  let summary = "Replaces the forward statements of a gradient op by those that write its gradients";
+  let description = [{
+    Requires the front end's IR with the marks of `kgen/Gradient/Gradient.h`, and leaves a function
+    with none alone. Each statement is reversed by itself, and gradients pass between statements through
+    temporaries that forwarding removes. A gradient is summed where its value is broadcast, and is
+    rounded to 16 bits where it enters a product of such factors. Saved results are loaded; any other
+    forward value that is needed is computed again.
+  }];
+}
+
 def ForwardStores : Kgen_Pass<"forward-stores"> {
   let summary = "Joins statements into one graph of values, over axes named across the function";
   let description = [{

@@ -203,6 +203,8 @@ struct Op : Definition {
   std::vector<Field> schedule;
   Loc scheduleLoc;
   std::vector<std::variant<Assignment, CallStatement>> body;
+  /// A gradient has no body, and this is the op that it is the gradient of.
+  const Op *forward = nullptr;
 
   /// Checker: its sizes, each with whether it is a `*` size; its type variables, and those of them
   /// that must be integers.
@@ -237,6 +239,7 @@ struct Module {
 };
 
 inline std::string quote(std::string_view text) { return "'" + std::string(text) + "'"; }
+inline std::string gradientName(const std::string &tensor) { return tensor + ".grad"; }
 /// "1 axis", "2 axes"; the plural defaults to adding an s.
 std::string count(size_t number, const std::string &one, const std::string &many = "");
 

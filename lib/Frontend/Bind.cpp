@@ -99,6 +99,10 @@ public:
       DType type = input.kind == Parameter::Kind::Scalar ? typeOf(input) : DType::F32;
       binding.scalarTypes.push_back(isInteger(type) ? std::max(type, DType::I32) : DType::F32);
     }
+    if (op.forward) {
+      bindGradients(sizes);
+      return std::move(binding);
+    }
     for (size_t i = 0; i < op.results.size(); ++i) {
       std::optional<TensorSpec> given = call.outputs.empty() ? std::nullopt : call.outputs[i];
       binding.results.push_back(given ? *given : newOutput(op.results[i], sizes));
@@ -187,6 +191,36 @@ private:
     TensorSpec spec = denseSpec(typeOf(declared), shapeOf(declared, sizes), order);
     checkSpec(declared.name.text, spec, true);
     return spec;
+  }
+
+  /// The results of a gradient op are always new, and laid out as their own inputs.
+  void bindGradients(const SizeValues &sizes) {
+    const ast::Op &forward = *op.forward;
+    if (std::ranges::any_of(call.outputs, [](const auto &given) { return given.has_value(); }))
+      throw TypeError("a gradient takes no 'out'");
+    for (const Declaration &result : forward.results)
+      newOutput(result, sizes);
+    for (size_t slot = forward.inputs.size(); slot < op.inputs.size(); ++slot) {
+      const auto *spec = std::get_if<TensorSpec>(&call.arguments[slot]);
+      const std::string name = quote(op.inputs[slot].name.text);
+      if (spec && !op.inputs[slot].fallback && spec->type != DType::F32)
+        throw TypeError(name + " is " + nameOfType(spec->type) +
+                        ", but only f32 results can be saved");
+      if (spec && isInteger(spec->type))
+        throw TypeError(name + " must be None, since integers have no gradient");
+    }
+    for (const Declaration &result : op.results) {
+      auto input = std::ranges::find(forward.inputs, result.name.text, [](const Declaration &each) {
+        return ast::gradientName(each.name.text);
+      });
+      const auto *spec = std::get_if<TensorSpec>(&call.arguments[input - forward.inputs.begin()]);
+      if (!spec)
+        throw ValueError(quote(input->name.text) + " is omitted, so it has no gradient");
+      if (isInteger(spec->type))
+        throw TypeError(quote(input->name.text) + " is " + nameOfType(spec->type) +
+                        ", and integers have no gradient");
+      binding.results.push_back(denseSpec(spec->type, spec->shape, axisOrder(*spec)));
+    }
   }
 
   const ast::Op &op;

@@ -1,1 +1,1 @@
-kgen_library(KgenFrontend MLIR LINK KgenDialect KgenSupport)
+kgen_library(KgenFrontend MLIR LINK KgenDialect KgenGradient KgenSupport)

@@ -154,7 +154,8 @@ void Instantiator::store(Value value, const TensorView &target, ValueRange subsc
   Type storage = kg::toType(builder.getContext(), target.type);
   value = target.rounds ? kg::RoundOp::create(builder, locate(loc), value, storage)
                         : scalar.convert(value, kg::computeType(storage));
-  kg::StoreOp::create(builder, locate(loc), value, valueOf(target, loc), subscripts);
+  markTwins(kg::StoreOp::create(builder, locate(loc), value, valueOf(target, loc), subscripts),
+            target);
 }
 
 SmallVector<Value> Instantiator::emitSubscripts(Frame &frame, const ast::Expr &access,
@@ -174,9 +175,11 @@ SmallVector<Value> Instantiator::emitSubscripts(Frame &frame, const ast::Expr &a
                                    " is out of range for an axis of extent " +
                                    std::to_string(group[0].extent.value));
     } else {
-      // Along a broadcast axis all elements are one, and CSE should see that.
-      subscripts.push_back(arith::ConstantIndexOp::create(
-          builder, locate(subscript.loc), group[0].stride == 0 ? 0 : subscript.integer));
+      // Along a broadcast axis all elements are one, and CSE should see that. Their gradients
+      // differ.
+      bool alike = group[0].stride == 0 && view.twins.empty();
+      subscripts.push_back(arith::ConstantIndexOp::create(builder, locate(subscript.loc),
+                                                          alike ? 0 : subscript.integer));
     }
   }
   return subscripts;
@@ -285,7 +288,9 @@ Value Instantiator::emitLoad(Frame &frame, const ast::Expr &access) {
   SmallVector<Value> subscripts = emitSubscripts(frame, access, view);
   if (auto tracked = frame.coverage.find(access.name); tracked != frame.coverage.end())
     tracked->second[std::max(access.segment, 0)].read(ast::Coverage::regionOf(access), access.loc);
-  return kg::LoadOp::create(builder, loc, valueOf(view, access.loc), subscripts);
+  auto load = kg::LoadOp::create(builder, loc, valueOf(view, access.loc), subscripts);
+  markTwins(load, view);
+  return load;
 }
 
 Value Instantiator::emitReduce(Frame &frame, const ast::Expr &value) {
@@ -317,6 +322,11 @@ Value Instantiator::emitReduce(Frame &frame, const ast::Expr &value) {
   if (kind == kg::Reduction::ArgMax && total.value - 1 > INT32_MAX)
     ast::fail(value.loc,
               "argmax is i32, so it cannot run over " + std::to_string(total.value) + " elements");
+  bool isExtreme = kind == kg::Reduction::Max || kind == kg::Reduction::Min;
+  if (isGradient && isExtreme && total.value - 1 > INT32_MAX)
+    ast::fail(value.loc, "the gradient of " + value.name +
+                             " needs an argmax, which cannot run over " +
+                             std::to_string(total.value) + " elements");
   Value body = scalar.toNumber(emitValue(frame, value.operands.back()));
   if (kind == kg::Reduction::Mean || kind == kg::Reduction::Var)
     body = scalar.convert(body, builder.getF32Type());

@@ -93,6 +93,8 @@ TensorView Instantiator::reinterpret(const Frame &callee, const ast::Declaration
   for (TensorView::Dim &dim : view.dims)
     for (Span &span : dim.spans)
       span.stride = next++->stride;
+  for (TensorView &twin : view.twins)
+    twin = reinterpret(callee, declared, twin, pairing);
   return view;
 }
 

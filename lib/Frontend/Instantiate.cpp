@@ -4,6 +4,8 @@
 #include "AxisOrder.h"
 #include "Instantiator.h"
 
+#include "kgen/Gradient/Gradient.h"
+
 #include <numeric>
 
 using namespace mlir;
@@ -12,6 +14,8 @@ namespace kgen {
 
 TensorView TensorView::segment(int index) const {
   TensorView part = *this;
+  for (TensorView &twin : part.twins)
+    twin = twin.segment(index);
   for (Dim &dim : part.dims)
     for (Span &span : dim.spans) {
       if (index < 0 || span.segments.size() == 1)
@@ -111,7 +115,7 @@ kg::TensorType Instantiator::typeOf(const TensorView &view, int64_t alignment) {
   return kg::TensorType::get(context, kg::toType(context, view.type), shape, strides, alignment);
 }
 
-Value Instantiator::valueOf(const TensorView &view, ast::Loc loc) {
+std::pair<kg::TensorType, ArrayAttr> Instantiator::layoutOf(const TensorView &view) {
   SmallVector<Attribute> terms;
   int64_t start = 0;
   for (const Size &term : view.offset) {
@@ -120,11 +124,24 @@ Value Instantiator::valueOf(const TensorView &view, ast::Loc loc) {
       terms.push_back(attributeOf(term));
   }
   auto rootType = cast<kg::TensorType>(view.root.getType());
-  kg::TensorType type =
-      typeOf(view, std::gcd(rootType.getAlignment(), start % 16 * bytesOf(view.type)));
-  if (terms.empty() && type == rootType)
+  return {typeOf(view, std::gcd(rootType.getAlignment(), start % 16 * bytesOf(view.type))),
+          builder.getArrayAttr(terms)};
+}
+
+void Instantiator::markTwins(Operation *access, const TensorView &view) {
+  for (const TensorView &twin : view.twins) {
+    auto [type, offset] = layoutOf(twin);
+    IntegerAttr argument = builder.getI64IntegerAttr(cast<BlockArgument>(twin.root).getArgNumber());
+    access->setAttr(twin.mark, builder.getDictionaryAttr({{"argument", argument},
+                                                          {"offset", offset},
+                                                          {"type", TypeAttr::get(type)}}));
+  }
+}
+
+Value Instantiator::valueOf(const TensorView &view, ast::Loc loc) {
+  auto [type, offset] = layoutOf(view);
+  if (offset.empty() && type == view.root.getType())
     return view.root;
-  ArrayAttr offset = builder.getArrayAttr(terms);
   Value &known = views[{view.root, offset, type}];
   if (!known) {
     OpBuilder before(nest);
@@ -250,8 +267,39 @@ void Instantiator::emitBody(Frame &frame) {
   }
 }
 
+Frame Instantiator::forwardFrame(const Frame &gradient) {
+  Frame frame{.op = *gradient.op.forward,
+              .sizes = gradient.sizes,
+              .types = gradient.types,
+              .scalars = gradient.scalars,
+              .functions = gradient.functions};
+  auto addTwin = [&](const std::string &name, const std::string &twin, StringRef mark) {
+    if (auto found = gradient.tensors.find(twin);
+        found != gradient.tensors.end() && found->second.root)
+      frame.tensors[name].twins.emplace_back(found->second).mark = mark;
+  };
+  for (const ast::Declaration &input : frame.op.inputs) {
+    const std::string &name = input.name.text;
+    if (input.kind != Parameter::Kind::Tensor)
+      continue;
+    frame.tensors[name] = gradient.tensors.at(name);
+    addTwin(name, ast::gradientName(name), GradientKey);
+    for (const TensorView &twin : frame.tensors[name].twins)
+      function.setArgAttr(cast<BlockArgument>(twin.root).getArgNumber(), GradientKey,
+                          builder.getUnitAttr());
+  }
+  for (const ast::Declaration &result : frame.op.results) {
+    const std::string &name = result.name.text;
+    allocate(frame.tensors[name] = frame.shapeOf(result), result.name);
+    addTwin(name, ast::gradientName(name), GradientKey);
+    addTwin(name, name, SavedKey);
+  }
+  return frame;
+}
+
 OwningOpRef<ModuleOp> Instantiator::run(const ast::Op &op, const Binding &binding) {
   Location loc = locate(op.name.loc);
+  isGradient = op.forward != nullptr;
   OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
   builder.setInsertionPointToEnd(module->getBody());
   function = func::FuncOp::create(builder, loc, op.name.text, builder.getFunctionType({}, {}));
@@ -271,7 +319,8 @@ OwningOpRef<ModuleOp> Instantiator::run(const ast::Op &op, const Binding &bindin
     addParameter(frame, slot, binding);
   for (size_t i = 0; i < op.results.size(); ++i)
     addTensor(frame, op.results[i], op.inputs.size() + i, binding.results[i]);
-  emitBody(frame);
+  Frame body = op.forward ? forwardFrame(frame) : std::move(frame);
+  emitBody(body);
 
   // The statements that were left out for being empty may have been a tensor's only users.
   for (Operation &tensor : llvm::make_early_inc_range(llvm::reverse(function.front())))

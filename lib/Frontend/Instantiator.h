@@ -33,6 +33,9 @@ struct TensorView {
   bool typeIsOpen = false, shapeIsOpen = false;
   /// Whether it is the result of a call, and so rounded before it is stored.
   bool rounds = false;
+  /// The same elements of its gradient, or of its saved copy; each names the mark that it becomes.
+  std::vector<TensorView> twins;
+  llvm::StringRef mark;
 };
 
 /// One op being expanded: the outermost, or a callee.
@@ -76,6 +79,12 @@ private:
   /// The axes of each subscript.
   std::vector<std::vector<Axis>> subscriptsOf(const TensorView &view);
   kg::TensorType typeOf(const TensorView &view, int64_t alignment);
+  /// The type and the offset of a `kg.view`.
+  std::pair<kg::TensorType, mlir::ArrayAttr> layoutOf(const TensorView &view);
+  /// Tells differentiation where the twins of a load or store are.
+  void markTwins(mlir::Operation *access, const TensorView &view);
+  /// The frame of the forward op, over the arguments of its gradient.
+  Frame forwardFrame(const Frame &gradient);
   /// The root itself where it has just these axes, and otherwise a `kg.view`.
   mlir::Value valueOf(const TensorView &view, ast::Loc loc);
   void allocate(TensorView &view, const ast::Name &name);
@@ -129,6 +138,7 @@ private:
   std::map<std::string, std::set<int64_t, std::greater<>>> widths;
   llvm::DenseMap<std::tuple<mlir::Value, mlir::Attribute, mlir::Type>, mlir::Value> views;
   size_t statements = 0, steps = 0, depth = 0;
+  bool isGradient = false;
 
   /// The nest being built, its statement, and the axes and extents of each variable.
   kg::NestOp nest;

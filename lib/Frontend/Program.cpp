@@ -123,6 +123,14 @@ void appendText(const Definition &definition, std::set<const Definition *> &seen
 
 std::string textOf(const ast::Op &op) {
   std::string text;
+  if (op.forward) {
+    for (const auto *list : {&op.inputs, &op.results}) {
+      text += list == &op.inputs ? "# vjp of" : " ->";
+      for (const Declaration &declared : *list)
+        text += " " + declared.name.text;
+    }
+    return text + "\n" + textOf(*op.forward);
+  }
   std::set<const Definition *> seen;
   // A caller may pass any function that the file can name.
   if (std::ranges::count(op.inputs, Parameter::Kind::Function, &Declaration::kind))

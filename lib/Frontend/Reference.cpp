@@ -8,6 +8,7 @@
 #include "Sizes.h"
 
 #include "kgen/Frontend/Instantiate.h"
+#include "kgen/Gradient/Gradient.h"
 #include "kgen/Support/Error.h"
 
 using namespace mlir;
@@ -328,6 +329,7 @@ ReferenceResults evaluateReference(const Op &op, const Binding &binding,
   MLIRContext context(MLIRContext::Threading::DISABLED);
   OwningOpRef<ModuleOp> module = instantiate(context, op, dense);
   func::FuncOp function = *module->getOps<func::FuncOp>().begin();
+  differentiate(function, ProductPrecision::Exact);
 
   reference::Interpreter interpreter(function);
   std::map<size_t, std::vector<reference::Cell> *> bySlot;

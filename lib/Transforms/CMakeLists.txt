@@ -1,1 +1,1 @@
-kgen_library(KgenTransforms MLIR LINK KgenLowering MLIRPass MLIRTransforms)
+kgen_library(KgenTransforms MLIR LINK KgenGradient KgenLowering MLIRPass MLIRTransforms)

@@ -13,6 +13,7 @@ void registerDialects(DialectRegistry &registry) {
 }
 
 void addPlanningPasses(OpPassManager &passes) {
+  passes.addPass(createDifferentiate());
   passes.addPass(createForwardStores());
   // Folds the defaults of omitted tensors away, and merges what statements compute alike, so that
   // sums can be compared by their operands.

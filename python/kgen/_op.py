@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 from . import _core
 from ._options import make_options
+from ._vjp import Vjp
 
 LIBRARY = os.path.join(os.path.dirname(__file__), "library")
 
@@ -32,6 +34,11 @@ class Op(_core.Op):
         if len(results) > 1:
             return tuple(results)
         return results[0] if results else None
+
+    @functools.cached_property
+    def vjp(self) -> Vjp:
+        """`op.vjp(*inputs, *output_grads, wrt=None, saved=None)` gives the inputs' gradients."""
+        return Vjp(self)
 
     def __repr__(self) -> str:
         names = ", ".join(name for name, *_ in self._parameters)

@@ -12,6 +12,8 @@ struct SharedOp {
   Dispatcher dispatcher;
   /// From a parameter's name to its position.
   py::dict positions;
+  /// Its gradient ops, by `wrt` and `saved`. The GIL guards this.
+  std::map<std::array<std::vector<std::string>, 2>, std::shared_ptr<SharedOp>> gradients;
 };
 
 /// Lives on the stack of one call, and borrows the objects that it was given.

@@ -144,6 +144,14 @@ py::tuple describeExample(const PythonOp &self,
   return py::make_tuple(tensors, keywords);
 }
 
+PythonOp gradientOf(const PythonOp &self, const std::vector<std::string> &wrt,
+                    const std::vector<std::string> &saved) {
+  std::shared_ptr<SharedOp> &known = self.shared->gradients[{wrt, saved}];
+  if (!known)
+    known = std::make_shared<SharedOp>(self.op().gradient(wrt, saved));
+  return {known, self.own};
+}
+
 void defineOp(py::module_ &module) {
   py::class_<PythonOp>(module, "Op", py::custom_type_setup([](PyHeapTypeObject *type) {
                          type->ht_type.tp_call = callOp;
@@ -155,6 +163,7 @@ void defineOp(py::module_ &module) {
       .def_property_readonly("_parameters", describeParameters)
       .def_property_readonly("_results", [](PythonOp &self) { return self.op().resultNames(); })
       .def("_example", describeExample)
+      .def("_gradient", gradientOf)
       .def("_compile",
            [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
              Arguments arguments(*self.shared, positional.ptr(), keywords.ptr());

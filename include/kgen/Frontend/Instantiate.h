@@ -8,7 +8,8 @@
 namespace kgen {
 
 /// A module with one function: the op with its calls inlined, one nest per statement. Throws
-/// CompileError for what only the sizes and types of this call make wrong.
+/// CompileError for what only the sizes and types of this call make wrong. For a gradient, the
+/// statements are the forward ones, marked for `differentiate`.
 mlir::OwningOpRef<mlir::ModuleOp> instantiate(mlir::MLIRContext &context, const Op &op,
                                               const Binding &binding);
 

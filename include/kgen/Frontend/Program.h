@@ -90,6 +90,11 @@ public:
   Call exampleCall(const std::map<std::string, std::vector<int64_t>> &sizes,
                    const std::map<std::string, DType> &types) const;
 
+  /// The op that gives the gradients of the tensors `wrt`. Its parameters are this op's, then an
+  /// optional "<result>.grad" for each result, then the `saved` results. Throws ValueError or
+  /// TypeError for what cannot be differentiated.
+  Op gradient(const std::vector<std::string> &wrt, const std::vector<std::string> &saved) const;
+
   const ast::Module &module() const { return *owner; }
   const ast::Op &definition() const { return *node; }
 

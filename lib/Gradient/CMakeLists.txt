@@ -1,0 +1,1 @@
+kgen_library(KgenGradient MLIR LINK KgenAnalysis)

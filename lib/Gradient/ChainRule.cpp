@@ -1,0 +1,290 @@
+// A value's gradient varies along no axis that the value lacks. So it is summed right where the
+// value is broadcast, and whatever is the same for the whole sum multiplies it afterwards. That
+// leaves sums of plain products, whose common parts `kgen-factor-sums` can find.
+#include "ChainRule.h"
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace kgen::gradient {
+namespace {
+
+/// `value` where all of `conditions` hold, and 0 elsewhere. They are applied as late as possible,
+/// so that an infinity or NaN in a branch not taken, or past a bound, never meets a zero in a
+/// product.
+struct Adjoint {
+  Value value;
+  SmallVector<Value, 2> conditions;
+
+  Adjoint with(Value other) const { return {other, conditions}; }
+  Adjoint when(Value condition) const {
+    Adjoint narrowed = *this;
+    narrowed.conditions.push_back(condition);
+    return narrowed;
+  }
+};
+
+/// The 16-bit type that holds `factor` exactly, or null.
+Type narrowTypeOf(Value factor) {
+  Type type;
+  if (auto round = factor.getDefiningOp<kg::RoundOp>())
+    type = round.getTo();
+  if (auto load = factor.getDefiningOp<kg::LoadOp>()) {
+    type = load.getTensor().getType().getElementType();
+    auto stores = llvm::filter_to_vector(load.getTensor().getUsers(), llvm::IsaPred<kg::StoreOp>);
+    if (type.isF32() && stores.size() == 1)
+      if (auto round = stores[0]->getOperand(0).getDefiningOp<kg::RoundOp>())
+        type = round.getTo();
+  }
+  return type && (type.isF16() || type.isBF16()) ? type : Type();
+}
+
+class ChainRule {
+public:
+  ChainRule(NestBuilder &nest, const DenseSet<Value> &active, ProductPrecision precision)
+      : b(nest), active(active), precision(precision) {}
+
+  SmallVector<std::pair<kg::LoadOp, Value>> run(Value result, Value seed, ArrayRef<Value> domain) {
+    SmallVector<std::pair<kg::LoadOp, Value>> loads;
+    points = Axes(domain);
+    send(result, {seed});
+    SmallVector<Operation *> ops = sliceOf(result.getDefiningOp());
+    for (Operation *op : llvm::reverse(ops)) {
+      Adjoint adjoint = adjoints.lookup(op->getResult(0));
+      if (!adjoint.value)
+        continue;
+      b.loc = op->getLoc();
+      points = Axes(b.free.of(op->getResult(0)));
+      if (auto load = dyn_cast<kg::LoadOp>(op))
+        loads.emplace_back(load, settle(adjoint));
+      else
+        visit(op, adjoint);
+    }
+    return loads;
+  }
+
+private:
+  /// Applies the conditions, except those that `keep` picks.
+  Adjoint apply(const Adjoint &adjoint, function_ref<bool(Value)> keep) {
+    Adjoint result{adjoint.value};
+    for (Value condition : adjoint.conditions)
+      if (keep(condition))
+        result.conditions.push_back(condition);
+      else
+        result.value = b.onlyIf(condition, result.value);
+    return result;
+  }
+
+  Value settle(const Adjoint &adjoint) {
+    return apply(adjoint, [](Value) { return false; }).value;
+  }
+
+  /// Sums over the axes along which the current op repeats `operand`.
+  Adjoint gather(Value operand, const Adjoint &adjoint) {
+    Axes repeated = subtract(points, b.free.of(operand));
+    Adjoint masked = apply(adjoint, [&](Value condition) {
+      return intersect(repeated, b.free.of(condition)).empty();
+    });
+    return masked.with(b.sum(masked.value, repeated));
+  }
+
+  /// Adds to the gradient of `operand`. `finish` is applied after the sum.
+  void send(Value operand, const Adjoint &share, function_ref<Value(Value)> finish = nullptr) {
+    if (!active.contains(operand))
+      return;
+    Adjoint added = gather(operand, share);
+    if (finish)
+      added.value = finish(added.value);
+    Adjoint &total = adjoints[operand];
+    if (!total.value) {
+      total = added;
+      return;
+    }
+    auto common = [&](Value condition) {
+      return llvm::is_contained(total.conditions, condition) &&
+             llvm::is_contained(added.conditions, condition);
+    };
+    Adjoint earlier = apply(total, common), later = apply(added, common);
+    total = earlier.with(b.add(earlier.value, later.value));
+  }
+
+  Adjoint times(const Adjoint &g, Value slope) { return g.with(b.multiply(g.value, slope)); }
+  Value scaled(Value value, double factor) { return b.multiply(value, b.real(factor)); }
+  Value compare(arith::CmpFPredicate predicate, Value x, Value y) {
+    return b.make<arith::CmpFOp>(predicate, x, y);
+  }
+  Value isNonzero(Value x) { return compare(arith::CmpFPredicate::UNE, x, b.real(0)); }
+  /// Where a function has levelled off, what comes before or after it may have overflowed.
+  Adjoint saturating(const Adjoint &g, Value slope) {
+    return times(g, slope).when(isNonzero(slope));
+  }
+
+  /// `g` as a factor for the matrix units, if `product` uses them.
+  Adjoint roundedFor(Value product, const Adjoint &g) {
+    Type type = precision == ProductPrecision::Rounded ? factorTypeOf(product, b.free) : Type();
+    return type && active.contains(product) ? Adjoint{b.make<kg::RoundOp>(settle(g), type)} : g;
+  }
+
+  void visit(Operation *op, const Adjoint &g) {
+    using Predicate = arith::CmpFPredicate;
+    Value x = op->getOperand(0), y = op->getOperands().back(), result = op->getResult(0);
+    auto negate = [&](Value value) { return b.negate(value); };
+    auto choose = [&](Value first, Value ifTrue, Value ifFalse) {
+      send(ifTrue, g.when(first));
+      send(ifFalse, g.when(b.make<arith::XOrIOp>(first, b.make<arith::ConstantIntOp>(1, 1))));
+    };
+    TypeSwitch<Operation *>(op)
+        .Case([&](kg::RoundOp) { send(x, g); })
+        .Case([&](kg::ReduceOp reduce) { visitReduce(reduce, g); })
+        .Case([&](arith::AddFOp) {
+          // A bias sums the rounded gradient that its product needs, so one copy serves both.
+          for (auto [own, other] : {std::pair(x, y), std::pair(y, x)})
+            send(own, b.free.of(own).size() < points.size() ? roundedFor(other, g) : g);
+        })
+        .Case([&](arith::SubFOp) {
+          send(x, g);
+          send(y, g, negate);
+        })
+        .Case([&](arith::NegFOp) { send(x, g, negate); })
+        .Case([&](arith::MulFOp product) { visitProduct(product, g); })
+        .Case([&](arith::DivFOp) {
+          bool broadcast = b.free.of(y).size() < points.size();
+          send(x, broadcast ? times(g, b.divide(b.real(1), y)) : g.with(b.divide(g.value, y)));
+          send(y, times(g, result), [&](Value sum) { return b.negate(b.divide(sum, y)); });
+        })
+        .Case([&](arith::SelectOp select) { choose(x, select.getTrueValue(), y); })
+        .Case([&](arith::MaximumFOp) { choose(compare(Predicate::UGT, x, y), x, y); })
+        .Case([&](arith::MinimumFOp) { choose(compare(Predicate::ULT, x, y), x, y); })
+        .Case([&](math::AbsFOp) {
+          Value negative = compare(Predicate::OLT, x, b.real(0));
+          Value flipped = b.make<arith::SelectOp>(negative, b.negate(g.value), g.value);
+          send(x, g.with(flipped).when(isNonzero(x)));
+        })
+        .Case([&](math::SqrtOp) { send(x, g.with(b.divide(g.value, scaled(result, 2)))); })
+        .Case([&](math::RsqrtOp) {
+          // One factor at a time: the cube alone would leave the range of f32 much sooner.
+          send(x, times(times(times(g, result), result), scaled(result, -0.5)));
+        })
+        .Case([&](math::ExpOp) { send(x, times(g, result)); })
+        .Case([&](math::LogOp) { send(x, g.with(b.divide(g.value, x))); })
+        .Case([&](math::SinOp) { send(x, times(g, b.make<math::CosOp>(x))); })
+        .Case([&](math::CosOp) { send(x, times(g, b.make<math::SinOp>(x)), negate); })
+        .Case([&](math::PowFOp) {
+          Value lower = b.make<math::PowFOp>(x, b.subtract(y, b.real(1)));
+          send(x, times(g, b.multiply(y, lower)).when(isNonzero(y)));
+          send(y, times(g, b.multiply(result, b.make<math::LogOp>(x))).when(isNonzero(x)));
+        })
+        .Case([&](math::TanhOp) {
+          send(x, saturating(g, b.subtract(b.real(1), b.multiply(result, result))));
+        })
+        .Case([&](kg::SigmoidOp) {
+          send(x, saturating(g, b.multiply(result, b.subtract(b.real(1), result))));
+        })
+        .Case([&](math::ErfOp) {
+          Value bell = b.make<math::ExpOp>(b.negate(b.multiply(x, x)));
+          send(x, saturating(g, scaled(bell, 2 * std::numbers::inv_sqrtpi)));
+        })
+        .Default(
+            [](Operation *) { llvm_unreachable("each float op of the front end has a rule"); });
+  }
+
+  void visitProduct(arith::MulFOp product, const Adjoint &g) {
+    Value x = product.getLhs(), y = product.getRhs();
+    if (x == y)
+      return send(x, times(g, scaled(x, 2)));
+    // The slope of x * sigmoid(x) in this form takes two operations, and never overflows.
+    if (auto sigmoid = y.getDefiningOp<kg::SigmoidOp>(); sigmoid && sigmoid.getValue() == x)
+      return send(x, times(g, b.add(y, b.multiply(product, b.subtract(b.real(1), y)))));
+    send(x, times(g, y));
+    send(y, times(g, x));
+  }
+
+  /// The number of elements that `reduce` takes in, as a float.
+  Value termsOf(kg::ReduceOp reduce) {
+    if (reduce.getBounds().empty())
+      return b.volumeOf(Axes(reduce.getAxes()));
+    Value count, zero = b.make<arith::ConstantIntOp>(0, 64);
+    for (auto [axis, bound] : llvm::zip(reduce.getAxes(), reduce.getBounds())) {
+      Value length =
+          b.make<arith::MinSIOp>(b.make<arith::MaxSIOp>(bound, zero), b.lengthOf(axis, 64));
+      count = count ? b.make<arith::MulIOp>(count, length) : length;
+    }
+    return b.make<kg::RoundOp>(count, reduce.getType());
+  }
+
+  /// Whether this point is the first that has the largest `value`. Comparing values instead would
+  /// rely on two kernels' computing them to the same bits.
+  Value isFirstLargest(kg::ReduceOp reduce, Value value) {
+    Value position;
+    for (Value axis : reduce.getAxes()) {
+      Value digit = b.toInteger(axis, 32);
+      position =
+          position
+              ? b.make<arith::AddIOp>(b.make<arith::MulIOp>(position, b.lengthOf(axis, 32)), digit)
+              : digit;
+    }
+    return b.equal(position, reduceLike(reduce, kg::Reduction::ArgMax, value));
+  }
+
+  Value reduceLike(kg::ReduceOp reduce, kg::Reduction kind, Value value) {
+    return b.make<kg::ReduceOp>(kind, value, ValueRange(reduce.getAxes()),
+                                ValueRange(reduce.getBounds()));
+  }
+
+  void visitReduce(kg::ReduceOp reduce, Adjoint g) {
+    Value body = reduce.getValue();
+    points = unite(points, Axes(reduce.getAxes()));
+    for (Value axis : reduce.getAxes())
+      if (Value bound = boundAlong(reduce, axis))
+        g = g.when(b.make<arith::CmpIOp>(arith::CmpIPredicate::slt, b.toInteger(axis, 64), bound));
+    auto share = [&](double total) { return times(g, b.divide(b.real(total), termsOf(reduce))); };
+    switch (reduce.getKind()) {
+    case kg::Reduction::Sum:
+      return send(body, roundedFor(reduce, g));
+    case kg::Reduction::Mean:
+      return send(body, share(1));
+    case kg::Reduction::Var:
+      // The deviations sum to zero, so nothing flows through the mean.
+      return send(body,
+                  times(share(2), b.subtract(body, reduceLike(reduce, kg::Reduction::Mean, body))));
+    case kg::Reduction::Max:
+      return send(body, g.when(isFirstLargest(reduce, body)));
+    case kg::Reduction::Min:
+      return send(body, g.when(isFirstLargest(reduce, b.negate(body))));
+    case kg::Reduction::ArgMax:
+      llvm_unreachable("an integer has no gradient");
+    }
+  }
+
+  NestBuilder &b;
+  const DenseSet<Value> &active;
+  ProductPrecision precision;
+  DenseMap<Value, Adjoint> adjoints;
+  /// The axes along which the current op runs.
+  Axes points;
+};
+
+} // namespace
+
+Type factorTypeOf(Value value, FreeAxes &free) {
+  auto sum = value.getDefiningOp<kg::ReduceOp>();
+  if (!sum || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty())
+    return {};
+  auto product = sum.getValue().getDefiningOp<arith::MulFOp>();
+  if (!product || narrowTypeOf(product.getLhs()) != narrowTypeOf(product.getRhs()))
+    return {};
+  ArrayRef<Value> left = free.of(product.getLhs()), right = free.of(product.getRhs());
+  ArrayRef<Value> kept = free.of(value);
+  bool isMatrix = !subtract(kept, left).empty() && !subtract(kept, right).empty();
+  return isMatrix ? narrowTypeOf(product.getLhs()) : Type();
+}
+
+SmallVector<std::pair<kg::LoadOp, Value>> applyChainRule(NestBuilder &nest, Value result,
+                                                         Value seed, ArrayRef<Value> domain,
+                                                         const DenseSet<Value> &active,
+                                                         ProductPrecision precision) {
+  return ChainRule(nest, active, precision).run(result, seed, domain);
+}
+
+} // namespace kgen::gradient

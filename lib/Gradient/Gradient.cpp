@@ -1,0 +1,162 @@
+// Walks the statements backwards. Each gives a copy of itself, which computes its values again and
+// then the gradients of its loads.
+#include "kgen/Gradient/Gradient.h"
+
+#include "ChainRule.h"
+#include "Saved.h"
+#include "Shares.h"
+
+using namespace mlir;
+
+namespace kgen::gradient {
+namespace {
+
+class Differentiator {
+public:
+  Differentiator(func::FuncOp function, ProductPrecision precision)
+      : function(function), precision(precision), views(function), shares(views) {}
+
+  void run(ArrayRef<Value> gradients) {
+    SmallVector<kg::StoreOp> stores;
+    for (auto nest : function.getOps<kg::NestOp>()) {
+      // The clause was written for the forward kernels.
+      nest.removeClauseAttr();
+      nest.removeClauseLocAttr();
+      findActive(nest);
+      for (auto store : nest.getOps<kg::StoreOp>())
+        if (active.contains(store.getValue()))
+          stores.push_back(store);
+    }
+    for (kg::StoreOp store : llvm::reverse(stores))
+      if (Value seed = gradientOf(store))
+        reverse(store, seed);
+    for (kg::NestOp nest : last)
+      nest->moveBefore(function.front().getTerminator());
+    for (Value gradient : gradients)
+      shares.finish(gradient);
+    loadSavedValues(function, views);
+    sweep();
+  }
+
+private:
+  /// The view of an input's gradient that `load` adds to; null for any other load.
+  Value inputGradientOf(kg::LoadOp load) {
+    return isa<BlockArgument>(kg::rootOf(load.getTensor())) ? views.markOf(load, GradientKey)
+                                                            : Value();
+  }
+
+  /// Finds the floats and tensors that depend on an input whose gradient is wanted.
+  void findActive(kg::NestOp nest) {
+    for (Operation &op : nest.getOps()) {
+      bool depends = llvm::any_of(op.getOperands(), [&](Value v) { return active.contains(v); });
+      if (auto load = dyn_cast<kg::LoadOp>(op)) {
+        Value gradient = inputGradientOf(load);
+        if (gradient)
+          shares.declare(gradient);
+        depends = gradient || active.contains(kg::rootOf(load.getTensor()));
+      }
+      if (auto store = dyn_cast<kg::StoreOp>(op); store && depends)
+        active.insert(kg::rootOf(store.getTensor()));
+      else if (depends && op.getResult(0).getType().isF32())
+        active.insert(op.getResult(0));
+    }
+  }
+
+  /// If `value` is a 16-bit matrix product, with or without a bias, the type of its factors.
+  Type roundingFor(Value value) {
+    if (auto round = value.getDefiningOp<kg::RoundOp>())
+      return roundingFor(round.getValue());
+    if (auto sum = value.getDefiningOp<arith::AddFOp>();
+        sum && free.of(sum.getRhs()).size() < free.of(value).size())
+      return roundingFor(sum.getLhs());
+    return precision == ProductPrecision::Rounded ? factorTypeOf(value, free) : Type();
+  }
+
+  /// A tensor with the gradient of what `store` writes, at the same subscripts; null if it is zero.
+  Value gradientOf(kg::StoreOp store) {
+    SmallVector<Place> places = placesOf(store.getSubscripts());
+    Value given = views.markOf(store, GradientKey);
+    SmallVector<Share> terms = shares.collect(store.getTensor(), places);
+    if (terms.empty())
+      return given;
+    Type narrow = roundingFor(store.getValue());
+    Value total = views.allocate(nameOfTensor(store.getTensor()) + ".grad",
+                                 narrow ? narrow : store.getValue().getType(),
+                                 store.getTensor().getType().getShape(), store.getLoc());
+    bool inParts = shares.write(terms, total, places, given);
+    // Read from memory, the parts make one factor, and the sum over all of them one product.
+    return narrow && inParts ? views.alias(total, total) : total;
+  }
+
+  void reverse(kg::StoreOp store, Value seed) {
+    NestBuilder nest(views.addNest(store.getLoc()));
+    IRMapping copies;
+    for (Operation *op : sliceOf(store.getOperation()))
+      if (op != store && active.contains(op->getResult(0)))
+        active.insert(nest.builder.clone(*op, copies)->getResult(0));
+      else if (op != store)
+        nest.builder.clone(*op, copies);
+    auto subscripts =
+        llvm::map_to_vector(store.getSubscripts(), [&](Value v) { return copies.lookup(v); });
+
+    bool onlyInputs = true;
+    for (auto [load, gradient] :
+         applyChainRule(nest, copies.lookup(store.getValue()), nest.load(seed, subscripts),
+                        nest.free.of(subscripts), active, precision)) {
+      Value input = inputGradientOf(load);
+      onlyInputs &= input != nullptr;
+      nest.loc = load.getLoc();
+      shares.add(nest, input ? input : load.getTensor(), load.getSubscripts(), gradient);
+    }
+    if (onlyInputs)
+      last.push_back(nest.nest);
+  }
+
+  /// Drops the marks, and all that no gradient depends on.
+  void sweep() {
+    DenseSet<Value> read;
+    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front()))) {
+      auto nest = dyn_cast<kg::NestOp>(op);
+      if (!nest) {
+        if (isa<kg::AllocOp, kg::ViewOp>(op) && op.use_empty())
+          op.erase();
+        continue;
+      }
+      for (auto store : llvm::to_vector(nest.getOps<kg::StoreOp>()))
+        if (Value root = kg::rootOf(store.getTensor());
+            root.getDefiningOp() && !read.contains(root))
+          store.erase();
+      eraseDeadOps(nest);
+      for (Operation &inner : nest.getOps()) {
+        inner.removeDiscardableAttr(GradientKey);
+        inner.removeDiscardableAttr(SavedKey);
+        if (auto load = dyn_cast<kg::LoadOp>(inner))
+          read.insert(kg::rootOf(load.getTensor()));
+      }
+      if (nest.getBody()->empty())
+        nest.erase();
+    }
+  }
+
+  func::FuncOp function;
+  ProductPrecision precision;
+  Views views;
+  Shares shares;
+  FreeAxes free;
+  DenseSet<Value> active;
+  /// Nests that no other statement waits for. They go next to the stores that use their shares, so
+  /// that nothing in between stops those from being forwarded.
+  SmallVector<kg::NestOp> last;
+};
+
+} // namespace
+} // namespace kgen::gradient
+
+void kgen::differentiate(func::FuncOp function, ProductPrecision precision) {
+  SmallVector<Value> gradients;
+  for (BlockArgument argument : function.getArguments())
+    if (function.removeArgAttr(argument.getArgNumber(), GradientKey))
+      gradients.push_back(argument);
+  if (!gradients.empty())
+    gradient::Differentiator(function, precision).run(gradients);
+}
