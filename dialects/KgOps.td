@@ -70,13 +70,14 @@ def Kg_LiteralOp : Kg_Op<"literal", [Pure]> {
   let hasFolder = 1;
 }
 
-def Kg_LoadOp : Kg_Op<"load", [InferTypeOpAdaptor]> {
+def Kg_LoadOp : Kg_Op<"load", [Pure, InferTypeOpAdaptor, HasParent<"NestOp">]> {
   let summary = "An element, widened to the type that it computes in";
   let description = [{
     An `index` subscript is an axis or a constant, and is in range. An `i32` or `i64` subscript is a
-    gather: out of range, the result is NaN, or 0 for integers.
+    gather: out of range, the result is NaN, or 0 for integers. It is pure, since no store of its
+    nest affects it.
   }];
-  let arguments = (ins Arg<Kg_TensorType, "", [MemRead]>:$tensor, Variadic<Kg_Subscript>:$subscripts);
+  let arguments = (ins Kg_TensorType:$tensor, Variadic<Kg_Subscript>:$subscripts);
   let results = (outs Kg_Number:$result);
   let assemblyFormat = [{
     $tensor `[` custom<Subscripts>($subscripts, type($subscripts)) `]` attr-dict `:`

@@ -59,6 +59,7 @@ public:
 
     // 384 threads start with 168 registers each, which the producer's group mostly gives up.
     bool trades = shape.groups > 1;
+kernel.lowered->setAttr(simt::ResidentKey, b.getI64IntegerAttr(1));
     b.when(warp < 4 * shape.groups, [&] {
       if (trades)
         b.emit<simt::RegistersAcquireOp>(232);

@@ -76,7 +76,7 @@ public:
     auto threads = kernel->getAttrOfType<IntegerAttr>(kg::ThreadsKey);
     auto resident = kernel->getAttrOfType<IntegerAttr>(simt::ResidentKey);
     auto waves = kernel->getAttrOfType<IntegerAttr>(simt::WavesKey);
-    line(formatv("KG_KERNEL({0}, {1}){2} void {3}({4}) {{", threads.getInt(), resident ? resident.getInt() : 1,
+    line(formatv("KG_KERNEL({0}, {1}){2} void {3}({4}) {{", threads.getInt(), resident ? resident.getInt() : 0,
                  waves ? formatv(" KG_WAVES({0})", waves.getInt()).str() : "", KernelName, llvm::join(parameters, ", ")));
     if (failed(print(kernel.front())))
       return failure();

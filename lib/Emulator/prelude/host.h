@@ -1,7 +1,7 @@
 // The emulator's spelling of each operation that a kernel may use. Hundreds of kernels are compiled
 // after this file, so it includes nothing and leaves the work to the library.
 #define KG_KERNEL(threads, resident)                                                               \
-  enum { kg_bound_threads = (threads), kg_bound_resident = (resident) };                           \
+  enum { kg_bound_threads = (threads), kg_bound_resident = (resident) ? (resident) : 1 };          \
   static
 #define KG_WAVES(n)
 // Nothing is inlined, so this is an address in the statement that called.
