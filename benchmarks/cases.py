@@ -53,6 +53,8 @@ class Case:
     # For a backward case, the inputs whose gradients `run` returns. The last input is then the
     # output's gradient, which `formula` does not take.
     gradients: tuple[int, ...] = ()
+    # Called on each set of inputs before `run` is, and not timed.
+    prepare: Function | None = None
     # The same again, taking jax.numpy and then the inputs.
     jax_formula: Function | None = None
     # Cases of one group get a geomean of their own.

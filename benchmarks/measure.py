@@ -42,6 +42,14 @@ class _CompiledError(Exception):
     """Leaves a call once its op is compiled, with the plan's config."""
 
 
+def _sets(case: Case, arena: Arena, wanted: int | None = None) -> list[Tensors]:
+    sets = arena.sets(case.inputs, case.set_count, wanted)
+    if case.prepare is not None:
+        for inputs in sets:
+            case.prepare(*inputs)
+    return sets
+
+
 def compile_ahead(cases: list[Case], arena: Arena, sweep: list[str]) -> list[str]:
     """Fills kgen's cache on all cores, and returns each case's config where it shows."""
 
@@ -50,18 +58,19 @@ def compile_ahead(cases: list[Case], arena: Arena, sweep: list[str]) -> list[str
         raise _CompiledError(op.compile(*arguments, **keywords).config)
 
     def compile_one(case: Case, function: Function, options: dict[str, Any]) -> str:
-        (inputs,) = arena.sets(case.inputs, case.set_count, 1)
         # Anything else that goes wrong will do so again, and be reported, when the case is timed.
         with contextlib.suppress(Exception), kgen.options(**options):
             try:
-                function(*inputs)
+                function(*first[id(case)])
             except _CompiledError as compiled:
                 return str(compiled)
         return ""
 
-    op_type = type(kgen.jit("op copy(x: T[N]) -> (y: T[N]) { y[n] = x[n] }"))
+    first = {id(case): _sets(case, arena, 1)[0] for case in cases}
+    op = kgen.jit("op copy(x: T[N]) -> (y: T[N]) { y[n] = x[n] }")
     with (
-        mock.patch.object(op_type, "__call__", intercept),
+        mock.patch.object(type(op), "__call__", intercept),
+        mock.patch.object(type(op.vjp), "__call__", intercept),
         ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
     ):
         defaults = [pool.submit(compile_one, case, case.run, case.options) for case in cases]
@@ -140,7 +149,7 @@ def _peer(case: Case, name: str, sets: list[Tensors], calls: int) -> tuple[dict[
 
 def measure(case: Case, arena: Arena, method: Method, result: Result) -> None:
     """Fills in `result`. A contender that fails is recorded, and the others go on."""
-    sets = arena.sets(case.inputs, case.set_count)
+    sets = _sets(case, arena)
     calls = len(sets) * math.ceil((20 if case.flops < 1e12 else 4) / len(sets))
     reference = _as_tuple(_whole(case, case.formula)(*(each.float().double() for each in sets[0])))
 

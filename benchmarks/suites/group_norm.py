@@ -50,9 +50,17 @@ def _case(
     def forward(x: Any, weight: Any, bias: Any) -> Any:
         return kgen.ops.group_norm(x, groups, weight, bias, EPS, act="silu" if silu else None)
 
+    statistics: dict[int, Any] = {}
+
     def gradients(x: Any, weight: Any, bias: Any, dy: Any) -> Any:
-        op, act = library("group_norm").group_norm, "silu" if silu else "identity"
-        return op.vjp(x, weight, bias, EPS, act, dy, G=groups, wrt=("x", "weight", "bias"))
+        op, act = library("group_norm").group_norm_stats, "silu" if silu else "identity"
+        saved = {"mean_var_out": statistics[x.data_ptr()]}
+        return op.vjp(x, weight, bias, EPS, act, dy, None, G=groups, saved=saved)
+
+    def save_statistics(x: Any, *_: Any) -> None:
+        """As in apex, the backward pass is given the forward's means and variances."""
+        variance, mean = torch.var_mean(x.float().reshape(len(x), groups, -1), 2, correction=0)
+        statistics[x.data_ptr()] = torch.stack((mean, variance), 2)
 
     def formula(x: Any, weight: Any, bias: Any) -> Any:
         y = functional.group_norm(x, groups, weight, bias, EPS)
@@ -69,6 +77,7 @@ def _case(
         inputs=[data, affine, affine, *[data] * backward],
         output_bytes=data.bytes,
         run=gradients if backward else forward,
+        prepare=save_statistics if backward else None,
         formula=formula,
         gradients=(0, 1, 2) if backward else (),
     )

@@ -108,8 +108,10 @@ private:
       nest.loc = load.getLoc();
       shares.add(nest, input ? input : load.getTensor(), load.getSubscripts(), gradient);
     }
+    // Forwarding stops at the first load that must come from memory, so those go first.
+    bool fromMemory = seed.getDefiningOp<kg::ViewOp>() && kg::rootOf(seed).getDefiningOp();
     if (onlyInputs)
-      last.push_back(nest.nest);
+      last.insert(fromMemory ? last.begin() : last.end(), nest.nest);
   }
 
   /// Drops the marks, and all that no gradient depends on.

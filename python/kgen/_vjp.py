@@ -29,8 +29,8 @@ class Vjp:
 
     The last positional arguments are the results' gradients, one for each; None stands for zeros.
     The other arguments are those of a forward call. `wrt` names the inputs whose gradients are
-    returned, by default every float tensor. `saved` maps the names of f32 results to the arrays that
-    the forward call returned, which are then not computed again.
+    returned, by default every float tensor. `saved` maps the names of f32 results to the arrays
+    that the forward call returned, which are then not computed again.
     """
 
     def __init__(self, op: _core.Op) -> None:

@@ -1,7 +1,5 @@
 """Gradients of the library's ops, against NumPy formulas and central differences."""
 
-import re
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -163,5 +161,5 @@ def test_swiglu_in_16_bits(evaluator, rng):
 def test_products_run_on_matrix_units(nvrtc, name, shapes, keywords, products):
     op = library_op(*name.split(".")).with_options(target="sm_90")
     plan = op.vjp.compile(*(kgen.spec(shape, "bf16") for shape in shapes), **keywords)
-    assert len(re.findall(r"kg\.tile +k ", plan.ir)) == products
-    assert all("mma" in part for part in plan.config.split("+") if "BM" in part)
+    assert plan.ir.count("kg.tile k[") == products
+    assert sum("wgmma" in part for part in plan.config.split("+")) == products

@@ -63,6 +63,22 @@ def test_variance_does_not_cancel(ops):
     np.testing.assert_allclose(ops.group_norm(x, 1), by_group(x, 1), atol=1e-3)
 
 
+def test_a_long_sum_does_not_drift(rng):
+    x = rng.random((1, 8, 64, 64, 18), np.float32)
+    np.testing.assert_allclose(kgen.ops.group_norm(x, 1), by_group(x, 1), atol=2e-6)
+
+
+def test_the_largest_documented_deviations(ops):
+    x = np.array([[[1e18, -1e18], [-1e18, 1e18]]], np.float32)
+    np.testing.assert_allclose(ops.group_norm(x, 1), np.sign(x), rtol=1e-6)
+
+
+def test_silu_at_the_extremes(ops):
+    bias = np.array([-np.inf, -1e4, -89, 0, 89, 1e4, np.nan], np.float32)
+    y = ops.group_norm(np.zeros((1, 7), np.float32), 1, None, bias, act="silu")
+    np.testing.assert_allclose(y[0], [np.nan, 0, 0, 0, 89, 1e4, np.nan], atol=1e-30)
+
+
 def test_an_empty_batch(ops):
     assert ops.group_norm(np.zeros((0, 6, 4, 4), np.float32), 2).shape == (0, 6, 4, 4)
 

@@ -81,11 +81,26 @@ def test_theta_counts_positions_from_zero(ops, rng):
     assert_close(ops.rope(x, theta=500, interleaved=True), expected)
 
 
-def test_partial_rotary_keeps_the_tail(ops, rng):
-    x = uniform(rng, 1, 1, 2, 80, dtype=np.float16)
-    y = ops.rope(x, positions=np.array([700]), rotary_dim=20)
-    assert_close(y, rotated(x, *tables([700], frequencies(20)), width=20), np.float16)
-    np.testing.assert_array_equal(y[..., 20:], x[..., 20:])
+@pytest.mark.parametrize(("size", "width"), [(80, 20), (96, 24)])
+def test_partial_rotary_keeps_the_tail(ops, rng, size, width):
+    x = uniform(rng, 1, 1, 2, size, dtype=np.float16)
+    y = ops.rope(x, positions=np.array([700]), rotary_dim=width)
+    assert_close(y, rotated(x, *tables([700], frequencies(width)), width=width), np.float16)
+    np.testing.assert_array_equal(y[..., width:], x[..., width:])
+
+
+@pytest.mark.parametrize("position", [4095, 131071, 1048575])
+def test_the_error_of_an_angle_is_in_proportion_to_the_position(position):
+    x = np.repeat(np.array([1, 0], np.float32), 64).reshape(1, 1, 128)
+    y = kgen.ops.rope(x, positions=np.array([position]))
+    assert np.abs(y - rotated(x, *tables([position], frequencies(128)))).max() < 1.2e-7 * position
+
+
+def test_a_token_stride_of_2_to_the_30(rng):
+    # Pages that are never touched take no memory.
+    x = np.lib.stride_tricks.as_strided(np.empty(2**31 + 64, np.float16), (3, 1, 64), (2**31, 0, 2))
+    x[...], at = uniform(rng, 3, 1, 64), np.arange(3)
+    assert_close(kgen.ops.rope(x, positions=at), rotated(x, *tables(at, frequencies(64))))
 
 
 def test_angles_never_pass_through_the_type_of_x(ops, rng):
