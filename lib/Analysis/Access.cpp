@@ -45,7 +45,8 @@ kg::SizeAttr Access::strideAlong(Value axis) const {
 }
 
 Axes Access::memoryOrder() const {
-  // Static extents of 1 are left out, but dynamic ones are not: the order must suit other calls too.
+  // Static extents of 1 are left out, but dynamic ones are not: the order must suit other calls
+  // too.
   Axes order;
   for (Value axis : axes())
     if (!strideAlong(axis).is(0) && !extentOf(axis).is(1))
@@ -54,8 +55,8 @@ Axes Access::memoryOrder() const {
   auto rank = [&](Value axis) {
     kg::SizeAttr stride = strideAlong(axis);
     // A symbol is 0 in an empty call, and in a kernel, which serves many.
-int64_t size = std::abs(symbols.valueOf(stride));
-return std::tuple(size == 0 ? INT64_MAX : size, stride.getSymbols().size(), stride.getFactor());
+    int64_t size = std::abs(symbols.valueOf(stride));
+    return std::tuple(size == 0 ? INT64_MAX : size, stride.getSymbols().size(), stride.getFactor());
   };
   llvm::stable_sort(order, [&](Value a, Value b) { return rank(a) > rank(b); });
   return order;
@@ -112,7 +113,8 @@ SmallVector<Run> runsOf(MLIRContext *context, ArrayRef<Value> axes,
 }
 
 SmallVector<Run> runsOf(const Access &access, ArrayRef<Value> axes) {
-  return runsOf(access.op->getContext(), axes, [&](Value axis) { return access.strideAlong(axis); });
+  return runsOf(access.op->getContext(), axes,
+                [&](Value axis) { return access.strideAlong(axis); });
 }
 
 Axes sortLike(const Access &access, ArrayRef<Value> axes) {

@@ -28,7 +28,8 @@ int64_t Multiples::derive(Value index) {
     if (auto loop = dyn_cast<scf::ForOp>(owner); loop && index == loop.getInductionVar())
       return std::gcd(of(loop.getLowerBound()), of(loop.getStep()));
     if (auto function = dyn_cast<func::FuncOp>(owner))
-      if (auto fact = function.getArgAttrOfType<IntegerAttr>(argument.getArgNumber(), simt::MultipleKey))
+      if (auto fact =
+              function.getArgAttrOfType<IntegerAttr>(argument.getArgNumber(), simt::MultipleKey))
         return fact.getInt();
     return 1;
   }
@@ -38,7 +39,8 @@ int64_t Multiples::derive(Value index) {
     int64_t a = of(op->getOperand(0)), b = of(op->getOperand(1)), product = 0;
     return llvm::MulOverflow(a, b, product) ? std::max(a, b) : product;
   }
-  if (isa<arith::AddIOp, arith::SubIOp, arith::RemUIOp, arith::MinSIOp, arith::MaxSIOp, arith::SelectOp>(op)) {
+  if (isa<arith::AddIOp, arith::SubIOp, arith::RemUIOp, arith::MinSIOp, arith::MaxSIOp,
+          arith::SelectOp>(op)) {
     ValueRange operands = op->getOperands().take_back(2);
     return std::gcd(of(operands[0]), of(operands[1]));
   }

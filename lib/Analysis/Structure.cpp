@@ -34,7 +34,8 @@ std::optional<Contraction> matchAll(ArrayRef<Operation *> major, FreeAxes &free)
   return all;
 }
 
-/// Whether the columns of `product` should be its `m` axes: as it was tiled, or else as it is stored.
+/// Whether the columns of `product` should be its `m` axes: as it was tiled, or else as it is
+/// stored.
 bool isTransposed(kg::NestOp nest, const Contraction &product, ArrayRef<Operation *> stores) {
   Axes columns = largestOf(accessesOf(stores)).memoryOrder();
   for (auto tile : nest.getOps<kg::TileOp>())
@@ -74,15 +75,16 @@ std::optional<Contraction> Contraction::match(Operation *op, FreeAxes &free) {
 
   Value a = product->getOperand(0), b = product->getOperand(1);
   Axes k(sum.getAxes()), keptA = subtract(free.of(a), k), keptB = subtract(free.of(b), k);
-  Contraction found{a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB),
-                    subtract(keptB, keptA), k};
+  Contraction found{
+      a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB), subtract(keptB, keptA), k};
   if (found.m.empty() || found.n.empty() || intersect(k, free.of(a)).empty() ||
       intersect(k, free.of(b)).empty())
     return std::nullopt;
   bool narrow = storageTypeOf(a).getIntOrFloatBitWidth() < 32 &&
                 storageTypeOf(b).getIntOrFloatBitWidth() < 32;
   // A kernel has been scheduled already, and no longer knows the sizes.
-bool anySize = op->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey) || op->getParentOfType<func::FuncOp>()->hasAttr(kg::ThreadsKey);
+  bool anySize = op->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey) ||
+                 op->getParentOfType<func::FuncOp>()->hasAttr(kg::ThreadsKey);
   if (!narrow && !anySize && std::min(countOf(found.m), countOf(found.n)) < NarrowestWideProduct)
     return std::nullopt;
   return found;
@@ -125,16 +127,14 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
 
   result.kept = result.major.empty() ? free.domainOf(result.stores[0])
                                      : Axes(free.of(result.major[0]->getResult(0)));
-  bool exact = llvm::all_of(result.stores, [&](Operation *store) {
-    return sameSet(free.domainOf(store), result.kept);
-  });
+  bool exact = llvm::all_of(
+      result.stores, [&](Operation *store) { return sameSet(free.domainOf(store), result.kept); });
   if (result.major.empty()) {
     result.family = exact ? Family::Map : Family::Plain;
     return result;
   }
-  bool alike = llvm::all_of(result.major, [&](Operation *op) {
-    return sameSet(free.of(op->getResult(0)), result.kept);
-  });
+  bool alike = llvm::all_of(
+      result.major, [&](Operation *op) { return sameSet(free.of(op->getResult(0)), result.kept); });
   bool covered = llvm::all_of(result.stores, [&](Operation *store) {
     return subtract(result.kept, free.domainOf(store)).empty();
   });
@@ -146,7 +146,7 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
     result.family = Family::Contraction;
     result.contraction = *contraction;
     if (contraction->b.size() == 1 && isTransposed(nest, *contraction, result.stores))
-result.contraction.swapFactors();
+      result.contraction.swapFactors();
   }
   return result;
 }
@@ -211,9 +211,10 @@ bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stor
   }
   return llvm::all_of(stores, [&](Operation *other) {
     return sameSet(free.domainOf(other), domain) ||
-           !llvm::is_contained(sliceOf(other, [](Value v) {
-             return v.getDefiningOp() && isMajor(v.getDefiningOp());
-           }), load);
+           !llvm::is_contained(
+               sliceOf(other,
+                       [](Value v) { return v.getDefiningOp() && isMajor(v.getDefiningOp()); }),
+               load);
   });
 }
 

@@ -17,7 +17,8 @@ using namespace mlir;
 namespace kgen {
 namespace {
 
-/// A context for one job. None is shared, so jobs need no lock, and what they intern dies with them.
+/// A context for one job. None is shared, so jobs need no lock, and what they intern dies with
+/// them.
 class Job {
 public:
   Job() : context(MLIRContext::Threading::DISABLED) {
@@ -71,7 +72,8 @@ KernelSource generate(const std::string &identity, const Target &target) {
   if (module && job.run(*module, addLoweringPasses))
     source = printKernel(*module->getOps<func::FuncOp>().begin(), target);
   if (failed(source))
-    throw std::logic_error("kgen could not generate a kernel, which is a bug in kgen: " + job.message);
+    throw std::logic_error("kgen could not generate a kernel, which is a bug in kgen: " +
+                           job.message);
   return std::move(*source);
 }
 
@@ -82,17 +84,22 @@ public:
 
   PlanDraft read(const std::string &name) {
     for (auto launch : host.getOps<kg::LaunchOp>()) {
-      auto kernel = SymbolTable::lookupNearestSymbolFrom<func::FuncOp>(launch, launch.getKernelAttr());
+      auto kernel =
+          SymbolTable::lookupNearestSymbolFrom<func::FuncOp>(launch, launch.getKernelAttr());
       Schedule schedule = *scheduleOf(*kernel.getOps<kg::GroupOp>().begin());
       KernelDraft draft{.label = labelOf(name, kernel, target.name, schedule.str()),
-                        .identity = identityOf(kernel), .config = schedule.str()};
-      draft.launch = {.blocks = static_cast<int64_t>(launch.getBlocks()),
-                      .threads = static_cast<int>(kernel->getAttrOfType<IntegerAttr>(kg::ThreadsKey).getInt()),
-                      .cluster = static_cast<int>(schedule[Field::CL]),
-                      .overlap = target.hasLaunchOverlap && schedule[Field::PDL] != 0};
+                        .identity = identityOf(kernel),
+                        .config = schedule.str()};
+      draft.launch = {
+          .blocks = static_cast<int64_t>(launch.getBlocks()),
+          .threads = static_cast<int>(kernel->getAttrOfType<IntegerAttr>(kg::ThreadsKey).getInt()),
+          .cluster = static_cast<int>(schedule[Field::CL]),
+          .overlap = target.hasLaunchOverlap && schedule[Field::PDL] != 0};
       for (Value argument : launch.getArguments())
         draft.launch.arguments.push_back(argumentFor(argument, kernel->hasAttr(kg::WideKey)));
-      draft.generate = [identity = draft.identity, target = target] { return generate(identity, target); };
+      draft.generate = [identity = draft.identity, target = target] {
+        return generate(identity, target);
+      };
       plan.config += (plan.kernels.empty() ? "" : "+") + draft.config;
       plan.kernels.push_back(std::move(draft));
     }
@@ -102,7 +109,9 @@ public:
 
 private:
   int slotOf(Value argument) {
-    return static_cast<int>(host.getArgAttrOfType<IntegerAttr>(cast<BlockArgument>(argument).getArgNumber(), kg::SlotKey).getInt());
+    return static_cast<int>(host.getArgAttrOfType<IntegerAttr>(
+                                    cast<BlockArgument>(argument).getArgNumber(), kg::SlotKey)
+                                .getInt());
   }
 
   Address addressOf(Value tensor) {
@@ -135,8 +144,12 @@ private:
       return ScalarArgument{slotOf(value), *kg::toDType(value.getType())};
     Address base = addressOf(map.getTensor());
     base.offset += static_cast<int64_t>(map.getOffset());
-    return TensorMapArgument{base, static_cast<int>(map.getTensor().getType().getElementBytes()), map.getShape().vec(),
-                             map.getStrides().vec(), map.getBox().vec(), static_cast<int>(map.getSwizzle())};
+    return TensorMapArgument{base,
+                             static_cast<int>(map.getTensor().getType().getElementBytes()),
+                             map.getShape().vec(),
+                             map.getStrides().vec(),
+                             map.getBox().vec(),
+                             static_cast<int>(map.getSwizzle())};
   }
 
   func::FuncOp host;
@@ -164,16 +177,19 @@ OwningOpRef<ModuleOp> plan(Job &job, const Op &op, const Binding &binding, const
 void applyOptions(ModuleOp module, const Target &target, const CompileOptions &options) {
   Builder builder(module.getContext());
   module->setAttr(kg::TargetKey, builder.getStringAttr(target.name));
-  module->setAttr(kg::MultiprocessorsKey, builder.getI64IntegerAttr(std::max(target.multiprocessors - options.smMargin, 1)));
+  module->setAttr(kg::MultiprocessorsKey, builder.getI64IntegerAttr(std::max(
+                                              target.multiprocessors - options.smMargin, 1)));
   if (!options.config.empty())
     module->setAttr(kg::ConfigKey, builder.getStringAttr(options.config));
-  for (auto [key, isSet] : {std::pair{kg::Tf32Key, options.tf32}, {kg::BatchInvariantKey, options.batchInvariant},
+  for (auto [key, isSet] : {std::pair{kg::Tf32Key, options.tf32},
+                            {kg::BatchInvariantKey, options.batchInvariant},
                             {kg::FastAccumulateKey, options.fp8FastAccumulate}})
     if (isSet)
       module->setAttr(key, builder.getUnitAttr());
 }
 
-PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target, const CompileOptions &options) {
+PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
+                    const CompileOptions &options) {
   Job job;
   OwningOpRef<ModuleOp> module = plan(job, op, binding, target, options);
   PlanDraft draft = PlanReader(*module->getOps<func::FuncOp>().begin(), target).read(op.name());

@@ -16,15 +16,18 @@ std::string describe(kg::TensorType type) {
   SmallVector<std::string> sizes;
   SmallVector<size_t> order;
   for (auto [axis, size] : llvm::enumerate(type.getShape())) {
-    sizes.push_back(size.isStatic() ? std::to_string(size.getFactor()) : size.getSymbols().front().str());
+    sizes.push_back(size.isStatic() ? std::to_string(size.getFactor())
+                                    : size.getSymbols().front().str());
     if (!size.is(1) && !type.getStrides()[axis].is(0))
       order.push_back(axis);
   }
   auto outer = [&](size_t a, size_t b) {
     kg::SizeAttr x = type.getStrides()[a], y = type.getStrides()[b];
-    return std::pair(x.getSymbols().size(), x.getFactor()) > std::pair(y.getSymbols().size(), y.getFactor());
+    return std::pair(x.getSymbols().size(), x.getFactor()) >
+           std::pair(y.getSymbols().size(), y.getFactor());
   };
-  std::string text = std::string(nameOf(*kg::toDType(type.getElementType()))) + "." + llvm::join(sizes, "x");
+  std::string text =
+      std::string(nameOf(*kg::toDType(type.getElementType()))) + "." + llvm::join(sizes, "x");
   if (!llvm::is_sorted(order, outer)) {
     llvm::stable_sort(order, outer);
     text += ".p";
@@ -43,7 +46,8 @@ std::string labelOf(StringRef op, func::FuncOp kernel, StringRef target, StringR
       label += "-" + describe(tensor);
   label.resize(std::min(label.size(), MostCharacters - end.size()));
   label += end;
-  llvm::transform(label, label.begin(), [](char c) { return llvm::isAlnum(c) || c == '-' || c == '.' ? c : '_'; });
+  llvm::transform(label, label.begin(),
+                  [](char c) { return llvm::isAlnum(c) || c == '-' || c == '.' ? c : '_'; });
   return label;
 }
 

@@ -8,18 +8,21 @@ using namespace mlir;
 
 namespace kgen {
 
-Builder::Builder(Location loc, Block &body) : ImplicitLocOpBuilder(loc, body.getTerminator()), entry(body) {}
+Builder::Builder(Location loc, Block &body)
+    : ImplicitLocOpBuilder(loc, body.getTerminator()), entry(body) {}
 
 unsigned Builder::SameOp::getHashValue(const Operation *op) {
-  return OperationEquivalence::computeHash(const_cast<Operation *>(op), OperationEquivalence::directHashValue,
-                                           OperationEquivalence::ignoreHashValue,
-                                           OperationEquivalence::IgnoreLocations);
+  return OperationEquivalence::computeHash(
+      const_cast<Operation *>(op), OperationEquivalence::directHashValue,
+      OperationEquivalence::ignoreHashValue, OperationEquivalence::IgnoreLocations);
 }
 
 bool Builder::SameOp::isEqual(const Operation *a, const Operation *b) {
-  if (a == b || llvm::is_contained({a, b}, getEmptyKey()) || llvm::is_contained({a, b}, getTombstoneKey()))
+  if (a == b || llvm::is_contained({a, b}, getEmptyKey()) ||
+      llvm::is_contained({a, b}, getTombstoneKey()))
     return a == b;
-  return OperationEquivalence::isEquivalentTo(const_cast<Operation *>(a), const_cast<Operation *>(b),
+  return OperationEquivalence::isEquivalentTo(const_cast<Operation *>(a),
+                                              const_cast<Operation *>(b),
                                               OperationEquivalence::IgnoreLocations);
 }
 
@@ -32,7 +35,8 @@ bool Builder::isInScope(Value value) const {
 
 Value Builder::share(Operation *op) {
   SmallVector<OpFoldResult> folded;
-  while (succeeded(op->fold(folded)) && (folded.empty() || dyn_cast<Value>(folded[0]) == op->getResult(0)))
+  while (succeeded(op->fold(folded)) &&
+         (folded.empty() || dyn_cast<Value>(folded[0]) == op->getResult(0)))
     folded.clear();
   if (!folded.empty()) {
     auto value = dyn_cast<Value>(folded[0]);
@@ -112,7 +116,8 @@ void Builder::when(Value condition, function_ref<void()> body, function_ref<void
 Builder::Values Builder::loop(Index from, Index to, Index step, ValueRange carried,
                               function_ref<Values(Index, ValueRange)> body) {
   Value first = from, limit = to, stride = step;
-  auto op = emit<scf::ForOp>(first, limit, stride, carried, [](OpBuilder &, Location, Value, ValueRange) {});
+  auto op = emit<scf::ForOp>(first, limit, stride, carried,
+                             [](OpBuilder &, Location, Value, ValueRange) {});
   InsertionGuard guard(*this);
   setInsertionPointToEnd(op.getBody());
   emit<scf::YieldOp>(body(index(op.getInductionVar()), op.getRegionIterArgs()));
@@ -134,7 +139,8 @@ Value Builder::allocateShared(Type element, int64_t count, int64_t alignment) {
 }
 
 Value Builder::load(Value pointer, Index offset, Value live) {
-  return emit<simt::LoadOp>(cast<simt::PointerType>(pointer.getType()).getElementType(), pointer, offset, live);
+  return emit<simt::LoadOp>(cast<simt::PointerType>(pointer.getType()).getElementType(), pointer,
+                            offset, live);
 }
 
 Value Builder::loadInvariant(Value pointer, Index offset, Value live) {

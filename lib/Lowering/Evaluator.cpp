@@ -21,7 +21,9 @@ const Coordinate *ownerOf(Value axis, const Point &point) {
 
 intptr_t identityOf(Value value) { return reinterpret_cast<intptr_t>(value.getAsOpaquePointer()); }
 
-bool isInNest(Value value) { return value.getDefiningOp() && isa<kg::NestOp>(value.getDefiningOp()->getParentOp()); }
+bool isInNest(Value value) {
+  return value.getDefiningOp() && isa<kg::NestOp>(value.getDefiningOp()->getParentOp());
+}
 
 } // namespace
 
@@ -76,7 +78,8 @@ Value Evaluator::compute(Operation *op, const Point &point) {
       .Case([&](kg::ReduceOp reduce) { return reduceSerially(reduce, point); })
       .Case([&](kg::MergeOp merge) { return mergeSerially(merge, point); })
       .Default([&](Operation *) {
-        return applyScalarOp(b, op, llvm::map_to_vector(op->getOperands(), [&](Value v) { return at(v, point); }));
+        return applyScalarOp(
+            b, op, llvm::map_to_vector(op->getOperands(), [&](Value v) { return at(v, point); }));
       });
 }
 
@@ -87,14 +90,16 @@ Index Evaluator::positionAlong(Value axis, const Point &point) {
   ArrayRef<Value> axes = owner.axes;
   size_t place = llvm::find(axes, axis) - axes.begin();
   Index position = owner.at / kernel.extent(axes.drop_front(place + 1));
-  return extentOf(b.getContext(), axes.take_front(place)).is(1) ? position : position % kernel.extent(axis);
+  return extentOf(b.getContext(), axes.take_front(place)).is(1) ? position
+                                                                : position % kernel.extent(axis);
 }
 
 Evaluator::Place Evaluator::locate(Value tensor, ValueRange subscripts, const Point &point) {
   auto type = cast<kg::TensorType>(tensor.getType());
   Place place{kernel.argument(tensor), b.index(0), b.boolean(true), b.boolean(true)};
   DenseMap<Value, kg::SizeAttr> strides;
-  for (auto [subscript, stride, extent] : llvm::zip(subscripts, type.getStrides(), type.getShape())) {
+  for (auto [subscript, stride, extent] :
+       llvm::zip(subscripts, type.getStrides(), type.getShape())) {
     if (subscript.getDefiningOp<kg::AxisOp>() && strides.try_emplace(subscript, stride).second)
       continue;
     Value position = at(subscript, point);
@@ -102,7 +107,8 @@ Evaluator::Place Evaluator::locate(Value tensor, ValueRange subscripts, const Po
       // Compared in 64 bits, since a narrower index could wrap into range.
       Value limit = b.pure<arith::IndexCastOp>(b.getI64Type(), kernel.size(extent));
       Value wide = narrow(b, position, b.getI64Type());
-      place.found = b.both(place.found, b.pure<arith::CmpIOp>(arith::CmpIPredicate::ult, wide, limit));
+      place.found =
+          b.both(place.found, b.pure<arith::CmpIOp>(arith::CmpIPredicate::ult, wide, limit));
       position = b.pure<arith::IndexCastOp>(b.getIndexType(), position);
     }
     place.offset = place.offset + b.index(position) * kernel.size(stride);
@@ -134,9 +140,11 @@ Evaluator::Place Evaluator::locate(Value tensor, ValueRange subscripts, const Po
   return place;
 }
 
-Evaluator::Place Evaluator::locateShare(Value field, ValueRange subscripts, const Point &point, Index share) {
+Evaluator::Place Evaluator::locateShare(Value field, ValueRange subscripts, const Point &point,
+                                        Index share) {
   Place place = locate(field, subscripts, point);
-  place.offset = place.offset + share * kernel.size(cast<kg::TensorType>(field.getType()).getStrides().back());
+  place.offset =
+      place.offset + share * kernel.size(cast<kg::TensorType>(field.getType()).getStrides().back());
   return place;
 }
 
@@ -145,7 +153,8 @@ Value Evaluator::load(kg::LoadOp op, const Point &point) {
   Value value = widen(b, b.loadInvariant(place.pointer, place.offset, place.live));
   if (!value.getType().isF32())
     return value;
-  return b.select(place.found, value, b.number(value.getType(), std::numeric_limits<double>::quiet_NaN()));
+  return b.select(place.found, value,
+                  b.number(value.getType(), std::numeric_limits<double>::quiet_NaN()));
 }
 
 void Evaluator::store(ArrayRef<Operation *> stores, ArrayRef<Point> points, Value allowed) {
@@ -159,7 +168,9 @@ void Evaluator::store(ArrayRef<Operation *> stores, ArrayRef<Point> points, Valu
       auto store = cast<kg::StoreOp>(op);
       Place place = locate(store.getTensor(), store.getSubscripts(), point);
       place.live = b.both(live, place.found);
-      writes.emplace_back(narrow(b, at(store.getValue(), point), store.getTensor().getType().getElementType()), place);
+      writes.emplace_back(
+          narrow(b, at(store.getValue(), point), store.getTensor().getType().getElementType()),
+          place);
     }
   }
   for (auto &[value, place] : writes)
@@ -183,9 +194,11 @@ SmallVector<Value> Evaluator::frontier(ValueRange roots, function_ref<bool(Value
 
 SmallVector<Value> Evaluator::loadsOf(ValueRange roots, bool settledOnly) {
   return frontier(roots, [&](Value value) {
-    return value.getDefiningOp<kg::LoadOp>() && llvm::none_of(sliceOf(value.getDefiningOp()), [&](Operation *op) {
+    return value.getDefiningOp<kg::LoadOp>() &&
+           llvm::none_of(sliceOf(value.getDefiningOp()), [&](Operation *op) {
              auto load = dyn_cast<kg::LoadOp>(op);
-             return isa<kg::ReduceOp, kg::MergeOp>(op) || (load && settledOnly && !kernel.isSettled(load.getTensor()));
+             return isa<kg::ReduceOp, kg::MergeOp>(op) ||
+                    (load && settledOnly && !kernel.isSettled(load.getTensor()));
            });
   });
 }
@@ -202,13 +215,15 @@ void Evaluator::evaluate(ArrayRef<Value> values, ArrayRef<Point> points) {
 
 Index Evaluator::clampedBound(Value bound, Value axis, const Point &point) {
   Value extent = b.pure<arith::IndexCastOp>(b.getI64Type(), kernel.extent(axis));
-  Value clamped = b.pure<arith::MaxSIOp>(b.pure<arith::MinSIOp>(at(bound, point), extent), b.number(b.getI64Type(), 0));
+  Value clamped = b.pure<arith::MaxSIOp>(b.pure<arith::MinSIOp>(at(bound, point), extent),
+                                         b.number(b.getI64Type(), 0));
   return b.index(b.pure<arith::IndexCastOp>(b.getIndexType(), clamped));
 }
 
 Index Evaluator::limitOf(kg::ReduceOp reduce, ArrayRef<Value> axes, const Point &point) {
   Value bound = axes.empty() ? Value() : boundAlong(reduce, axes.front());
-  return bound ? clampedBound(bound, axes.front(), point) * kernel.extent(axes.drop_front()) : kernel.extent(axes);
+  return bound ? clampedBound(bound, axes.front(), point) * kernel.extent(axes.drop_front())
+               : kernel.extent(axes);
 }
 
 void Evaluator::applyBounds(kg::ReduceOp reduce, Point &point, size_t coordinate) {
@@ -240,27 +255,33 @@ State Evaluator::fold(const Reducer &reducer, Index count, Index lane, int64_t l
       states.emplace_back(state, live);
     }
     for (auto &[state, live] : states)
-      accumulator = reducer.absorb(accumulator, state, live, std::exchange(first, b.boolean(false)));
+      accumulator =
+          reducer.absorb(accumulator, state, live, std::exchange(first, b.boolean(false)));
     return accumulator;
   };
   if (count.isConstant() && count.offset <= MostUnrolled * lanes)
-    return reducer.seal(absorb(reducer.emptyAccumulator(), lane, llvm::divideCeilSigned(count.offset, lanes), b.boolean(true)));
-  return reducer.seal(State(b.loop(lane, count, b.index(Batch * lanes), reducer.emptyAccumulator(), [&](Index from, ValueRange carried) {
-    return Builder::Values(absorb(State(carried), from, Batch, b.equal(from, lane)));
-  })));
+    return reducer.seal(absorb(reducer.emptyAccumulator(), lane,
+                               llvm::divideCeilSigned(count.offset, lanes), b.boolean(true)));
+  return reducer.seal(State(b.loop(lane, count, b.index(Batch * lanes), reducer.emptyAccumulator(),
+                                   [&](Index from, ValueRange carried) {
+                                     return Builder::Values(
+                                         absorb(State(carried), from, Batch, b.equal(from, lane)));
+                                   })));
 }
 
 Value Evaluator::reduceSerially(kg::ReduceOp op, const Point &point) {
   Axes axes(op.getAxes());
-  std::stable_partition(axes.begin(), axes.end(), [&](Value axis) { return boundAlong(op, axis) != nullptr; });
+  std::stable_partition(axes.begin(), axes.end(),
+                        [&](Value axis) { return boundAlong(op, axis) != nullptr; });
   evaluate(invariantsOf(op.getValue(), axes), point);
   Reducer reducer = reducerOf(b, op);
-  State state = fold(reducer, limitOf(op, axes, point), b.index(0), 1, [&](Index position, Value &live) {
-    Point inner = extend(point, {axes, position, live, true});
-    applyBounds(op, inner, point.size());
-    live = inner.back().live;
-    return elementOf(op, reducer, inner);
-  });
+  State state =
+      fold(reducer, limitOf(op, axes, point), b.index(0), 1, [&](Index position, Value &live) {
+        Point inner = extend(point, {axes, position, live, true});
+        applyBounds(op, inner, point.size());
+        live = inner.back().live;
+        return elementOf(op, reducer, inner);
+      });
   return reducer.result(state, op.getKind());
 }
 

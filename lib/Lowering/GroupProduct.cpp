@@ -1,10 +1,10 @@
 // Distributes products to warpgroups: tensor copies feed wgmma.
 //
-// Blocks stay resident and take tiles in turn. One thread, the producer, fills a ring of stages; the
-// consumers multiply from it. Each stage has a `full` barrier, which counts its bytes in, and an
-// `empty` one, which counts the consumers out. Both sides number the steps through all their tiles, so
-// step s is in stage s % stages, during phase s / stages. The blocks of a cluster take neighbouring
-// rows, and each loads part of the second factor for all.
+// Blocks stay resident and take tiles in turn. One thread, the producer, fills a ring of stages;
+// the consumers multiply from it. Each stage has a `full` barrier, which counts its bytes in, and
+// an `empty` one, which counts the consumers out. Both sides number the steps through all their
+// tiles, so step s is in stage s % stages, during phase s / stages. The blocks of a cluster take
+// neighbouring rows, and each loads part of the second factor for all.
 //
 // Two groups of consumers either halve each tile, or in ping-pong take whole tiles in turn, so that
 // one stores while the other multiplies.
@@ -32,8 +32,8 @@ public:
   GroupLowering(Kernel &kernel, const Problems &problems, const MatrixInstruction &instruction)
       : kernel(kernel), b(kernel.b), schedule(kernel.schedule), instruction(instruction),
         shape(instruction, kernel.settings, schedule), cluster(schedule[Field::CL]),
-        stages(schedule[Field::Stages]), bytes(bytesOf(instruction.a)), depth(schedule[Field::BK] * bytes),
-        lane(kernel.thread % kernel.lanes) {
+        stages(schedule[Field::Stages]), bytes(bytesOf(instruction.a)),
+        depth(schedule[Field::BK] * bytes), lane(kernel.thread % kernel.lanes) {
     for (const auto &problem : problems) {
       const Contraction &product = problem->structure.contraction;
       Part part{problem.get(), layoutOf(problem->nest)};
@@ -41,7 +41,8 @@ public:
       for (Value factor : product.b)
         part.factors.push_back(*factorBox(factor, part.layout, NDim, shape.swizzle, cluster));
       part.stores = storeBoxes(problem->structure.stores, part.layout);
-      llvm::erase_if(part.stores, [](const Box &box) { return !box.accesses[0].op->hasAttr(kg::MapKey); });
+      llvm::erase_if(part.stores,
+                     [](const Box &box) { return !box.accesses[0].op->hasAttr(kg::MapKey); });
       parts.push_back(std::move(part));
     }
   }
@@ -52,23 +53,27 @@ public:
     b.allocateShared(b.getI8Type(), shape.groups * 4 * 2 * GroupProduct::StagingBytes);
     barriers = b.allocateShared(b.getI64Type(), 2 * stages + 2);
     // The shuffle tells the compiler that the whole warp agrees.
-    warp = b.bounded(b.emit<simt::ShuffleOp>(Value(kernel.thread / kernel.lanes), b.index(0)), kernel.threads / kernel.lanes);
+    warp = b.bounded(b.emit<simt::ShuffleOp>(Value(kernel.thread / kernel.lanes), b.index(0)),
+                     kernel.threads / kernel.lanes);
     block = b.index(b.pure<simt::BlockIdOp>());
     setUp();
     kernel.waitForPredecessor();
 
     // 384 threads start with 168 registers each, which the producer's group mostly gives up.
     bool trades = shape.groups > 1;
-kernel.lowered->setAttr(simt::ResidentKey, b.getI64IntegerAttr(1));
-    b.when(warp < 4 * shape.groups, [&] {
-      if (trades)
-        b.emit<simt::RegistersAcquireOp>(232);
-      consume();
-    }, [&] {
-      if (trades)
-        b.emit<simt::RegistersReleaseOp>(40);
-      b.when(b.equal(kernel.thread, b.index(shape.groups * GroupThreads)), [&] { produce(); });
-    });
+    kernel.lowered->setAttr(simt::ResidentKey, b.getI64IntegerAttr(1));
+    b.when(
+        warp < 4 * shape.groups,
+        [&] {
+          if (trades)
+            b.emit<simt::RegistersAcquireOp>(232);
+          consume();
+        },
+        [&] {
+          if (trades)
+            b.emit<simt::RegistersReleaseOp>(40);
+          b.when(b.equal(kernel.thread, b.index(shape.groups * GroupThreads)), [&] { produce(); });
+        });
   }
 
 private:
@@ -77,7 +82,8 @@ private:
   Value turn(Index group) { return b.advance(barriers, group + 2 * stages); }
   Index phase(Index step) { return step / stages % 2; }
   Value mapOf(const Box &box) {
-    return kernel.lowered.getArgument(box.accesses[0].op->getAttrOfType<IntegerAttr>(kg::MapKey).getInt());
+    return kernel.lowered.getArgument(
+        box.accesses[0].op->getAttrOfType<IntegerAttr>(kg::MapKey).getInt());
   }
 
   void setUp() {
@@ -133,10 +139,12 @@ private:
   /// Where byte `k` of row `row` of a factor is in its stage, before swizzling. K-major boxes are
   /// `swizzle` bytes deep; transposed ones are 64 rows wide. `row` is a multiple of 8, or of 64.
   Index offsetOf(const Box &box, bool second, Index row, Index k) {
-    int64_t rows = schedule[second ? Field::BN : Field::BM], start = second ? schedule[Field::BM] * depth : 0;
+    int64_t rows = schedule[second ? Field::BN : Field::BM],
+            start = second ? schedule[Field::BM] * depth : 0;
     if (box.transposed)
       return row * depth + k * GroupRows + start;
-    return k / shape.swizzle * (rows * shape.swizzle) + row * shape.swizzle + k % shape.swizzle + start;
+    return k / shape.swizzle * (rows * shape.swizzle) + row * shape.swizzle + k % shape.swizzle +
+           start;
   }
 
   void fetch(const Part &part, size_t factor, std::array<Index, 4> origin, Index step) {
@@ -152,22 +160,27 @@ private:
       at[dim] = at[dim] + row;
       at[KDim] = at[KDim] + k / bytes;
       int64_t firstRow = second ? static_cast<int64_t>(factor - 1) * rows : 0;
-      Value to = b.advance(ring, step % stages * shape.stageBytes + offsetOf(box, second, row + firstRow, k));
+      Value to = b.advance(ring, step % stages * shape.stageBytes +
+                                     offsetOf(box, second, row + firstRow, k));
       if (pieces == 1)
         b.emit<simt::TmaLoadOp>(to, mapOf(box), full(step), coordinatesOf(box, at));
       else
-        b.emit<simt::TmaMulticastOp>(to, mapOf(box), full(step), b.index((1 << cluster) - 1), coordinatesOf(box, at));
+        b.emit<simt::TmaMulticastOp>(to, mapOf(box), full(step), b.index((1 << cluster) - 1),
+                                     coordinatesOf(box, at));
     }
   }
 
   void produce() {
     // A fresh barrier counts as having finished the phase before its first.
-    auto awaitEmpty = [&](Index step) { b.emit<simt::MbarrierWaitOp>(empty(step), phase(step) ^ b.index(1)); };
+    auto awaitEmpty = [&](Index step) {
+      b.emit<simt::MbarrierWaitOp>(empty(step), phase(step) ^ b.index(1));
+    };
     Index steps = forEachTile([&](const Part &part, const ProductTile &tile, Index before, Index) {
       b.loop(b.index(0), tile.steps, b.index(1), [&](Index k) {
         Index step = before + k;
         awaitEmpty(step);
-        b.emit<simt::MbarrierExpectOp>(full(step), b.index((schedule[Field::BM] + schedule[Field::BN]) * depth));
+        b.emit<simt::MbarrierExpectOp>(
+            full(step), b.index((schedule[Field::BM] + schedule[Field::BN]) * depth));
         std::array<Index, 4> origin = tile.origin;
         origin[KDim] = origin[KDim] + k * schedule[Field::BK];
         for (size_t factor = 0; factor < part.factors.size(); ++factor)
@@ -181,7 +194,8 @@ private:
 
   void consume() {
     Type type = isInteger(instruction.a) ? Type(b.getI32Type()) : b.getF32Type();
-    auto registers = b.getType<simt::RegistersType>(shape.rowsPerGroup * schedule[Field::BN] / GroupThreads, type);
+    auto registers = b.getType<simt::RegistersType>(
+        shape.rowsPerGroup * schedule[Field::BN] / GroupThreads, type);
     accumulators = b.emit<simt::RegistersOp>(registers);
     totals = shape.promotes ? Value(b.emit<simt::RegistersOp>(registers)) : accumulators;
     Index group = warp / 4;
@@ -189,10 +203,12 @@ private:
 
     forEachTile([&](const Part &part, const ProductTile &tile, Index before, Index tiles) {
       b.when(schedule[Field::PP] ? b.equal(tiles % 2, group) : b.boolean(true), [&] {
-        Epilogue epilogue(kernel, *part.problem, part.layout, tile, totals, part.layout[NDim].tile() / 2);
+        Epilogue epilogue(kernel, *part.problem, part.layout, tile, totals,
+                          part.layout[NDim].tile() / 2);
         SmallVector<Chunk> chunks = chunksOf(part);
         // Loads for one chunk are in flight while the one before is stored, if registers allow.
-        bool looksAhead = shape.accumulators + 2 * epilogue.prefetchRegisters(chunks[0].elements) <= 200;
+        bool looksAhead =
+            shape.accumulators + 2 * epilogue.prefetchRegisters(chunks[0].elements) <= 200;
         if (looksAhead)
           epilogue.prefetch(chunks[0].elements);
         if (schedule[Field::PP])
@@ -221,17 +237,21 @@ private:
   /// The descriptor of a factor's rows from `row` on, at byte `k` of a step.
   Value descriptorOf(const Box &box, bool second, Index step, Index row, int64_t k) {
     int64_t mode = box.rowBytes == 128 ? 1 : box.rowBytes == 64 ? 2 : 3;
-    int64_t betweenGroups = 8 * box.rowBytes, betweenSlabs = box.transposed ? depth * GroupRows : 16;
-    auto fields = static_cast<int64_t>(static_cast<uint64_t>(mode) << 62) | betweenGroups >> 4 << 32 | betweenSlabs >> 4 << 16;
+    int64_t betweenGroups = 8 * box.rowBytes,
+            betweenSlabs = box.transposed ? depth * GroupRows : 16;
+    auto fields = static_cast<int64_t>(static_cast<uint64_t>(mode) << 62) |
+                  betweenGroups >> 4 << 32 | betweenSlabs >> 4 << 16;
     // Only a constant differs between the instructions of a step.
     Index offset = step % stages * shape.stageBytes + offsetOf(box, second, row, b.index(k));
-    Value start = b.pure<simt::DescriptorOp>(b.advance(ring, offset + -offset.offset), b.constant(b.getI64IntegerAttr(fields)));
+    Value start = b.pure<simt::DescriptorOp>(b.advance(ring, offset + -offset.offset),
+                                             b.constant(b.getI64IntegerAttr(fields)));
     return b.pure<arith::AddIOp>(start, b.constant(b.getI64IntegerAttr(offset.offset >> 4)));
   }
 
   void multiply(const Part &part, const ProductTile &tile, Index before) {
     const Box &first = part.factors[0], &second = part.factors[1];
-    int64_t columns = schedule[Field::BN], count = cast<simt::RegistersType>(totals.getType()).getCount();
+    int64_t columns = schedule[Field::BN],
+            count = cast<simt::RegistersType>(totals.getType()).getCount();
     for (int64_t i = 0; shape.promotes && i < count; ++i)
       b.emit<simt::SetOp>(b.number(b.getF32Type(), 0), totals, i);
 
@@ -244,8 +264,9 @@ private:
         for (int64_t row = 0; row < shape.rowsPerGroup; row += GroupRows)
           b.emit<simt::WgmmaOp>(accumulators, descriptorOf(first, false, step, firstRow + row, at),
                                 descriptorOf(second, true, step, b.index(0), at),
-                                at > 0 || shape.promotes ? b.boolean(at > 0) : later, row * columns / GroupThreads,
-                                instruction.name, columns, first.transposed, second.transposed);
+                                at > 0 || shape.promotes ? b.boolean(at > 0) : later,
+                                row * columns / GroupThreads, instruction.name, columns,
+                                first.transposed, second.transposed);
       b.emit<simt::WgmmaCommitOp>();
       if (!shape.promotes) {
         // This step's products run on while the stage before is handed back.
@@ -256,12 +277,15 @@ private:
       b.emit<simt::PinOp>(accumulators);
       release(step);
       for (int64_t i = 0; i < count; ++i) {
-        auto get = [&](Value registers) { return b.emit<simt::GetOp>(b.getF32Type(), registers, i); };
+        auto get = [&](Value registers) {
+          return b.emit<simt::GetOp>(b.getF32Type(), registers, i);
+        };
         b.emit<simt::SetOp>(b.emit<arith::AddFOp>(get(totals), get(accumulators)), totals, i);
       }
     });
     if (schedule[Field::PP])
-      b.when(b.isZero(lane), [&] { b.emit<simt::MbarrierArriveOp>(turn((warp / 4) ^ b.index(1))); });
+      b.when(b.isZero(lane),
+             [&] { b.emit<simt::MbarrierArriveOp>(turn((warp / 4) ^ b.index(1))); });
     if (!shape.promotes) {
       b.emit<simt::WgmmaWaitOp>(0);
       b.emit<simt::PinOp>(accumulators);
@@ -284,7 +308,8 @@ private:
     for (int64_t row = 0; row < shape.rowsPerGroup; row += GroupRows)
       for (int64_t from = 0; from < columns; from += width) {
         Chunk chunk{firstRow + warp % 4 * WarpRows + row, from};
-        for (int64_t column = from; column < std::min(from + width, columns); column += instruction.n)
+        for (int64_t column = from; column < std::min(from + width, columns);
+             column += instruction.n)
           for (int64_t r = 0; r < 4; ++r)
             chunk.elements.push_back({chunk.row + placeOf(instruction.resultRow, lane, r),
                                       placeOf(instruction.resultColumn, lane, r) + column,
@@ -294,7 +319,8 @@ private:
     return chunks;
   }
 
-  void storeChunk(const Part &part, const ProductTile &tile, Epilogue &epilogue, const Chunk &chunk) {
+  void storeChunk(const Part &part, const ProductTile &tile, Epilogue &epilogue,
+                  const Chunk &chunk) {
     SmallVector<Operation *> direct = part.problem->structure.stores;
     for (const Box &box : part.stores) {
       for (const Access &access : box.accesses)
@@ -311,19 +337,24 @@ private:
   }
 
   /// Each warp alternates between two buffers of its own, so it waits for no other warp.
-  void storeSlab(const Box &box, const std::array<Index, 4> &origin, Epilogue &epilogue, ArrayRef<Epilogue::Element> elements) {
+  void storeSlab(const Box &box, const std::array<Index, 4> &origin, Epilogue &epilogue,
+                 ArrayRef<Epilogue::Element> elements) {
     kg::TensorType type = box.accesses[0].type();
     int64_t size = type.getElementBytes(), perChunk = 16 / size, members = std::ssize(box.accesses);
-    Value memory = b.pure<simt::SharedOp>(b.getType<simt::PointerType>(type.getElementType()), stagingStart);
+    Value memory =
+        b.pure<simt::SharedOp>(b.getType<simt::PointerType>(type.getElementType()), stagingStart);
     Index buffer = (warp * 2 + slabs % 2) * (GroupProduct::StagingBytes / size);
 
     SmallVector<std::pair<Value, Index>> writes;
     for (auto [index, element] : llvm::enumerate(elements))
       for (auto [member, access] : llvm::enumerate(box.accesses)) {
         Index row = placeOf(instruction.resultRow, lane, static_cast<int64_t>(index % 4));
-        Index column = (element.column + -elements[0].column.offset) * members + static_cast<int64_t>(member);
+        Index column =
+            (element.column + -elements[0].column.offset) * members + static_cast<int64_t>(member);
         Index chunk = column / perChunk ^ row / (128 / box.rowBytes) % (box.rowBytes / 16);
-        writes.emplace_back(epilogue.valueOf(access.op, element), buffer + row * (box.rowBytes / size) + chunk * perChunk + column % perChunk);
+        writes.emplace_back(epilogue.valueOf(access.op, element),
+                            buffer + row * (box.rowBytes / size) + chunk * perChunk +
+                                column % perChunk);
       }
 
     // A tile's first slab cannot know which buffer the tile before used last.

@@ -21,7 +21,8 @@ Value asDivisor(Index b) {
   Builder &builder = *b.builder;
   if (b.isConstant())
     return builder.index(std::max<int64_t>(b.offset, 1));
-  return builder.pure<arith::MaxSIOp>(b, builder.index(std::max<int64_t>(builder.multipleOf(b), 1)));
+  return builder.pure<arith::MaxSIOp>(b,
+                                      builder.index(std::max<int64_t>(builder.multipleOf(b), 1)));
 }
 
 /// `a` as `multiples * b + rest + slack`, where only `rest` needs dividing at run time.
@@ -60,7 +61,8 @@ Index operator+(Index a, Index b) {
   if (a.isConstant() || b.isConstant())
     return {a.builder, a.base ? a.base : b.base, a.offset + b.offset};
   std::optional<int64_t> x = a.builder->largestOf(baseOf(a)), y = a.builder->largestOf(baseOf(b));
-  return a.builder->combine<arith::AddIOp>(a.base, b.base, x && y ? std::optional(*x + *y) : std::nullopt) +
+  return a.builder->combine<arith::AddIOp>(a.base, b.base,
+                                           x && y ? std::optional(*x + *y) : std::nullopt) +
          (a.offset + b.offset);
 }
 
@@ -79,7 +81,8 @@ Index operator*(Index a, Index b) {
   if (a.isConstant() || b.offset == 0)
     return builder.index(a.offset * b.offset);
   std::optional<int64_t> largest = b.offset > 0 ? builder.largestOf(baseOf(a)) : std::nullopt;
-  return builder.combine<arith::MulIOp>(a.base, b, largest ? std::optional(*largest * b.offset) : std::nullopt) +
+  return builder.combine<arith::MulIOp>(
+             a.base, b, largest ? std::optional(*largest * b.offset) : std::nullopt) +
          a.offset * b.offset;
 }
 
@@ -89,7 +92,8 @@ Index operator/(Index a, Index b) {
     return a.builder->index(parts.multiples);
   if (parts.largest && b.isConstant())
     *parts.largest /= std::max<int64_t>(b.offset, 1);
-  return a.builder->combine<arith::DivUIOp>(parts.rest, asDivisor(b), parts.largest) + parts.multiples;
+  return a.builder->combine<arith::DivUIOp>(parts.rest, asDivisor(b), parts.largest) +
+         parts.multiples;
 }
 
 Index operator%(Index a, Index b) {
@@ -99,7 +103,8 @@ Index operator%(Index a, Index b) {
     return parts.rest + parts.slack;
   if (!b.isConstant())
     return builder.combine<arith::RemUIOp>(parts.rest, asDivisor(b)) + parts.slack;
-  int64_t largest = std::max<int64_t>(b.offset - std::gcd(builder.multipleOf(parts.rest), b.offset), 0);
+  int64_t largest =
+      std::max<int64_t>(b.offset - std::gcd(builder.multipleOf(parts.rest), b.offset), 0);
   return builder.combine<arith::RemUIOp>(parts.rest, asDivisor(b), largest) + parts.slack;
 }
 
@@ -107,9 +112,11 @@ Index operator^(Index a, Index b) { return a.builder->combine<arith::XOrIOp>(a, 
 
 Value operator<(Index a, Index b) {
   Builder &builder = *a.builder;
-  if (std::optional<int64_t> largest = builder.largestOf(a); largest && b.isConstant() && *largest < b.offset)
+  if (std::optional<int64_t> largest = builder.largestOf(a);
+      largest && b.isConstant() && *largest < b.offset)
     return builder.boolean(true);
-  return builder.pure<arith::CmpIOp>(arith::CmpIPredicate::ult, Value(a + -slackOf(a, b)), Value(b));
+  return builder.pure<arith::CmpIOp>(arith::CmpIPredicate::ult, Value(a + -slackOf(a, b)),
+                                     Value(b));
 }
 
 Index minimum(Index a, Index b) { return a.builder->combine<arith::MinSIOp>(a, b); }

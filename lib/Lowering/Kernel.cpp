@@ -7,7 +7,8 @@ namespace kgen {
 Kernel::Kernel(func::FuncOp tiled, func::FuncOp lowered, const Schedule &schedule)
     : tiled(tiled), lowered(lowered), b(tiled.getLoc(), lowered.front()), settings(tiled),
       schedule(schedule), threads(tiled->getAttrOfType<IntegerAttr>(kg::ThreadsKey).getInt()),
-      lanes(settings.target.lanes), overlaps(settings.target.hasLaunchOverlap && schedule[Field::PDL] != 0),
+      lanes(settings.target.lanes),
+      overlaps(settings.target.hasLaunchOverlap && schedule[Field::PDL] != 0),
       thread(b.bounded(b.pure<simt::ThreadIdOp>(), threads)) {
   if (overlaps && !tiled->hasAttr(kg::FollowedKey))
     b.emit<simt::GridReleaseOp>();

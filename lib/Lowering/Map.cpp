@@ -27,21 +27,23 @@ SmallVector<Point> pointsOf(Kernel &kernel, const Layout &layout, Index id) {
     Index extent = kernel.extent(dim.axes);
     // A thread that has a tile at all has its first position, unless threads share the tile.
     int64_t certain = b.multipleOf(extent) % dim.tile() == 0 ? dim.tile()
-                      : dim.threads == 1                     ? std::gcd(b.multipleOf(extent), dim.tile())
-                                                             : 0;
+                      : dim.threads == 1 ? std::gcd(b.multipleOf(extent), dim.tile())
+                                         : 0;
     SmallVector<Point> more;
     for (const Point &point : points)
       for (int64_t u = 0; u < dim.unroll; ++u)
         for (int64_t v = 0; v < dim.vector; ++v) {
           int64_t step = u * dim.threads * dim.vector + v;
-          more.push_back(extend(point, {dim.axes, start + step, step < certain ? b.boolean(true) : start + step < extent}));
+          more.push_back(extend(point, {dim.axes, start + step,
+                                        step < certain ? b.boolean(true) : start + step < extent}));
         }
     points = std::move(more);
   }
   return points;
 }
 
-void storeAt(Kernel &kernel, Problem &problem, ArrayRef<Operation *> stores, ArrayRef<Point> points) {
+void storeAt(Kernel &kernel, Problem &problem, ArrayRef<Operation *> stores,
+             ArrayRef<Point> points) {
   Evaluator evaluator(kernel, problem.free);
   evaluator.evaluate(evaluator.loadsOf(operandsOf(stores), true), points);
   kernel.waitForPredecessor();

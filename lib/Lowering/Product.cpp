@@ -8,7 +8,8 @@ namespace kgen {
 namespace {
 
 Index rowsOfTiles(Kernel &kernel, const Layout &layout) {
-  return divideCeil(kernel.extent(layout[MDim].axes), layout[MDim].tile() * kernel.schedule[Field::CL]);
+  return divideCeil(kernel.extent(layout[MDim].axes),
+                    layout[MDim].tile() * kernel.schedule[Field::CL]);
 }
 
 } // namespace
@@ -48,19 +49,24 @@ ProductTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index
 Index placeOf(ArrayRef<Digit> digits, Index lane, int64_t reg) {
   Index place = lane.builder->index(0);
   for (Digit digit : digits)
-    place = place + (digit.ofLane ? lane : lane.builder->index(reg)) / digit.divisor % digit.extent * digit.stride;
+    place = place + (digit.ofLane ? lane : lane.builder->index(reg)) / digit.divisor %
+                        digit.extent * digit.stride;
   return place;
 }
 
 Epilogue::Epilogue(Kernel &kernel, Problem &problem, const Layout &layout, const ProductTile &tile,
                    Value accumulators, int64_t stride)
-    : kernel(kernel), layout(layout), tile(tile), free(problem.free), evaluator(kernel, problem.free),
+    : kernel(kernel), layout(layout), tile(tile), free(problem.free),
+      evaluator(kernel, problem.free),
       loads(evaluator.loadsOf(operandsOf(problem.structure.stores))) {
   for (auto [index, sum] : llvm::enumerate(problem.structure.contraction.sums))
-    evaluator.provide(sum, [this, accumulators, type = sum.getType(), shift = static_cast<int64_t>(index) * stride](const Point &point) -> Value {
-      int64_t position = positions.at({point[MDim].at.offset, point[NDim].at.offset});
-      return this->kernel.b.emit<simt::GetOp>(type, accumulators, position + shift);
-    });
+    evaluator.provide(
+        sum,
+        [this, accumulators, type = sum.getType(),
+         shift = static_cast<int64_t>(index) * stride](const Point &point) -> Value {
+          int64_t position = positions.at({point[MDim].at.offset, point[NDim].at.offset});
+          return this->kernel.b.emit<simt::GetOp>(type, accumulators, position + shift);
+        });
 }
 
 Point Epilogue::pointOf(const Element &element) {
@@ -69,7 +75,9 @@ Point Epilogue::pointOf(const Element &element) {
   auto along = [&](ProductDim dim, Index at) {
     Index extent = kernel.extent(layout[dim].axes);
     int64_t span = layout[dim].tile() * (dim == MDim ? kernel.schedule[Field::CL] : 1);
-    return Coordinate{layout[dim].axes, at, kernel.b.multipleOf(extent) % span == 0 ? kernel.b.boolean(true) : at < extent};
+    return Coordinate{layout[dim].axes, at,
+                      kernel.b.multipleOf(extent) % span == 0 ? kernel.b.boolean(true)
+                                                              : at < extent};
   };
   return {along(BatchDim, tile.origin[BatchDim]), along(MDim, m), along(NDim, n)};
 }
@@ -84,7 +92,8 @@ int64_t Epilogue::prefetchRegisters(ArrayRef<Element> elements) {
   for (Value load : loads) {
     Access access = *Access::of(load);
     Axes moving = access.isIrregular() ? Axes(free.of(load)) : access.memoryOrder();
-    bool rows = !intersect(moving, layout[MDim].axes).empty(), columns = !intersect(moving, layout[NDim].axes).empty();
+    bool rows = !intersect(moving, layout[MDim].axes).empty(),
+         columns = !intersect(moving, layout[NDim].axes).empty();
     DenseSet<std::pair<int64_t, int64_t>> distinct;
     for (const Element &element : elements)
       distinct.insert({rows ? element.row.offset : 0, columns ? element.column.offset : 0});
@@ -95,18 +104,21 @@ int64_t Epilogue::prefetchRegisters(ArrayRef<Element> elements) {
 }
 
 Value Epilogue::valueOf(Operation *store, const Element &element) {
-  return narrow(kernel.b, evaluator.at(store->getOperand(0), pointOf(element)), Access::of(store)->type().getElementType());
+  return narrow(kernel.b, evaluator.at(store->getOperand(0), pointOf(element)),
+                Access::of(store)->type().getElementType());
 }
 
 void Epilogue::store(ArrayRef<Operation *> stores, ArrayRef<Element> elements, Value allowed) {
   Builder &b = kernel.b;
-  SmallVector<Point> points = llvm::map_to_vector(elements, [&](const Element &e) { return pointOf(e); });
+  SmallVector<Point> points =
+      llvm::map_to_vector(elements, [&](const Element &e) { return pointOf(e); });
   if (stores.empty() || isa<kg::StoreOp>(stores.front()))
     return evaluator.store(stores, points, allowed);
   for (Operation *op : stores)
     for (const Point &point : points) {
       auto partial = cast<kg::PartialOp>(op);
-      Evaluator::Place place = evaluator.locateShare(partial.getFields()[0], partial.getSubscripts(), point, tile.split);
+      Evaluator::Place place =
+          evaluator.locateShare(partial.getFields()[0], partial.getSubscripts(), point, tile.split);
       b.store(evaluator.at(partial.getValue(), point), place.pointer, place.offset,
               b.both(allowed, b.both(point[MDim].live, point[NDim].live)));
     }

@@ -1,9 +1,9 @@
 // Distributes reduce nests.
 //
-// Each sweep goes through the same steps. Threads accumulate their own points. A *team* of lanes then
-// gathers the states of one kept point: in `rows` these are the threads that swept it, and in
-// `columns` the block regroups through shared memory. Blocks of a cluster exchange their teams' states.
-// At last the team saves its share, or makes the result known to the later sweeps.
+// Each sweep goes through the same steps. Threads accumulate their own points. A *team* of lanes
+// then gathers the states of one kept point: in `rows` these are the threads that swept it, and in
+// `columns` the block regroups through shared memory. Blocks of a cluster exchange their teams'
+// states. At last the team saves its share, or makes the result known to the later sweeps.
 #include "kgen/Schedule/Reduce.h"
 #include "kgen/Lowering/Evaluator.h"
 #include "kgen/Schedule/Split.h"
@@ -37,9 +37,10 @@ public:
       : kernel(kernel), b(kernel.b), problem(problem), evaluator(kernel, problem.free),
         layout(layoutOf(problem.nest)), sweeps(problem.structure.sweeps(problem.free)),
         columns(layout.back().role == kg::Role::Slab), cluster(kernel.schedule[Field::CL]),
-        width(kernel.schedule[Field::TX]), height(kernel.schedule[Field::TY]), x(kernel.thread % width),
-        y(kernel.thread / width), active(y < height) {
-    // The blocks of a cluster are neighbours. Otherwise, neighbours take the slabs of the same rows.
+        width(kernel.schedule[Field::TX]), height(kernel.schedule[Field::TY]),
+        x(kernel.thread % width), y(kernel.thread / width), active(y < height) {
+    // The blocks of a cluster are neighbours. Otherwise, neighbours take the slabs of the same
+    // rows.
     share = takeDigit(block, b.index(cluster));
     Index slab = columns ? takeDigit(block, kernel.blocksAlong(layout.back())) : b.index(0);
     share = share + takeDigit(block, b.index(kernel.schedule[Field::SP]));
@@ -48,7 +49,8 @@ public:
     if (!columns) {
       Index row = block * height + y;
       bool whole = b.multipleOf(kernel.extent(kept.axes)) % height == 0;
-      origins = {{{kept.axes, row, whole ? active : b.both(active, row < kernel.extent(kept.axes))}}};
+      origins = {
+          {{kept.axes, row, whole ? active : b.both(active, row < kernel.extent(kept.axes))}}};
       results = height;
       return;
     }
@@ -60,7 +62,8 @@ public:
     together = std::gcd(inner, dim.vector);
     Index extent = kernel.extent(dim.axes), start = slab * dim.tile() + x * dim.vector;
     for (int64_t v = 0; v < dim.vector; ++v) {
-      Value live = b.multipleOf(extent) % dim.tile() == 0 ? active : b.both(active, start + v < extent);
+      Value live =
+          b.multipleOf(extent) % dim.tile() == 0 ? active : b.both(active, start + v < extent);
       origins.push_back({{kept.axes, block, b.boolean(true)}, {dim.axes, start + v, live}});
     }
   }
@@ -87,11 +90,14 @@ private:
     return extent.isStatic() && extent.getFactor() <= dim.blocks * dim.tile();
   }
 
-  Index startOf(const Sweep &sweep) { return dimOf(sweep).blocks > 1 ? share * dimOf(sweep).tile() : b.index(0); }
+  Index startOf(const Sweep &sweep) {
+    return dimOf(sweep).blocks > 1 ? share * dimOf(sweep).tile() : b.index(0);
+  }
 
   Index limitOf(const Sweep &sweep) {
     auto reduce = dyn_cast<kg::ReduceOp>(sweep.ops.front());
-    return reduce ? evaluator.limitOf(reduce, dimOf(sweep).axes, origins.front()) : kernel.extent(dimOf(sweep).axes);
+    return reduce ? evaluator.limitOf(reduce, dimOf(sweep).axes, origins.front())
+                  : kernel.extent(dimOf(sweep).axes);
   }
 
   /// The thread's points in the step that begins at `start`, with the slab's positions innermost.
@@ -117,12 +123,13 @@ private:
     return llvm::map_to_vector(sweep.ops, [](Operation *op) { return op->getOperand(0); });
   }
 
-  /// Starts the loads of later sweeps, where the registers can be spared, so that they are in flight
-  /// during the first one's barriers.
+  /// Starts the loads of later sweeps, where the registers can be spared, so that they are in
+  /// flight during the first one's barriers.
   void prefetch(bool settledOnly) {
     bool light = columns || sweeps.front().merges() || dimOf(sweeps.front()).unroll <= 2;
     for (const Sweep &sweep : sweeps) {
-      bool bounded = llvm::any_of(sweep.axes, [&](Value axis) { return sweep.boundAlong(axis) != nullptr; });
+      bool bounded =
+          llvm::any_of(sweep.axes, [&](Value axis) { return sweep.boundAlong(axis) != nullptr; });
       if (sweep.merges() || bounded || (!light && &sweep != sweeps.begin()))
         continue;
       SmallVector<Value> loads = evaluator.loadsOf(rootsOf(sweep), settledOnly);
@@ -130,7 +137,9 @@ private:
         evaluator.evaluate(loads, pointsOf(sweep, startOf(sweep), limitOf(sweep)));
         continue;
       }
-      llvm::erase_if(loads, [&](Value load) { return !intersect(problem.free.of(load), dimOf(sweep).axes).empty(); });
+      llvm::erase_if(loads, [&](Value load) {
+        return !intersect(problem.free.of(load), dimOf(sweep).axes).empty();
+      });
       evaluator.evaluate(loads, origins);
     }
   }
@@ -143,9 +152,10 @@ private:
     if (takesOneStep(sweep))
       return step(pointsOf(sweep, start, limit), b.boolean(true), carried);
     evaluator.evaluate(evaluator.invariantsOf(rootsOf(sweep), dim.axes), origins);
-    return b.loop(start, limit, b.index(dim.blocks * dim.tile()), carried, [&](Index at, ValueRange values) -> Builder::Values {
-      return step(pointsOf(sweep, at, limit), b.equal(at, start), values);
-    });
+    return b.loop(start, limit, b.index(dim.blocks * dim.tile()), carried,
+                  [&](Index at, ValueRange values) -> Builder::Values {
+                    return step(pointsOf(sweep, at, limit), b.equal(at, start), values);
+                  });
   }
 
   void store(const Sweep &sweep) {
@@ -162,8 +172,8 @@ private:
   }
 
   void reduce(const Sweep &sweep) {
-    SmallVector<Operation *> ops =
-        llvm::filter_to_vector(sweep.ops, [&](Operation *op) { return !varianceBeside(op, sweep.ops); });
+    SmallVector<Operation *> ops = llvm::filter_to_vector(
+        sweep.ops, [&](Operation *op) { return !varianceBeside(op, sweep.ops); });
     reducers = llvm::map_to_vector(ops, [&](Operation *op) { return reducerOf(b, op); });
     SmallVector<Team> teams = sweep.merges() ? merge(ops)
                               : columns      ? gatherColumns(accumulate(sweep, ops))
@@ -187,11 +197,12 @@ private:
       b.emit<simt::BarrierOp>();
   }
 
-  /// The thread's own states: for each run of its slab positions that lies in one kept point, one for
-  /// each reduction.
+  /// The thread's own states: for each run of its slab positions that lies in one kept point, one
+  /// for each reduction.
   SmallVector<SmallVector<State>> accumulate(const Sweep &sweep, ArrayRef<Operation *> ops) {
     size_t runs = origins.size() / together;
-    SmallVector<SmallVector<State>> states(runs, llvm::map_to_vector(reducers, [](auto &r) { return r.emptyAccumulator(); }));
+    SmallVector<SmallVector<State>> states(
+        runs, llvm::map_to_vector(reducers, [](auto &r) { return r.emptyAccumulator(); }));
     auto flatten = [&] {
       Builder::Values values;
       for (auto &run : states)
@@ -205,19 +216,21 @@ private:
           for (Value &field : state)
             field = values.front(), values = values.drop_front();
     };
-    unflatten(forEachStep(sweep, flatten(), [&](ArrayRef<Point> points, Value first, ValueRange carried) {
-      unflatten(carried);
-      evaluator.evaluate(evaluator.loadsOf(rootsOf(sweep)), points);
-      SmallVector<Value> isFirst(runs, first);
-      for (auto [index, point] : llvm::enumerate(points)) {
-        size_t run = index % origins.size() / together;
-        for (auto [op, reducer, state] : llvm::zip(ops, reducers, states[run]))
-          state = reducer.absorb(state, evaluator.elementOf(cast<kg::ReduceOp>(op), reducer, point),
+    unflatten(
+        forEachStep(sweep, flatten(), [&](ArrayRef<Point> points, Value first, ValueRange carried) {
+          unflatten(carried);
+          evaluator.evaluate(evaluator.loadsOf(rootsOf(sweep)), points);
+          SmallVector<Value> isFirst(runs, first);
+          for (auto [index, point] : llvm::enumerate(points)) {
+            size_t run = index % origins.size() / together;
+            for (auto [op, reducer, state] : llvm::zip(ops, reducers, states[run]))
+              state =
+                  reducer.absorb(state, evaluator.elementOf(cast<kg::ReduceOp>(op), reducer, point),
                                  point.back().live, isFirst[run]);
-        isFirst[run] = b.boolean(false);
-      }
-      return flatten();
-    }));
+            isFirst[run] = b.boolean(false);
+          }
+          return flatten();
+        }));
     for (auto &run : states)
       for (auto [reducer, state] : llvm::zip(reducers, run))
         state = reducer.seal(state);
@@ -229,26 +242,33 @@ private:
     auto most = static_cast<int64_t>(llvm::PowerOf2Ceil(states));
     if (!columns)
       return {{y, active, origins.front(), std::min({most, width, kernel.lanes})}};
-    auto spare = static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(kernel.threads / results, 1)));
+    auto spare = static_cast<int64_t>(
+        llvm::bit_floor<uint64_t>(std::max<int64_t>(kernel.threads / results, 1)));
     int64_t size = std::min({most, spare, kernel.lanes});
     SmallVector<Team> teams;
     for (int64_t from = 0; from < results; from += kernel.threads / size) {
       Index result = kernel.thread / size + from, at = firstResult + result;
       Value live = result < results;
-      teams.push_back({result, live, {origins[0][0], {slabKept, at, b.both(live, at < kernel.extent(slabKept))}}, size});
+      teams.push_back({result,
+                       live,
+                       {origins[0][0], {slabKept, at, b.both(live, at < kernel.extent(slabKept))}},
+                       size});
     }
     return teams;
   }
 
   Index memberOf(const Team &team) const { return kernel.thread % team.size; }
   /// In `rows`, several teams may repeat the work on one point.
-  Value leads(const Team &team) { return b.both(team.live, b.isZero(columns ? memberOf(team) : x)); }
+  Value leads(const Team &team) {
+    return b.both(team.live, b.isZero(columns ? memberOf(team) : x));
+  }
 
   void gather(Team &team, int64_t count, function_ref<State(size_t, Index, Value)> fetch) {
     team.states.clear();
     for (size_t i = 0; i < reducers.size(); ++i) {
-      State own = evaluator.fold(reducers[i], b.index(count), memberOf(team), team.size,
-                                 [&](Index entry, Value &live) { return fetch(i, entry, b.both(live, team.live)); });
+      State own = evaluator.fold(
+          reducers[i], b.index(count), memberOf(team), team.size,
+          [&](Index entry, Value &live) { return fetch(i, entry, b.both(live, team.live)); });
       team.states.push_back(reducers[i].acrossLanes(own, lane(), team.size));
     }
   }
@@ -257,7 +277,8 @@ private:
     return llvm::map_to_vector(like, [&](const State &state) {
       return Table{llvm::map_to_vector(state, [&](Value field) {
         // A count that is the same constant everywhere need not be passed.
-        return matchPattern(field, m_Constant()) ? field : b.allocateShared(field.getType(), entries);
+        return matchPattern(field, m_Constant()) ? field
+                                                 : b.allocateShared(field.getType(), entries);
       })};
     });
   }
@@ -272,7 +293,9 @@ private:
   }
 
   State read(const Table &table, Index entry, Value live) {
-    return llvm::map_to_vector<4>(table.fields, [&](Value field) { return isStored(field) ? b.load(field, entry, live) : field; });
+    return llvm::map_to_vector<4>(table.fields, [&](Value field) {
+      return isStored(field) ? b.load(field, entry, live) : field;
+    });
   }
 
   SmallVector<Team> gatherRows(SmallVector<State> states) {
@@ -286,7 +309,9 @@ private:
     SmallVector<Table> tables = allocateTables(states, warps * height);
     write(tables, states, kernel.thread / kernel.lanes, b.isZero(lane()));
     b.emit<simt::BarrierOp>();
-    gather(teams[0], warps, [&](size_t i, Index warp, Value live) { return read(tables[i], y * warps + warp, live); });
+    gather(teams[0], warps, [&](size_t i, Index warp, Value live) {
+      return read(tables[i], y * warps + warp, live);
+    });
     return teams;
   }
 
@@ -299,7 +324,8 @@ private:
     SmallVector<Team> teams = formTeams(height * perResult);
     for (Team &team : teams)
       gather(team, height * perResult, [&](size_t i, Index entry, Value live) {
-        return read(tables[i], entry / perResult * perRow + team.result * perResult + entry % perResult, live);
+        return read(tables[i],
+                    entry / perResult * perRow + team.result * perResult + entry % perResult, live);
       });
     return teams;
   }
@@ -312,7 +338,8 @@ private:
         auto op = cast<kg::MergeOp>(ops[i]);
         live = b.both(live, entry < Access::of(ops[i])->type().getShape().back().getFactor());
         return llvm::map_to_vector<4>(op.getFields(), [&](Value field) {
-          Evaluator::Place place = evaluator.locateShare(field, op.getSubscripts(), team.point, entry);
+          Evaluator::Place place =
+              evaluator.locateShare(field, op.getSubscripts(), team.point, entry);
           return b.load(place.pointer, place.offset, b.both(live, place.live));
         });
       });
@@ -335,14 +362,18 @@ private:
           for (auto [table, state] : llvm::zip(tables, team.states))
             for (auto [field, value] : llvm::zip(table.fields, state))
               if (isStored(field))
-                b.emit<simt::PeerStoreOp>(b.advance(field, team.result * cluster + share), value, sender + from);
+                b.emit<simt::PeerStoreOp>(b.advance(field, team.result * cluster + share), value,
+                                          sender + from);
         });
     }
     b.emit<simt::ClusterArriveOp>();
     b.emit<simt::ClusterWaitOp>();
     for (Team &team : teams) {
-      int64_t size = std::exchange(team.size, std::min(team.size, static_cast<int64_t>(llvm::PowerOf2Ceil(cluster))));
-      gather(team, cluster, [&](size_t i, Index rank, Value live) { return read(tables[i], team.result * cluster + rank, live); });
+      int64_t size = std::exchange(
+          team.size, std::min(team.size, static_cast<int64_t>(llvm::PowerOf2Ceil(cluster))));
+      gather(team, cluster, [&](size_t i, Index rank, Value live) {
+        return read(tables[i], team.result * cluster + rank, live);
+      });
       team.size = size;
     }
   }
@@ -350,17 +381,22 @@ private:
   void saveShare(kg::PartialOp partial, ArrayRef<Team> teams, size_t index) {
     for (const Team &team : teams)
       for (auto [field, value] : llvm::zip(partial.getFields(), team.states[index])) {
-        Evaluator::Place place = evaluator.locateShare(field, partial.getSubscripts(), team.point, share);
+        Evaluator::Place place =
+            evaluator.locateShare(field, partial.getSubscripts(), team.point, share);
         b.store(value, place.pointer, place.offset, b.both(leads(team), team.point.back().live));
       }
   }
 
   void publish(Operation *op, ArrayRef<Team> teams, size_t index) {
     Value value = op->getResult(0);
-    kg::Reduction kind = isa<kg::MergeOp>(op) ? cast<kg::MergeOp>(op).getKind() : cast<kg::ReduceOp>(op).getKind();
-    auto resultOf = [&](const Team &team) { return reducers[index].result(team.states[index], kind); };
+    kg::Reduction kind =
+        isa<kg::MergeOp>(op) ? cast<kg::MergeOp>(op).getKind() : cast<kg::ReduceOp>(op).getKind();
+    auto resultOf = [&](const Team &team) {
+      return reducers[index].result(team.states[index], kind);
+    };
     if (!columns)
-      return evaluator.provide(value, [result = resultOf(teams.front())](const Point &) { return result; });
+      return evaluator.provide(
+          value, [result = resultOf(teams.front())](const Point &) { return result; });
     Value table = b.allocateShared(value.getType(), results);
     for (const Team &team : teams)
       b.store(resultOf(team), table, team.result, leads(team));
@@ -399,10 +435,12 @@ private:
 
 Section lowerReduce(Kernel &kernel, Problem &problem) {
   Layout layout = layoutOf(problem.nest);
-  Index blocks = kernel.blocksAlong(layout.front()) * (kernel.schedule[Field::SP] * kernel.schedule[Field::CL]);
+  Index blocks = kernel.blocksAlong(layout.front()) *
+                 (kernel.schedule[Field::SP] * kernel.schedule[Field::CL]);
   if (layout.back().role == kg::Role::Slab)
     blocks = blocks * kernel.blocksAlong(layout.back());
-  return {blocks, [&kernel, &problem](Index block) { ReduceLowering(kernel, problem, block).run(); }};
+  return {blocks,
+          [&kernel, &problem](Index block) { ReduceLowering(kernel, problem, block).run(); }};
 }
 
 } // namespace kgen

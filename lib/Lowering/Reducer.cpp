@@ -25,26 +25,30 @@ State Reducer::element(Value value, function_ref<Value()> position) const {
 }
 
 State Reducer::emptyAccumulator() const {
-  // A moment's accumulator is the count, the sums of deviations and of their squares, and the shift.
+  // A moment's accumulator is the count, the sums of deviations and of their squares, and the
+  // shift.
   if (isMoment() || kind == Reduction::Sum)
     return State(kind == Reduction::Sum ? 1 : kind == Reduction::Mean ? 3 : 4, b->number(type, 0));
   unsigned bits = type.getIntOrFloatBitWidth();
   bool lowest = kind != Reduction::Min;
   State empty = {type.isF32() ? b->number(type, lowest ? -Infinity : Infinity)
-                              : b->constant(b->getIntegerAttr(type, lowest ? llvm::minIntN(bits) : llvm::maxIntN(bits)))};
+                              : b->constant(b->getIntegerAttr(type, lowest ? llvm::minIntN(bits)
+                                                                           : llvm::maxIntN(bits)))};
   if (kind == Reduction::ArgMax)
     empty.push_back(b->number(b->getI32Type(), NoPosition));
   return empty;
 }
 
 Value Reducer::finiteOrZero(Value value) const {
-  Value finite = b->pure<arith::CmpFOp>(FloatTest::OLT, b->pure<math::AbsFOp>(value), b->number(type, Infinity));
+  Value finite = b->pure<arith::CmpFOp>(FloatTest::OLT, b->pure<math::AbsFOp>(value),
+                                        b->number(type, Infinity));
   return b->select(finite, value, b->number(type, 0));
 }
 
 Value Reducer::quotient(Value a, Value count) const {
-  Value inverse = matchPattern(count, m_Constant()) ? b->pure<arith::DivFOp>(b->number(type, 1), count)
-                                                    : b->pure<simt::FastReciprocalOp>(count);
+  Value inverse = matchPattern(count, m_Constant())
+                      ? b->pure<arith::DivFOp>(b->number(type, 1), count)
+                      : b->pure<simt::FastReciprocalOp>(count);
   return b->pure<arith::MulFOp>(a, inverse);
 }
 
@@ -53,7 +57,8 @@ State Reducer::deviations(const State &state, Value shift, Value live) const {
   Value each = b->select(live, b->pure<arith::SubFOp>(state[1], shift), zero);
   State sums = {b->select(live, count, zero), b->pure<arith::MulFOp>(each, count)};
   if (kind == Reduction::Var) {
-    Value spread = matchPattern(state[2], m_AnyZeroFloat()) ? state[2] : b->select(live, state[2], zero);
+    Value spread =
+        matchPattern(state[2], m_AnyZeroFloat()) ? state[2] : b->select(live, state[2], zero);
     sums.push_back(b->pure<arith::AddFOp>(b->pure<arith::MulFOp>(sums[1], each), spread));
   }
   return sums;
@@ -75,10 +80,12 @@ State Reducer::join(const State &a, const State &c) const {
   auto exceeds = [&](Value x, Value y) {
     if (!real)
       return b->pure<arith::CmpIOp>(IntegerTest::sgt, x, y);
-    return b->both(b->pure<arith::CmpFOp>(FloatTest::UGT, x, y), b->pure<arith::CmpFOp>(FloatTest::ORD, y, y));
+    return b->both(b->pure<arith::CmpFOp>(FloatTest::UGT, x, y),
+                   b->pure<arith::CmpFOp>(FloatTest::ORD, y, y));
   };
   Value earlier = b->pure<arith::CmpIOp>(IntegerTest::slt, c[1], a[1]);
-  Value wins = b->pure<arith::OrIOp>(exceeds(c[0], a[0]), b->select(exceeds(a[0], c[0]), b->boolean(false), earlier));
+  Value wins = b->pure<arith::OrIOp>(exceeds(c[0], a[0]),
+                                     b->select(exceeds(a[0], c[0]), b->boolean(false), earlier));
   return {b->select(wins, c[0], a[0]), b->select(wins, c[1], a[1])};
 }
 
@@ -102,7 +109,8 @@ State Reducer::seal(const State &accumulator) const {
   State state = {count, b->pure<arith::AddFOp>(accumulator.back(), drift)};
   if (kind == Reduction::Var)
     state.push_back(b->pure<arith::MaximumFOp>(
-        b->pure<arith::SubFOp>(accumulator[2], b->pure<arith::MulFOp>(accumulator[1], drift)), b->number(type, 0)));
+        b->pure<arith::SubFOp>(accumulator[2], b->pure<arith::MulFOp>(accumulator[1], drift)),
+        b->number(type, 0)));
   return state;
 }
 
@@ -119,7 +127,8 @@ State Reducer::acrossLanes(const State &state, Index lane, int64_t lanes) const 
   for (int64_t mask = lanes / 2; mask > 0; mask /= 2) {
     State other;
     for (Value field : own)
-      other.push_back(matchPattern(field, m_Constant()) ? field : b->emit<simt::ShuffleXorOp>(field, mask));
+      other.push_back(matchPattern(field, m_Constant()) ? field
+                                                        : b->emit<simt::ShuffleXorOp>(field, mask));
     own = join(own, other);
   }
   if (isMoment())
@@ -135,7 +144,8 @@ Value Reducer::result(const State &state, Reduction wanted) const {
                      b->number(type, std::numeric_limits<double>::quiet_NaN()));
   if (wanted != Reduction::ArgMax)
     return state[0];
-  Value none = b->pure<arith::CmpIOp>(IntegerTest::eq, state[1], b->number(b->getI32Type(), NoPosition));
+  Value none =
+      b->pure<arith::CmpIOp>(IntegerTest::eq, state[1], b->number(b->getI32Type(), NoPosition));
   return b->select(none, b->number(b->getI32Type(), 0), state[1]);
 }
 

@@ -12,8 +12,10 @@ Value saturate(Builder &b, Value integer, Type to) {
   unsigned bits = to.getIntOrFloatBitWidth();
   if (bits >= from.getIntOrFloatBitWidth())
     return from == to ? integer : b.pure<arith::ExtSIOp>(to, integer);
-  integer = b.pure<arith::MaxSIOp>(integer, b.constant(b.getIntegerAttr(from, llvm::minIntN(bits))));
-  integer = b.pure<arith::MinSIOp>(integer, b.constant(b.getIntegerAttr(from, llvm::maxIntN(bits))));
+  integer =
+      b.pure<arith::MaxSIOp>(integer, b.constant(b.getIntegerAttr(from, llvm::minIntN(bits))));
+  integer =
+      b.pure<arith::MinSIOp>(integer, b.constant(b.getIntegerAttr(from, llvm::maxIntN(bits))));
   if (from.isInteger(64))
     integer = b.pure<arith::TruncIOp>(b.getI32Type(), integer);
   return bits == 32 ? integer : b.pure<simt::NarrowOp>(to, integer);
@@ -21,20 +23,24 @@ Value saturate(Builder &b, Value integer, Type to) {
 
 /// e to the power `sign * x`.
 Value fastExp(Builder &b, Value x, double sign) {
-  return b.pure<simt::FastExp2Op>(b.pure<arith::MulFOp>(x, b.number(x.getType(), sign * std::numbers::log2e)));
+  return b.pure<simt::FastExp2Op>(
+      b.pure<arith::MulFOp>(x, b.number(x.getType(), sign * std::numbers::log2e)));
 }
 
-/// An angle less its whole turns. The turns are counted by adding and taking away 1.5 * 2^23, and come
-/// off in two parts, so the result is good to about 3e-7 for angles up to 10^7.
+/// An angle less its whole turns. The turns are counted by adding and taking away 1.5 * 2^23, and
+/// come off in two parts, so the result is good to about 3e-7 for angles up to 10^7.
 Value withinOneTurn(Builder &b, Value angle) {
   constexpr double Turn = 2 * std::numbers::pi, Magic = 0x1.8p23;
   constexpr auto Head = static_cast<float>(Turn);
   auto number = [&](double value) { return b.number(angle.getType(), value); };
-  Value turns = b.pure<arith::SubFOp>(b.pure<math::FmaOp>(angle, number(1 / Turn), number(Magic)), number(Magic));
-  return b.pure<math::FmaOp>(turns, number(Head - Turn), b.pure<math::FmaOp>(turns, number(-Head), angle));
+  Value turns = b.pure<arith::SubFOp>(b.pure<math::FmaOp>(angle, number(1 / Turn), number(Magic)),
+                                      number(Magic));
+  return b.pure<math::FmaOp>(turns, number(Head - Turn),
+                             b.pure<math::FmaOp>(turns, number(-Head), angle));
 }
 
-/// Below 2^-5 the hardware's absolute error would be a large relative one; two terms of the series do.
+/// Below 2^-5 the hardware's absolute error would be a large relative one; two terms of the series
+/// do.
 Value fastSin(Builder &b, Value angle) {
   auto number = [&](double value) { return b.number(angle.getType(), value); };
   Value x = withinOneTurn(b, angle), square = b.pure<arith::MulFOp>(x, x);
@@ -53,7 +59,8 @@ Value widen(Builder &b, Value element) {
 }
 
 Value narrow(Builder &b, Value number, Type to) {
-  if (auto widened = number.getDefiningOp<simt::WidenOp>(); widened && widened.getElement().getType() == to)
+  if (auto widened = number.getDefiningOp<simt::WidenOp>();
+      widened && widened.getElement().getType() == to)
     return widened.getElement();
   if (isa<FloatType>(to)) {
     if (!number.getType().isF32())
@@ -75,7 +82,8 @@ Value applyScalarOp(Builder &b, Operation *op, ValueRange operands) {
         b.pure<arith::AddFOp>(fastExp(b, operands[0], -1), b.number(b.getF32Type(), 1)));
 
   auto flags = dyn_cast<arith::ArithFastMathInterface>(op);
-  if (flags && flags.getFastMathFlagsAttr() && flags.getFastMathFlagsAttr().getValue() == arith::FastMathFlags::afn) {
+  if (flags && flags.getFastMathFlagsAttr() &&
+      flags.getFastMathFlagsAttr().getValue() == arith::FastMathFlags::afn) {
     if (isa<math::ExpOp>(op))
       return fastExp(b, operands[0], 1);
     if (isa<math::SinOp>(op))

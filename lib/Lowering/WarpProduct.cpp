@@ -1,8 +1,8 @@
 // Distributes products to warps: mma.sync, mfma, or plain multiply-adds.
 //
-// Both factors pass through shared memory as rows of BK elements, whatever their layout or origin, in
-// 16-byte chunks whose order depends on the row. A factor that is contiguous along M or N is turned
-// over in registers on the way.
+// Both factors pass through shared memory as rows of BK elements, whatever their layout or origin,
+// in 16-byte chunks whose order depends on the row. A factor that is contiguous along M or N is
+// turned over in registers on the way.
 #include "kgen/Lowering/Product.h"
 #include "kgen/Lowering/Scalars.h"
 
@@ -38,7 +38,8 @@ public:
         tile(locateTile(kernel, layout, block, b.index(0))), depth(layout[KDim].tile()),
         perChunk(16 / bytesOf(instruction.a)), lane(kernel.thread % kernel.lanes) {
     Index warp = kernel.thread / kernel.lanes;
-    counts = {layout[MDim].tile() / shape.warpsM / shape.stepM, layout[NDim].tile() / shape.warpsN / shape.stepN};
+    counts = {layout[MDim].tile() / shape.warpsM / shape.stepM,
+              layout[NDim].tile() / shape.warpsN / shape.stepN};
     corner[1] = takeDigit(warp, b.index(shape.warpsN)) * (counts[1] * shape.stepN);
     corner[0] = takeDigit(warp, b.index(shape.warpsM)) * (counts[0] * shape.stepM);
     stores = b.isZero(warp);
@@ -47,7 +48,8 @@ public:
   void run() {
     addFactors(product.a, MDim);
     addFactors(product.b, NDim);
-    int64_t perSum = counts[0] * counts[1] * instruction.resultsPerLane(static_cast<int>(kernel.lanes));
+    int64_t perSum =
+        counts[0] * counts[1] * instruction.resultsPerLane(static_cast<int>(kernel.lanes));
     accumulators = b.emit<simt::RegistersOp>(
         b.getType<simt::RegistersType>(perSum * std::ssize(product.b), product.a.getType()));
     kernel.waitForPredecessor();
@@ -58,10 +60,12 @@ public:
       SmallVector<Epilogue::Element> elements;
       for (int64_t j = 0; j < counts[1]; ++j)
         for (int r = 0; r < instruction.resultsPerLane(static_cast<int>(kernel.lanes)); ++r) {
-          Index row = placeOf(instruction.resultRow, lane, r), column = placeOf(instruction.resultColumn, lane, r);
+          Index row = placeOf(instruction.resultRow, lane, r),
+                column = placeOf(instruction.resultColumn, lane, r);
           if (shape.swapped)
             std::swap(row, column);
-          elements.push_back({corner[0] + row + i * shape.stepM, corner[1] + column + j * shape.stepN, positionOf(0, i, j) + r});
+          elements.push_back({corner[0] + row + i * shape.stepM,
+                              corner[1] + column + j * shape.stepN, positionOf(0, i, j) + r});
         }
       epilogue.store(problem.structure.stores, elements, stores);
     }
@@ -69,36 +73,42 @@ public:
 
 private:
   int64_t positionOf(int64_t sum, int64_t i, int64_t j) const {
-    return ((sum * counts[0] + i) * counts[1] + j) * instruction.resultsPerLane(static_cast<int>(kernel.lanes));
+    return ((sum * counts[0] + i) * counts[1] + j) *
+           instruction.resultsPerLane(static_cast<int>(kernel.lanes));
   }
 
   void addFactors(ArrayRef<Value> values, ProductDim dim) {
     int64_t rows = layout[dim].tile(), total = rows * std::ssize(values);
-    Type element = kg::toType(b.getContext(), (dim == MDim) != shape.swapped ? instruction.a : instruction.b);
+    Type element =
+        kg::toType(b.getContext(), (dim == MDim) != shape.swapped ? instruction.a : instruction.b);
     Value memory = b.allocateShared(element, shape.buffers * total * depth);
     for (auto [index, value] : llvm::enumerate(values)) {
-      Factor factor{value, dim, memory, static_cast<int64_t>(index) * rows, rows, total, 1, perChunk};
+      Factor factor{value, dim,   memory, static_cast<int64_t>(index) * rows,
+                    rows,  total, 1,      perChunk};
       SmallVector<Access> loads = accessesOf(sliceOf(value.getDefiningOp()));
       Axes order = loads.empty() ? Axes() : largestOf(loads).memoryOrder();
       if (!order.empty() && llvm::is_contained(layout[dim].axes, order.back())) {
         factor.blockRows = std::min(perChunk, rows);
-        factor.blockDepth = std::clamp(rows * depth / (kernel.threads * factor.blockRows), perChunk / 4, perChunk);
+        factor.blockDepth =
+            std::clamp(rows * depth / (kernel.threads * factor.blockRows), perChunk / 4, perChunk);
       } else if (std::optional<Access> load = Access::of(value)) {
-        factor.isDirect = kernel.settings.target.hasAsyncCopy && shape.buffers > 1 && !load->isIrregular() &&
-                          load->type().getElementType() == element && vectorWidth(*load, layout[KDim].axes) == perChunk;
+        factor.isDirect = kernel.settings.target.hasAsyncCopy && shape.buffers > 1 &&
+                          !load->isIrregular() && load->type().getElementType() == element &&
+                          vectorWidth(*load, layout[KDim].axes) == perChunk;
       }
       factors.push_back(factor);
     }
   }
 
-  /// Lanes that read at the same time must find their chunks in different banks. Those are eight rows,
-  /// or two rows of four chunks if neighbouring lanes share a row.
+  /// Lanes that read at the same time must find their chunks in different banks. Those are eight
+  /// rows, or two rows of four chunks if neighbouring lanes share a row.
   Index offsetOf(const Factor &factor, Index buffer, Index row, Index k) {
     int64_t chunks = depth / perChunk, span = std::min<int64_t>(chunks, 8);
     row = row + factor.firstRow;
     bool lanesShareRows = instruction.groups() > 1 && instruction.group.divisor == 1;
     Index shuffle = lanesShareRows && span == 8 ? row % 2 * 4 : row / (8 / span) % span;
-    return (buffer * factor.rowsPerBuffer + row) * depth + (k / perChunk ^ shuffle) * perChunk + k % perChunk;
+    return (buffer * factor.rowsPerBuffer + row) * depth + (k / perChunk ^ shuffle) * perChunk +
+           k % perChunk;
   }
 
   /// Starts to bring step `step` of both factors to `buffer`. Returns what `put` has left to write.
@@ -109,7 +119,8 @@ private:
       end = minimum(end, tile.origin[KDim] + tile.steps * depth);
     SmallVector<Staged> staged;
     for (const Factor &factor : factors) {
-      int64_t across = depth / factor.blockDepth, blocks = across * (factor.rows / factor.blockRows);
+      int64_t across = depth / factor.blockDepth,
+              blocks = across * (factor.rows / factor.blockRows);
       Type element = cast<simt::PointerType>(factor.memory.getType()).getElementType();
       std::optional<Access> load = Access::of(factor.value);
       for (int64_t from = 0; from < blocks; from += kernel.threads) {
@@ -126,7 +137,8 @@ private:
           if (factor.isDirect) {
             Evaluator::Place place = evaluator.locate(load->tensor, load->subscripts, point);
             b.when(own, [&] {
-              b.emit<simt::CopyAsyncOp>(b.advance(factor.memory, offset), b.advance(place.pointer, place.offset), place.live);
+              b.emit<simt::CopyAsyncOp>(b.advance(factor.memory, offset),
+                                        b.advance(place.pointer, place.offset), place.live);
             });
             continue;
           }
@@ -143,7 +155,9 @@ private:
     return staged;
   }
 
-  bool usesCopies() const { return llvm::any_of(factors, [](const Factor &factor) { return factor.isDirect; }); }
+  bool usesCopies() const {
+    return llvm::any_of(factors, [](const Factor &factor) { return factor.isDirect; });
+  }
 
   void put(ArrayRef<Staged> staged) {
     for (const Staged &element : staged)
@@ -187,15 +201,19 @@ private:
   Fragments readFragments(const Factor &factor, Index buffer, int64_t stripe, Index k) {
     bool first = (factor.dim == MDim) != shape.swapped;
     Digit digit = first ? instruction.rowOfA : instruction.rowOfB;
-    int64_t each = instruction.k / instruction.groups(), pack = kernel.schedule[Field::Pack], perWord = perChunk / 4;
-    Index row = corner[factor.dim == NDim] + placeOf(digit, lane, 0) + stripe * (first ? instruction.m : instruction.n);
+    int64_t each = instruction.k / instruction.groups(), pack = kernel.schedule[Field::Pack],
+            perWord = perChunk / 4;
+    Index row = corner[factor.dim == NDim] + placeOf(digit, lane, 0) +
+                stripe * (first ? instruction.m : instruction.n);
     k = k + placeOf(instruction.group, lane, 0) * (each * pack);
     // A lane with two rows holds them a word of each in turn.
     Fragments fragments(pack);
     for (int64_t word = 0; word < each * pack; word += perWord)
       for (int64_t r = 0; r < (first ? instruction.rowsPerLane() : 1); ++r)
         for (int64_t e = word; e < word + perWord; ++e)
-          fragments[e / each].push_back(b.load(factor.memory, offsetOf(factor, buffer, row + r * digit.extent, k + e), b.boolean(true)));
+          fragments[e / each].push_back(
+              b.load(factor.memory, offsetOf(factor, buffer, row + r * digit.extent, k + e),
+                     b.boolean(true)));
     return fragments;
   }
 
@@ -212,7 +230,8 @@ private:
       for (int64_t part = 0; part < kernel.schedule[Field::Pack]; ++part)
         for (int64_t i = 0; i < counts[0]; ++i)
           for (int64_t j = 0; j < std::ssize(columns); ++j)
-            accumulate(positionOf(j / counts[1], i, j % counts[1]), rows[i][part], columns[j][part]);
+            accumulate(positionOf(j / counts[1], i, j % counts[1]), rows[i][part],
+                       columns[j][part]);
     };
     if (instruction.name.empty())
       return b.loop(b.index(0), b.index(depth), b.index(stride), slice);
@@ -223,13 +242,15 @@ private:
   void accumulate(int64_t position, ArrayRef<Value> row, ArrayRef<Value> column) {
     if (instruction.name.empty()) {
       Value sum = b.emit<simt::GetOp>(row[0].getType(), accumulators, position);
-      sum = sum.getType().isF32() ? Value(b.emit<arith::AddFOp>(sum, b.emit<arith::MulFOp>(row[0], column[0])))
-                                  : Value(b.emit<arith::AddIOp>(sum, b.emit<arith::MulIOp>(row[0], column[0])));
+      sum = sum.getType().isF32()
+                ? Value(b.emit<arith::AddFOp>(sum, b.emit<arith::MulFOp>(row[0], column[0])))
+                : Value(b.emit<arith::AddIOp>(sum, b.emit<arith::MulIOp>(row[0], column[0])));
       b.emit<simt::SetOp>(sum, accumulators, position);
       return;
     }
     auto pack = [&](ArrayRef<Value> elements) {
-      return b.pure<simt::PackOp>(VectorType::get(std::ssize(elements), elements[0].getType()), elements);
+      return b.pure<simt::PackOp>(VectorType::get(std::ssize(elements), elements[0].getType()),
+                                  elements);
     };
     Value first = pack(shape.swapped ? column : row), second = pack(shape.swapped ? row : column);
     b.emit<simt::MmaOp>(accumulators, first, second, position, instruction.name);
@@ -255,8 +276,8 @@ private:
   Value accumulators;
 };
 
-/// Blocks are dealt to the dies in turn. This gives each die runs of neighbouring tiles instead, which
-/// share their factors in that die's L2.
+/// Blocks are dealt to the dies in turn. This gives each die runs of neighbouring tiles instead,
+/// which share their factors in that die's L2.
 Index gatherOnDies(Kernel &kernel, Index block, Index count) {
   constexpr int64_t Run = 16;
   int64_t dies = kernel.settings.target.dies, round = dies * Run;

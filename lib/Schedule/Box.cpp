@@ -41,12 +41,15 @@ bool isWellFormed(const Box &box, int64_t step) {
   const Access &access = box.accesses.front();
   kg::Symbols symbols(access.op);
   int64_t bytes = access.type().getElementBytes();
-  auto isAligned = [&](kg::SizeAttr stride) { return symbols.multipleOf(stride) * bytes % 16 == 0; };
+  auto isAligned = [&](kg::SizeAttr stride) {
+    return symbols.multipleOf(stride) * bytes % 16 == 0;
+  };
   for (auto [subscript, stride] : llvm::zip(access.subscripts, access.type().getStrides()))
     if (!isAligned(stride * getConstantIntValue(subscript).value_or(0)))
       return false;
-  return access.type().getAlignment() == 16 && !access.isIrregular() && box.sides.size() <= MostSides &&
-         box.sides[0].run.stride.is(step) && box.sides[0].length * step * bytes == box.rowBytes &&
+  return access.type().getAlignment() == 16 && !access.isIrregular() &&
+         box.sides.size() <= MostSides && box.sides[0].run.stride.is(step) &&
+         box.sides[0].length * step * bytes == box.rowBytes &&
          llvm::all_of(box.sides, [&](const Box::Side &side) {
            return side.length <= LongestSide && !side.run.stride.is(0) &&
                   (&side == box.sides.begin() || isAligned(side.run.stride));
@@ -101,7 +104,8 @@ std::optional<Box> factorBox(Value factor, const Layout &layout, ProductDim rows
   if (!factor.getDefiningOp<kg::LoadOp>())
     return std::nullopt;
   Access load = *Access::of(factor);
-  int64_t bytes = load.type().getElementBytes(), height = layout[rows].tile(), depth = layout[KDim].tile();
+  int64_t bytes = load.type().getElementBytes(), height = layout[rows].tile(),
+          depth = layout[KDim].tile();
   Box box{.accesses = {load}, .rowBytes = rowBytes};
   if (height % (8 * pieces) == 0 && addSides(box, layout, KDim, rowBytes / bytes) &&
       addSides(box, layout, rows, height / pieces) && addSides(box, layout, BatchDim, 1) &&
@@ -109,9 +113,9 @@ std::optional<Box> factorBox(Value factor, const Layout &layout, ProductDim rows
     return box;
 
   box = {.accesses = {load}, .rowBytes = 128, .transposed = true};
-  if (bytes == 2 && height % 64 == 0 && depth % (8 * pieces) == 0 && addSides(box, layout, rows, 64) &&
-      addSides(box, layout, KDim, depth / pieces) && addSides(box, layout, BatchDim, 1) &&
-      isWellFormed(box, 1))
+  if (bytes == 2 && height % 64 == 0 && depth % (8 * pieces) == 0 &&
+      addSides(box, layout, rows, 64) && addSides(box, layout, KDim, depth / pieces) &&
+      addSides(box, layout, BatchDim, 1) && isWellFormed(box, 1))
     return box;
   return std::nullopt;
 }
@@ -125,7 +129,8 @@ SmallVector<Box> storeBoxes(ArrayRef<Operation *> stores, const Layout &layout) 
       continue;
     int64_t step = runs[0].stride.getFactor();
     int64_t columnBytes = step * store.type().getElementBytes();
-    if ((step != 1 && step != 2) || kg::Symbols(store.op).multipleOf(runs[0].extent) * columnBytes % 16 != 0)
+    if ((step != 1 && step != 2) ||
+        kg::Symbols(store.op).multipleOf(runs[0].extent) * columnBytes % 16 != 0)
       continue;
     for (int64_t rowBytes : {128, 64, 32}) {
       Box box{.accesses = interleavedWith(store, all, step), .rowBytes = rowBytes};

@@ -24,7 +24,8 @@ struct MapShape {
       if (!sameSet(own, moving))
         continue;
       width = std::max(width, vectorWidth(access, order));
-      if (own.back() != moving.back() && across.empty() && isWide(own.back()) && isWide(moving.back()))
+      if (own.back() != moving.back() && across.empty() && isWide(own.back()) &&
+          isWide(moving.back()))
         for (Value axis : llvm::reverse(own)) {
           if (axis == moving.back())
             break;
@@ -38,7 +39,9 @@ struct MapShape {
       findReuse(problem, moving);
   }
 
-  static bool isWide(Value axis) { return !extentOf(axis).isStatic() || extentOf(axis).getFactor() >= 8; }
+  static bool isWide(Value axis) {
+    return !extentOf(axis).isStatic() || extentOf(axis).getFactor() >= 8;
+  }
 
   /// Looks for values that cost as much as the main data, yet are the same along some axis.
   void findReuse(Problem &problem, ArrayRef<Value> moving) {
@@ -60,7 +63,8 @@ struct MapShape {
     if (!found)
       return;
     // A static extent is known to have something to share.
-    auto known = llvm::find_if(llvm::reverse(shared), [](Value v) { return extentOf(v).isStatic(); });
+    auto known =
+        llvm::find_if(llvm::reverse(shared), [](Value v) { return extentOf(v).isStatic(); });
     reuse = known == shared.rend() ? shared.back() : *known;
   }
 
@@ -98,7 +102,8 @@ void offerMap(const Problems &problems, const Settings &settings, const Schedule
   if (!llvm::isPowerOf2_64(schedule[Field::V]))
     return contest.refuse(llvm::formatv("V must be a power of two, not {0}", schedule[Field::V]));
   if (int64_t threads = schedule[Field::Warps] * settings.target.lanes; threads > 1024)
-    return contest.refuse(llvm::formatv("a block would have {0} threads; the limit is 1024", threads));
+    return contest.refuse(
+        llvm::formatv("a block would have {0} threads; the limit is 1024", threads));
   contest.offer(schedule, 0);
 }
 
@@ -110,8 +115,8 @@ Layout mapLayout(Problem &problem, const Schedule &schedule) {
     // Each thread turns a square block over in its registers. Eight lanes cover 128 bytes one way,
     // and the next eight do the other way.
     const auto *last = llvm::find_if(llvm::reverse(order), [&](Value axis) {
-      return llvm::is_contained(shape.across, axis);
-    }).base();
+                         return llvm::is_contained(shape.across, axis);
+                       }).base();
     Axes along(last, order.end());
     auto side = [&](int64_t width) { return std::min<int64_t>({schedule[Field::V], width, 8}); };
     return {{.axes = subtract(order, unite(along, shape.across))},
@@ -126,7 +131,8 @@ Layout mapLayout(Problem &problem, const Schedule &schedule) {
             {.axes = {shape.reuse}, .unroll = unroll},
             {.axes = Axes(order.drop_front(place + 1)), .vector = vector}};
   }
-  return {{.axes = shape.order, .unroll = unroll, .threads = unroll > 1 ? 64 : 1, .vector = vector}};
+  return {
+      {.axes = shape.order, .unroll = unroll, .threads = unroll > 1 ? 64 : 1, .vector = vector}};
 }
 
 Layout plainLayout(Problem &problem) {

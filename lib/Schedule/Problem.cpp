@@ -8,7 +8,8 @@ Layout layoutOf(kg::NestOp nest) {
   Layout layout;
   for (auto tile : nest.getOps<kg::TileOp>())
     layout.push_back({tile.getRole(), Axes(tile.getAxes()), static_cast<int64_t>(tile.getBlocks()),
-                      static_cast<int64_t>(tile.getUnroll()), static_cast<int64_t>(tile.getThreads()),
+                      static_cast<int64_t>(tile.getUnroll()),
+                      static_cast<int64_t>(tile.getThreads()),
                       static_cast<int64_t>(tile.getVector())});
   return layout;
 }
@@ -36,7 +37,8 @@ FailureOr<Schedule> scheduleOf(kg::GroupOp group) {
   if (Refusal refusal = schedule.parse(group.getSchedule().value_or("")); !refusal.empty())
     return group.emitOpError(refusal);
   if (!schedule.kind || group.getNests().empty())
-    return group.emitOpError("needs a nest and a complete schedule; run kgen-choose-schedule first");
+    return group.emitOpError(
+        "needs a nest and a complete schedule; run kgen-choose-schedule first");
   return schedule;
 }
 

@@ -12,8 +12,8 @@ Axes orderFor(Value factor, ArrayRef<Value> axes) {
   return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
 }
 
-/// A box can span a break in `factor`'s strides only if whole steps of the outer axis fit in a tile.
-/// Moves the axes outside any other break from `axes` to `batch`.
+/// A box can span a break in `factor`'s strides only if whole steps of the outer axis fit in a
+/// tile. Moves the axes outside any other break from `axes` to `batch`.
 void peelOuterAxes(Value factor, Axes &axes, Axes &batch) {
   std::optional<Access> load = Access::of(factor);
   for (size_t i = axes.size(); load && i-- > 1;) {
@@ -42,10 +42,13 @@ const MatrixInstruction *instructionFor(const Contraction &product, const Settin
   using Form = MatrixInstruction::Form;
   if (schedule.kind == Kind::Fma)
     return nullptr;
-  Form form = schedule.kind == Kind::Wgmma ? Form::Warpgroup : schedule.kind == Kind::Mma ? Form::Warp : Form::Wave;
+  Form form = schedule.kind == Kind::Wgmma ? Form::Warpgroup
+              : schedule.kind == Kind::Mma ? Form::Warp
+                                           : Form::Wave;
   DType a = *kg::toDType(storageTypeOf(product.a)), b = *kg::toDType(storageTypeOf(product.b[0]));
   auto find = [&](DType first, DType second) {
-    return MatrixInstruction::find(settings.target, form, first, second, settings.tf32 && a == DType::F32,
+    return MatrixInstruction::find(settings.target, form, first, second,
+                                   settings.tf32 && a == DType::F32,
                                    static_cast<int>(schedule[Field::Tile]));
   };
   const MatrixInstruction *row = find(a, b);
@@ -54,7 +57,8 @@ const MatrixInstruction *instructionFor(const Contraction &product, const Settin
 
 Layout productLayout(Problem &problem, const Schedule &schedule) {
   const Contraction &product = problem.structure.contraction;
-  Axes batch = product.batch, m = orderFor(product.a, product.m), n = orderFor(product.b[0], product.n);
+  Axes batch = product.batch, m = orderFor(product.a, product.m),
+       n = orderFor(product.b[0], product.n);
   if (schedule.kind == Kind::Wgmma) {
     peelOuterAxes(product.a, m, batch);
     peelOuterAxes(product.b[0], n, batch);
@@ -62,7 +66,9 @@ Layout productLayout(Problem &problem, const Schedule &schedule) {
   return {{.role = kg::Role::Batch, .axes = batch},
           {.role = kg::Role::M, .axes = m, .vector = schedule[Field::BM]},
           {.role = kg::Role::N, .axes = n, .vector = schedule[Field::BN] / std::ssize(product.b)},
-          {.role = kg::Role::K, .axes = orderFor(product.b[0], product.k), .blocks = schedule[Field::SK],
+          {.role = kg::Role::K,
+           .axes = orderFor(product.b[0], product.k),
+           .blocks = schedule[Field::SK],
            .vector = schedule[Field::BK]}};
 }
 
@@ -74,12 +80,14 @@ int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {
 WarpProduct::WarpProduct(const Contraction &product, const Settings &settings, const Schedule &s) {
   const Target &target = settings.target;
   const MatrixInstruction *row = instructionFor(product, settings, s);
-  instruction = row ? *row : MatrixInstruction::scalar(target.lanes, *kg::toDType(product.a.getType()));
+  instruction =
+      row ? *row : MatrixInstruction::scalar(target.lanes, *kg::toDType(product.a.getType()));
   swapped = instruction.runsAlongRows();
   stepM = swapped ? instruction.n : instruction.m;
   stepN = swapped ? instruction.m : instruction.n;
 
-  // With copies that bypass registers, every stage is a buffer. Without, one stage is the registers.
+  // With copies that bypass registers, every stage is a buffer. Without, one stage is the
+  // registers.
   int64_t stages = s[Field::Stages] == 0 ? 2 : s[Field::Stages];
   buffers = target.hasAsyncCopy ? stages : std::max<int64_t>(stages - 1, 1);
   prefetches = stages > 1;
@@ -95,21 +103,26 @@ WarpProduct::WarpProduct(const Contraction &product, const Settings &settings, c
     (canM && (!canN || bm / warpsM >= s[Field::BN] / warpsN) ? warpsM : warpsN) *= 2;
   }
   int64_t accumulators = bm * s[Field::BN] / (warpsM * warpsN * target.lanes);
-  int64_t registers = std::min<int64_t>(target.registersPerMultiprocessor / (warps * target.lanes), 8 * target.lanes);
+  int64_t registers = std::min<int64_t>(target.registersPerMultiprocessor / (warps * target.lanes),
+                                        8 * target.lanes);
 
   if (!llvm::isPowerOf2_64(bm) || !llvm::isPowerOf2_64(bn) || bn * sums != s[Field::BN] ||
-      !llvm::isPowerOf2_64(s[Field::BK]) || !llvm::isPowerOf2_64(warps) || !llvm::isPowerOf2_64(s[Field::Pack]))
-    refusal = formatv("BM, BN{0}, BK, nW and kP must be powers of two", sums > 1 ? formatv(" / {0}", sums).str() : "");
+      !llvm::isPowerOf2_64(s[Field::BK]) || !llvm::isPowerOf2_64(warps) ||
+      !llvm::isPowerOf2_64(s[Field::Pack]))
+    refusal = formatv("BM, BN{0}, BK, nW and kP must be powers of two",
+                      sums > 1 ? formatv(" / {0}", sums).str() : "");
   else if (bm < stepM || bn < stepN)
     refusal = formatv("the tile must be at least {0} x {1}", stepM, stepN * sums);
-  else if (int64_t least = std::max(instruction.k * s[Field::Pack], 16 / bytes); s[Field::BK] < least)
+  else if (int64_t least = std::max(instruction.k * s[Field::Pack], 16 / bytes);
+           s[Field::BK] < least)
     refusal = formatv("BK must be at least {0}", least);
   else if (instruction.k / instruction.groups() * s[Field::Pack] * bytes > 16)
     refusal = formatv("kP is {0}, but a lane reads at most 16 bytes at once", s[Field::Pack]);
   else if (warps * target.lanes > 1024)
     refusal = formatv("a block would have {0} threads; the limit is 1024", warps * target.lanes);
   else if (accumulators > registers)
-    refusal = formatv("a thread would hold {0} sums; it has {1} registers", accumulators, registers);
+    refusal =
+        formatv("a thread would hold {0} sums; it has {1} registers", accumulators, registers);
   else
     refusal = checkShared(sharedBytes, target);
 }
@@ -139,7 +152,8 @@ GroupProduct::GroupProduct(const MatrixInstruction &instruction, const Settings 
   else if (s[Field::CL] > 2)
     refusal = formatv("CL must be 1 or 2 for wgmma, not {0}", s[Field::CL]);
   else if (accumulators > MostAccumulators)
-    refusal = formatv("a thread would hold {0} sums; the limit is {1}", accumulators, MostAccumulators);
+    refusal =
+        formatv("a thread would hold {0} sums; the limit is {1}", accumulators, MostAccumulators);
   else if (s[Field::Stages] < 2)
     refusal = "nS must be at least 2 for wgmma";
   else

@@ -14,7 +14,8 @@ double real(int64_t value) { return static_cast<double>(value); }
 
 class ProductSearch {
 public:
-  ProductSearch(const Problems &problems, const Settings &settings, const Schedule &given, Contest &contest)
+  ProductSearch(const Problems &problems, const Settings &settings, const Schedule &given,
+                Contest &contest)
       : problems(problems), product(problems[0]->structure.contraction), settings(settings),
         target(settings.target), given(given), contest(contest) {
     depth = countOf(product.k);
@@ -22,10 +23,15 @@ public:
       const Contraction &own = problem->structure.contraction;
       sums = std::max(sums, std::ssize(own.b));
       double operations = 0;
-      for (Operation *op : sliceOf(problem->structure.stores, [](Value v) { return v.getDefiningOp<kg::ReduceOp>() != nullptr; }))
-        if (op->getNumResults() == 0 || problem->free.of(op->getResult(0)).size() == problem->structure.kept.size())
+      for (Operation *op : sliceOf(problem->structure.stores, [](Value v) {
+             return v.getDefiningOp<kg::ReduceOp>() != nullptr;
+           }))
+        if (op->getNumResults() == 0 ||
+            problem->free.of(op->getResult(0)).size() == problem->structure.kept.size())
           operations += isa<math::ErfOp, math::TanhOp, math::PowFOp, math::LogOp>(op) ? 24
-                        : isa<kg::SigmoidOp, math::ExpOp, math::SinOp, math::CosOp, kg::LoadOp>(op) ? 8 : 1;
+                        : isa<kg::SigmoidOp, math::ExpOp, math::SinOp, math::CosOp, kg::LoadOp>(op)
+                            ? 8
+                            : 1;
       epilogue = std::max(epilogue, operations / real(std::ssize(own.b)));
       for (const Access &access : accessesOf(problem->nest))
         traffic += real(access.bytes());
@@ -37,12 +43,14 @@ public:
       if (given.kind ? given.kind != kind : contest.best.has_value())
         continue;
       // Without a kind, fields that only another kind has speak for that one.
-      if (!given.kind && !llvm::all_of(given.fields(), [&](Field field) { return hasField(kind, field); }))
+      if (!given.kind &&
+          !llvm::all_of(given.fields(), [&](Field field) { return hasField(kind, field); }))
         continue;
       // Fields that no matrix instruction can take are a mistake, not a request for multiply-adds.
       if (!given.kind && kind == Kind::Fma && !contest.refusal.empty())
         continue;
-      for (int64_t size : kind == Kind::Mfma ? given.choices(Field::Tile, {16}) : SmallVector<int64_t>{0}) {
+      for (int64_t size :
+           kind == Kind::Mfma ? given.choices(Field::Tile, {16}) : SmallVector<int64_t>{0}) {
         Schedule base = given;
         base.kind = kind;
         base.set(Field::Tile, size ? std::optional(size) : std::nullopt);
@@ -53,7 +61,8 @@ public:
           offerWarps(base, instruction);
         else if (given.kind)
           contest.refuse(formatv("{0} has no {1}{2} for {3} times {4}", target.name, nameOf(kind),
-                                 size ? std::to_string(size) : "", nameOf(*kg::toDType(storageTypeOf(product.a))),
+                                 size ? std::to_string(size) : "",
+                                 nameOf(*kg::toDType(storageTypeOf(product.a))),
                                  nameOf(*kg::toDType(storageTypeOf(product.b[0])))));
       }
     }
@@ -76,7 +85,8 @@ private:
       for (const auto &problem : problems) {
         Layout layout = productLayout(*problem, s);
         layouts[*s.kind].push_back({countOf(layout[BatchDim].axes), countOf(layout[MDim].axes),
-                                    countOf(layout[NDim].axes), std::ssize(problem->structure.contraction.b)});
+                                    countOf(layout[NDim].axes),
+                                    std::ssize(problem->structure.contraction.b)});
       }
     int64_t tiles = 0;
     for (auto [batch, m, n, parts] : layouts[*s.kind])
@@ -92,7 +102,9 @@ private:
   }
 
   Refusal checkSplit(const Schedule &s) const {
-    return s[Field::SK] > 1 && problems.size() > 1 ? "SK must be 1 when several products share a launch" : "";
+    return s[Field::SK] > 1 && problems.size() > 1
+               ? "SK must be 1 when several products share a launch"
+               : "";
   }
 
   Refusal checkBoxes(const Schedule &s, const GroupProduct &shape) {
@@ -105,8 +117,10 @@ private:
       for (Value b : own.b)
         boxes.push_back(factorBox(b, layout, NDim, shape.swizzle, s[Field::CL]));
       for (const std::optional<Box> &box : boxes)
-        if (!box || !box->isAddressable() || (&box != boxes.begin() && box->transposed != boxes[1]->transposed))
-          return "wgmma needs factors that the copy engine can fetch in such tiles: plain loads, not "
+        if (!box || !box->isAddressable() ||
+            (&box != boxes.begin() && box->transposed != boxes[1]->transposed))
+          return "wgmma needs factors that the copy engine can fetch in such tiles: plain loads, "
+                 "not "
                  "empty, contiguous along one axis and 16-byte aligned along the others";
     }
     return {};
@@ -118,11 +132,13 @@ private:
     };
     SmallVector<Arrangement> arrangements;
     for (int64_t rows : given.choices(Field::BM, {128, 64, 256}))
-      for (int64_t warps : given.choices(Field::Warps, rows == 64 ? ArrayRef<int64_t>{4, 8} : ArrayRef<int64_t>{8, 4}))
+      for (int64_t warps : given.choices(Field::Warps, rows == 64 ? ArrayRef<int64_t>{4, 8}
+                                                                  : ArrayRef<int64_t>{8, 4}))
         for (int64_t pingPong : given.choices(Field::PP, {0, 1}))
           if (warps == 8 || rows % 128 != 0 || given.lookup(Field::Warps))
             arrangements.push_back({rows, warps, pingPong});
-    SmallVector<int64_t> widths = llvm::to_vector(llvm::map_range(llvm::seq<int64_t>(0, 16), [](int64_t i) { return 256 - 16 * i; }));
+    SmallVector<int64_t> widths = llvm::to_vector(
+        llvm::map_range(llvm::seq<int64_t>(0, 16), [](int64_t i) { return 256 - 16 * i; }));
 
     // Boxes take longer to check than costs to work out, so only would-be winners are checked.
     std::vector<std::pair<double, Schedule>> ranked;
@@ -130,21 +146,29 @@ private:
     for (auto [rows, warps, pingPong] : arrangements)
       for (int64_t columns : given.choices(Field::BN, widths))
         for (int64_t cluster : given.choices(Field::CL, {1, 2})) {
-          for (auto [field, value] : {std::pair{Field::BM, rows}, {Field::BN, columns}, {Field::Warps, warps},
-                                      {Field::PP, pingPong}, {Field::CL, cluster}, {Field::Stages, 2}})
+          for (auto [field, value] : {std::pair{Field::BM, rows},
+                                      {Field::BN, columns},
+                                      {Field::Warps, warps},
+                                      {Field::PP, pingPong},
+                                      {Field::CL, cluster},
+                                      {Field::Stages, 2}})
             s.set(field, value);
-          s.set(Field::GM, given.lookup(Field::GM).value_or(std::clamp<int64_t>(8 * columns / rows, 8, 16)));
+          s.set(Field::GM,
+                given.lookup(Field::GM).value_or(std::clamp<int64_t>(8 * columns / rows, 8, 16)));
           GroupProduct trial(instruction, settings, s);
           int64_t room = (target.sharedBytesPerBlock - trial.fixedBytes) / trial.stageBytes;
-          s.set(Field::Stages, given.lookup(Field::Stages).value_or(std::clamp<int64_t>(room, 2, 16)));
+          s.set(Field::Stages,
+                given.lookup(Field::Stages).value_or(std::clamp<int64_t>(room, 2, 16)));
           GroupProduct shape(instruction, settings, s);
           int64_t tiles = tilesOf(s), steps = divideCeilSigned(depth, s[Field::BK]);
           for (int64_t split : splits(tiles, steps)) {
             s.set(Field::SK, split);
-            if (Refusal refusal = shape.refusal.empty() ? checkSplit(s) : shape.refusal; !refusal.empty())
+            if (Refusal refusal = shape.refusal.empty() ? checkSplit(s) : shape.refusal;
+                !refusal.empty())
               contest.refuse(refusal);
             else
-              ranked.emplace_back(groupCycles(s, shape, tiles * split, divideCeilSigned(steps, split)), s);
+              ranked.emplace_back(
+                  groupCycles(s, shape, tiles * split, divideCeilSigned(steps, split)), s);
           }
         }
     llvm::stable_sort(ranked, llvm::less_first());
@@ -155,10 +179,13 @@ private:
         return contest.offer(candidate, cost);
     }
     if (!ranked.empty() || !given.kind)
-      contest.refusal = given.kind || given.lookup(Field::CL) || given.lookup(Field::PP) ? (ranked.empty() ? contest.refusal : unfetchable) : "";
+      contest.refusal = given.kind || given.lookup(Field::CL) || given.lookup(Field::PP)
+                            ? (ranked.empty() ? contest.refusal : unfetchable)
+                            : "";
   }
 
-  double groupCycles(const Schedule &s, const GroupProduct &shape, int64_t tiles, int64_t steps) const {
+  double groupCycles(const Schedule &s, const GroupProduct &shape, int64_t tiles,
+                     int64_t steps) const {
     double bm = real(s[Field::BM]), bn = real(s[Field::BN]);
     double slices = real(shape.stageBytes) / (bm + bn) / 128;
     int64_t units = std::max<int64_t>(target.multiprocessors / s[Field::CL], 1) * s[Field::CL];
@@ -170,12 +197,15 @@ private:
     double fetch = fetched * 128 / std::min(64.0, 6600 / active);
     double latency = 1400 / real(s[Field::Stages] - 1) / slices;
     double step = slices * (std::max({multiply, shared, fetch, latency}) + 0.05 * (shared + fetch));
-    double store = 300 + bm * bn * (2 + epilogue) / 128 * (shape.rowsPerGroup == s[Field::BM] ? 1.5 : 1);
+    double store =
+        300 + bm * bn * (2 + epilogue) / 128 * (shape.rowsPerGroup == s[Field::BM] ? 1.5 : 1);
     double loop = real(steps) * step;
-    double time = s[Field::PP] ? waves * std::max(loop, (loop + store) / 2) + store : waves * (loop + store);
+    double time =
+        s[Field::PP] ? waves * std::max(loop, (loop + store) / 2) + store : waves * (loop + store);
     double memory = traffic / (14.0 * target.multiprocessors);
     double pressure = shape.accumulators > 128 && epilogue > 4 ? 1.1 : 1;
-    return (std::max(time, memory) + 0.1 * std::min(time, memory)) * pressure + splitCost(s) + (s[Field::CL] > 1 ? 1200 : 0);
+    return (std::max(time, memory) + 0.1 * std::min(time, memory)) * pressure + splitCost(s) +
+           (s[Field::CL] > 1 ? 1200 : 0);
   }
 
   void offerWarps(Schedule s, const MatrixInstruction *instruction) {
@@ -192,11 +222,18 @@ private:
       for (int64_t columns : given.choices(Field::BN, widths))
         for (int64_t bk : given.choices(Field::BK, {128 / bytes, 64 / bytes}))
           for (int64_t warps : given.choices(Field::Warps, {4, 8}))
-            for (int64_t stages : given.choices(Field::Stages, target.hasAsyncCopy ? ArrayRef<int64_t>{3, 4, 2} : ArrayRef<int64_t>{2})) {
+            for (int64_t stages :
+                 given.choices(Field::Stages, target.hasAsyncCopy ? ArrayRef<int64_t>{3, 4, 2}
+                                                                  : ArrayRef<int64_t>{2})) {
               int64_t most = instruction ? std::max<int64_t>(bk / instruction->k, 1) : 4;
-              for (auto [field, value] : {std::pair{Field::BM, rows}, {Field::BN, columns}, {Field::BK, bk},
-                                          {Field::Warps, warps}, {Field::Stages, stages},
-                                          {Field::Pack, given.lookup(Field::Pack).value_or(std::min(16 / fragment, most))}})
+              for (auto [field, value] :
+                   {std::pair{Field::BM, rows},
+                    {Field::BN, columns},
+                    {Field::BK, bk},
+                    {Field::Warps, warps},
+                    {Field::Stages, stages},
+                    {Field::Pack,
+                     given.lookup(Field::Pack).value_or(std::min(16 / fragment, most))}})
                 s.set(field, value);
               offerSplits(s);
             }
@@ -217,15 +254,22 @@ private:
     }
   }
 
-  double warpCycles(const Schedule &s, const WarpProduct &shape, int64_t tiles, int64_t steps) const {
-    double bm = real(s[Field::BM]), bn = real(s[Field::BN]), threads = real(s[Field::Warps] * target.lanes);
-    double bytes = real(s[Field::BK] * bytesOf(shape.instruction.a)), used = real(shape.warpsM * shape.warpsN);
+  double warpCycles(const Schedule &s, const WarpProduct &shape, int64_t tiles,
+                    int64_t steps) const {
+    double bm = real(s[Field::BM]), bn = real(s[Field::BN]),
+           threads = real(s[Field::Warps] * target.lanes);
+    double bytes = real(s[Field::BK] * bytesOf(shape.instruction.a)),
+           used = real(shape.warpsM * shape.warpsN);
     // Sums, fragments, and the next tile on its way through registers.
-    double registers = 40 + bm * bn / (used * target.lanes) + (bm / real(shape.warpsM) + bn / real(shape.warpsN)) * 16 / target.lanes +
-                       (bm + bn) * bytes / 4 / threads * (hasScatteredFactor() ? 3 : 1) + (s.kind == Kind::Fma ? 80 : 0);
+    double registers = 40 + bm * bn / (used * target.lanes) +
+                       (bm / real(shape.warpsM) + bn / real(shape.warpsN)) * 16 / target.lanes +
+                       (bm + bn) * bytes / 4 / threads * (hasScatteredFactor() ? 3 : 1) +
+                       (s.kind == Kind::Fma ? 80 : 0);
     double limit = std::min(250.0, target.registersPerMultiprocessor / threads);
-    double resident = std::clamp(std::floor(std::min(target.registersPerMultiprocessor / (registers * threads),
-                                                     real(target.sharedBytesPerBlock) / real(shape.sharedBytes))), 1.0, 8.0);
+    double resident =
+        std::clamp(std::floor(std::min(target.registersPerMultiprocessor / (registers * threads),
+                                       real(target.sharedBytesPerBlock) / real(shape.sharedBytes))),
+                   1.0, 8.0);
     double perUnit = real(divideCeilSigned(tiles, target.multiprocessors));
 
     double multiply = bm * bn * bytes / (s.kind == Kind::Fma ? 400 : 2048);
@@ -233,7 +277,8 @@ private:
     double fetch = (std::min(bm, real(countOf(product.m))) + bn) * bytes / 32;
     double busy = std::max({multiply, shared, fetch}) + 0.2 * (shared + fetch);
     double stall = 150 + 700 / real(std::max<int64_t>(shape.buffers - 1, 1));
-    double time = perUnit * (real(steps) * (busy + stall / std::min(resident, perUnit) / 2) + bm * bn * (4 + epilogue) / 128);
+    double time = perUnit * (real(steps) * (busy + stall / std::min(resident, perUnit) / 2) +
+                             bm * bn * (4 + epilogue) / 128);
     return time * (registers > limit ? 4 : 1) + splitCost(s);
   }
 
@@ -241,7 +286,8 @@ private:
   bool hasScatteredFactor() const {
     auto scattered = [&](Value factor, ArrayRef<Value> rows) {
       std::optional<Access> load = Access::of(factor);
-      return !load || std::max(vectorWidth(*load, sortLike(*load, product.k)), vectorWidth(*load, sortLike(*load, rows))) == 1;
+      return !load || std::max(vectorWidth(*load, sortLike(*load, product.k)),
+                               vectorWidth(*load, sortLike(*load, rows))) == 1;
     };
     if (!scatters)
       scatters = scattered(product.a, product.m) || scattered(product.b[0], product.n);

@@ -43,16 +43,17 @@ ReduceShape::ReduceShape(Problem &problem) : sweeps(problem.structure.sweeps(pro
     slabKept.insert(slabKept.begin(), order.back());
 
   kg::SizeAttr inner = extentOf(problem.nest.getContext(), slabReduced);
-  bool fits = inner.isStatic() && inner.getFactor() > 0 && llvm::all_of(sweeps, [&](const Sweep &sweep) {
-    size_t inside = intersect(sweep.axes, slabReduced).size();
-    bool optional = sweep.merges() || sweep.stores();
-    return (inside == slabReduced.size() || (optional && inside == 0)) &&
-           llvm::all_of(sweep.axes, [&](Value axis) {
-             Value bound = sweep.boundAlong(axis);
-             return !bound || (!llvm::is_contained(slabReduced, axis) &&
-                               intersect(problem.free.of(bound), slabKept).empty());
-           });
-  });
+  bool fits =
+      inner.isStatic() && inner.getFactor() > 0 && llvm::all_of(sweeps, [&](const Sweep &sweep) {
+        size_t inside = intersect(sweep.axes, slabReduced).size();
+        bool optional = sweep.merges() || sweep.stores();
+        return (inside == slabReduced.size() || (optional && inside == 0)) &&
+               llvm::all_of(sweep.axes, [&](Value axis) {
+                 Value bound = sweep.boundAlong(axis);
+                 return !bound || (!llvm::is_contained(slabReduced, axis) &&
+                                   intersect(problem.free.of(bound), slabKept).empty());
+               });
+      });
   if (!fits)
     slabKept.clear();
 }
@@ -65,7 +66,8 @@ Axes ReduceShape::sweptAxes(const Sweep &sweep, Kind kind) const {
   const std::optional<Access> &leader = leaders[&sweep - sweeps.begin()];
   Axes axes = leader ? sortLike(*leader, sweep.axes) : sweep.axes;
   // With its bounded axes outermost, a sweep can stop early.
-  std::stable_partition(axes.begin(), axes.end(), [&](Value v) { return sweep.boundAlong(v) != nullptr; });
+  std::stable_partition(axes.begin(), axes.end(),
+                        [&](Value v) { return sweep.boundAlong(v) != nullptr; });
   return kind == Kind::Columns ? subtract(axes, slabReduced) : axes;
 }
 
@@ -86,15 +88,19 @@ Layout reduceLayout(Problem &problem, const Schedule &schedule) {
       dim.blocks *= schedule[Field::CL];
     if (!columns && leader && !dim.axes.empty() && !sweep.boundAlong(dim.axes.back()))
       for (const Access &access : accessesOf(sweep))
-        dim.vector = std::max(dim.vector, std::min(schedule[Field::V], vectorWidth(access, dim.axes)));
+        dim.vector =
+            std::max(dim.vector, std::min(schedule[Field::V], vectorWidth(access, dim.axes)));
     if (kg::SizeAttr extent = extentOf(problem.nest.getContext(), dim.axes); extent.isStatic())
       dim.unroll = std::clamp<int64_t>(
-          llvm::divideCeil(extent.getFactor(), dim.blocks * dim.threads * dim.vector), 1, dim.unroll);
+          llvm::divideCeil(extent.getFactor(), dim.blocks * dim.threads * dim.vector), 1,
+          dim.unroll);
     layout.push_back(dim);
   }
   if (columns)
-    layout.push_back({.role = kg::Role::Slab, .axes = unite(shape.slabKept, shape.slabReduced),
-                      .threads = schedule[Field::TX], .vector = schedule[Field::V]});
+    layout.push_back({.role = kg::Role::Slab,
+                      .axes = unite(shape.slabKept, shape.slabReduced),
+                      .threads = schedule[Field::TX],
+                      .vector = schedule[Field::V]});
   return layout;
 }
 

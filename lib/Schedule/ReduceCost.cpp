@@ -18,7 +18,8 @@ struct Work {
     elementBytes = shape.dominant.type().getElementBytes();
     for (const Access &access : accessesOf(problem.nest))
       if (access.bytes() * 16 >= shape.dominant.bytes() && !isa<kg::MergeOp>(access.op))
-        (access.writes() ? written : read) += static_cast<double>(access.bytes()), loads += !access.writes();
+        (access.writes() ? written : read) += static_cast<double>(access.bytes()),
+            loads += !access.writes();
     for (const Sweep &sweep : shape.sweeps) {
       if (shape.isLong(sweep))
         ++(sweep.stores() ? storeSweeps : reduceSweeps);
@@ -40,10 +41,12 @@ struct Work {
 class ReduceSearch {
 public:
   ReduceSearch(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest)
-      : shape(problem), work(problem, shape), target(settings.target), given(given), contest(contest) {
+      : shape(problem), work(problem, shape), target(settings.target), given(given),
+        contest(contest) {
     // The order of a sum must then depend on its own length alone.
     if (settings.batchInvariant)
-      work.read = work.read / static_cast<double>(work.kept) * 64, work.written = work.written / static_cast<double>(work.kept) * 64, work.kept = 64;
+      work.read = work.read / static_cast<double>(work.kept) * 64,
+      work.written = work.written / static_cast<double>(work.kept) * 64, work.kept = 64;
   }
 
   void run() {
@@ -70,7 +73,8 @@ private:
     for (int64_t tx : given.choices(Field::TX, {128, 256, 512, 1024, 64, 32, 16, 8, 4, 2, 1})) {
       int64_t ty = given.lookup(Field::TY).value_or(std::max<int64_t>(128 / tx, 1));
       if (!llvm::isPowerOf2_64(tx) && tx % target.lanes != 0)
-        contest.refuse(llvm::formatv("TX must be a power of two or a multiple of {0} for rows, not {1}", target.lanes, tx));
+        contest.refuse(llvm::formatv(
+            "TX must be a power of two or a multiple of {0} for rows, not {1}", target.lanes, tx));
       else if (tx < 2 * vectors || given.lookup(Field::TX))
         offerSpreads(Kind::Rows, width, tx, ty, divideCeilSigned(work.kept, ty),
                      divideCeilSigned(work.length, width * tx));
@@ -79,7 +83,8 @@ private:
 
   void offerColumns() {
     Axes slab = unite(shape.slabKept, shape.slabReduced);
-    int64_t width = given.lookup(Field::V).value_or(std::min<int64_t>(vectorWidth(shape.dominant, slab), 8));
+    int64_t width =
+        given.lookup(Field::V).value_or(std::min<int64_t>(vectorWidth(shape.dominant, slab), 8));
     int64_t inner = countOf(shape.slabReduced), unit = std::lcm(inner, width) / width;
     int64_t vectors = std::max<int64_t>(divideCeilSigned(countOf(slab), width), 1);
     int64_t rows = std::max<int64_t>(work.length / inner, 1);
@@ -93,14 +98,16 @@ private:
 
     for (int64_t tx : given.choices(Field::TX, widths)) {
       if (tx % unit != 0) {
-        contest.refuse(llvm::formatv("TX * V must be a multiple of the {0} reduced elements in a slab", inner));
+        contest.refuse(llvm::formatv(
+            "TX * V must be a multiple of the {0} reduced elements in a slab", inner));
         continue;
       }
       SmallVector<int64_t> heights;
       for (int64_t ty = 1; ty * tx <= 1024 && ty < 2 * rows; ty *= 2)
         if (ty * tx >= 96 || ty >= rows)
           heights.push_back(ty);
-      int64_t outer = std::max<int64_t>(work.kept / std::max<int64_t>(countOf(shape.slabKept), 1), 1);
+      int64_t outer =
+          std::max<int64_t>(work.kept / std::max<int64_t>(countOf(shape.slabKept), 1), 1);
       for (int64_t ty : given.choices(Field::TY, heights))
         offerSpreads(Kind::Columns, width, tx, ty, outer * divideCeilSigned(vectors, tx),
                      divideCeilSigned(rows, ty));
@@ -108,26 +115,33 @@ private:
   }
 
   /// `units` blocks have independent work, and each of their threads has `depth` vectors of it.
-  void offerSpreads(Kind kind, int64_t width, int64_t tx, int64_t ty, int64_t units, int64_t depth) {
+  void offerSpreads(Kind kind, int64_t width, int64_t tx, int64_t ty, int64_t units,
+                    int64_t depth) {
     SmallVector<int64_t> splits = {1}, clusters = {1};
     for (int64_t sp = 2; sp <= depth && (sp <= 1024 || work.reduceSweeps == 0); sp *= 2)
       splits.push_back(sp);
     if (work.reduceSweeps == 0)
       splits.append({divideCeilSigned(depth, 4), divideCeilSigned(depth, 8)});
-    for (int64_t cl = 2; cl <= std::min<int64_t>(target.clusterLimit, depth) && work.reduceSweeps > 0; cl *= 2)
+    for (int64_t cl = 2;
+         cl <= std::min<int64_t>(target.clusterLimit, depth) && work.reduceSweeps > 0; cl *= 2)
       clusters.push_back(cl);
 
     for (int64_t sp : given.choices(Field::SP, splits))
       for (int64_t cl : given.choices(Field::CL, sp > 1 ? ArrayRef<int64_t>(1) : clusters)) {
-        int64_t own = divideCeilSigned(depth, sp * cl), most = width * work.elementBytes < 8 ? 16 : 8;
+        int64_t own = divideCeilSigned(depth, sp * cl),
+                most = width * work.elementBytes < 8 ? 16 : 8;
         SmallVector<int64_t> unrolls = {std::min<int64_t>(own, most / 2)};
         if (own > most / 2 && own <= most)
           unrolls.push_back(own);
         for (int64_t u : given.choices(Field::U, unrolls)) {
           Schedule schedule = given;
           schedule.kind = kind;
-          for (auto [field, value] : {std::pair{Field::V, width}, {Field::U, u}, {Field::TX, tx},
-                                      {Field::TY, ty}, {Field::SP, sp}, {Field::CL, cl}})
+          for (auto [field, value] : {std::pair{Field::V, width},
+                                      {Field::U, u},
+                                      {Field::TX, tx},
+                                      {Field::TY, ty},
+                                      {Field::SP, sp},
+                                      {Field::CL, cl}})
             schedule.set(field, value);
           if (Refusal refusal = check(schedule); !refusal.empty())
             contest.refuse(refusal);
@@ -175,12 +189,14 @@ private:
     int sweeps = work.reduceSweeps + work.storeSweeps;
     bool resident = steps == 1 && !splits && sweeps > 1;
     int64_t held = s[Field::U] * s[Field::V] * std::max<int64_t>(work.loads, 1);
-    int64_t registers = 32 + (resident ? std::min(held, s[Field::U] * s[Field::V] * 2) : held * work.elementBytes / 4);
+    int64_t registers = 32 + (resident ? std::min(held, s[Field::U] * s[Field::V] * 2)
+                                       : held * work.elementBytes / 4);
     double spills = registers * threads > target.registersPerMultiprocessor ? 3 : 1;
-    int64_t occupancy = std::clamp<int64_t>(
-        std::min({target.threadsPerMultiprocessor / threads,
-                  target.registersPerMultiprocessor / (registers * threads),
-                  target.sharedBytesPerBlock / sharedBytes(s)}), 1, 32);
+    int64_t occupancy =
+        std::clamp<int64_t>(std::min({target.threadsPerMultiprocessor / threads,
+                                      target.registersPerMultiprocessor / (registers * threads),
+                                      target.sharedBytesPerBlock / sharedBytes(s)}),
+                            1, 32);
     double perUnit = real(blocks) / target.multiprocessors;
     double waves = std::max(1.0, perUnit / real(occupancy));
 
@@ -189,16 +205,23 @@ private:
     double miss = std::clamp(between / real(target.l2Bytes) * 2 - 0.5, 0.3, 1.0);
     double traffic = work.read + work.written + (resident ? 0 : (sweeps - 1) * work.read * miss);
     double run = real(s[Field::TX] * s[Field::V] * work.elementBytes);
-    double waste = s.kind == Kind::Columns && s[Field::TX] * s[Field::V] < countOf(shape.slabKept) * countOf(shape.slabReduced) ? 1 + 24 / run : run < 64 ? 1.2 : 1;
+    double waste =
+        s.kind == Kind::Columns &&
+                s[Field::TX] * s[Field::V] < countOf(shape.slabKept) * countOf(shape.slabReduced)
+            ? 1 + 24 / run
+        : run < 64 ? 1.2
+                   : 1;
     double memory = traffic * waste / (Bandwidth * target.multiprocessors);
     memory *= std::max(1.0, std::ceil(perUnit) / perUnit / 1.6);
 
-    double chain = Latency * real(resident ? 1 : steps * std::max(sweeps, 1)) + 0.03 * real(depth * sweeps) +
+    double chain = Latency * real(resident ? 1 : steps * std::max(sweeps, 1)) +
+                   0.03 * real(depth * sweeps) +
                    0.15 * std::log2(real(threads)) / 3 * std::max(work.reduceSweeps, 1) +
                    (s[Field::CL] > 1 ? 0.6 * work.reduceSweeps : 0) +
                    0.02 * real(work.shares) / (s.kind == Kind::Rows ? real(s[Field::TX]) : 4);
     double latency = chain * waves;
-    return spills * std::hypot(memory, latency) + (splits ? 1.2 * work.reduceSweeps + 0.003 * real(s[Field::SP]) : 0);
+    return spills * std::hypot(memory, latency) +
+           (splits ? 1.2 * work.reduceSweeps + 0.003 * real(s[Field::SP]) : 0);
   }
 
   ReduceShape shape;
@@ -210,7 +233,8 @@ private:
 
 } // namespace
 
-void offerReduce(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest) {
+void offerReduce(Problem &problem, const Settings &settings, const Schedule &given,
+                 Contest &contest) {
   ReduceSearch(problem, settings, given, contest).run();
 }
 

@@ -9,7 +9,8 @@ using namespace llvm;
 namespace kgen {
 namespace {
 
-constexpr std::array<StringLiteral, 8> KindNames = {"plain", "map", "rows", "columns", "fma", "mma", "wgmma", "mfma"};
+constexpr std::array<StringLiteral, 8> KindNames = {"plain", "map", "rows",  "columns",
+                                                    "fma",   "mma", "wgmma", "mfma"};
 
 constexpr unsigned bit(Kind kind) { return 1U << static_cast<unsigned>(kind); }
 constexpr unsigned Reduces = bit(Kind::Rows) | bit(Kind::Columns);
@@ -86,7 +87,8 @@ Refusal Schedule::parse(StringRef text) {
     int64_t value = 0;
     if (name.empty() || (!digits.empty() && digits.getAsInteger(10, value)))
       return formatv("'{0}' is not a field name followed by a number", word);
-    if (Refusal refusal = add(name, digits.empty() ? std::nullopt : std::optional(value)); !refusal.empty())
+    if (Refusal refusal = add(name, digits.empty() ? std::nullopt : std::optional(value));
+        !refusal.empty())
       return refusal;
   }
   return {};

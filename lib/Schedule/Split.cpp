@@ -16,7 +16,8 @@ std::optional<kg::Reduction> reductionOf(Operation *op) {
 }
 
 kg::TensorType shareType(Type element, ArrayRef<Value> kept, int64_t shares, bool sideBySide) {
-  SmallVector<kg::SizeAttr> shape = llvm::map_to_vector(kept, [](Value axis) { return extentOf(axis); });
+  SmallVector<kg::SizeAttr> shape =
+      llvm::map_to_vector(kept, [](Value axis) { return extentOf(axis); });
   MLIRContext *context = element.getContext();
   auto count = kg::SizeAttr::get(context, shares);
   SmallVector<kg::SizeAttr> strides(kg::TensorType::getDense(element, shape).getStrides());
@@ -53,24 +54,26 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
   rest.removeClauseAttr();
   rest.removeClauseLocAttr();
   for (kg::NestOp other : group.getNests())
-if (other != nest)
-other->moveBefore(next.getBody(), next.getBody()->end());
+    if (other != nest)
+      other->moveBefore(next.getBody(), next.getBody()->end());
   for (Operation *store : problem.structure.stores)
     store->erase();
 
   DenseMap<Operation *, SmallVector<Value>> states;
   for (kg::ReduceOp reduce : reductions) {
     Location loc = reduce.getLoc();
-    auto alike = llvm::to_vector_of<Operation *>(llvm::make_filter_range(reductions, [&](kg::ReduceOp other) {
-      return llvm::equal(other->getOperands(), reduce->getOperands());
-    }));
+    auto alike = llvm::to_vector_of<Operation *>(
+        llvm::make_filter_range(reductions, [&](kg::ReduceOp other) {
+          return llvm::equal(other->getOperands(), reduce->getOperands());
+        }));
     Operation *variance = varianceBeside(reduce, alike);
     kg::ReduceOp owner = variance ? cast<kg::ReduceOp>(variance) : reduce;
     SmallVector<Value> &fields = states[owner];
     if (fields.empty()) {
       builder.setInsertionPoint(group);
       for (Type type : stateOf(owner.getKind(), owner.getValue().getType()))
-        fields.push_back(kg::AllocOp::create(builder, loc, shareType(type, kept, shares, sideBySide), "shares"));
+        fields.push_back(
+            kg::AllocOp::create(builder, loc, shareType(type, kept, shares, sideBySide), "shares"));
       builder.setInsertionPointToEnd(nest.getBody());
       kg::PartialOp::create(builder, loc, owner, fields, kept);
     }

@@ -8,8 +8,12 @@ namespace {
 
 using Form = MatrixInstruction::Form;
 
-constexpr Digit lane(int divisor, int extent, int stride = 1) { return {true, divisor, extent, stride}; }
-constexpr Digit reg(int divisor, int extent, int stride = 1) { return {false, divisor, extent, stride}; }
+constexpr Digit lane(int divisor, int extent, int stride = 1) {
+  return {true, divisor, extent, stride};
+}
+constexpr Digit reg(int divisor, int extent, int stride = 1) {
+  return {false, divisor, extent, stride};
+}
 
 struct Spelling {
   DType type;
@@ -21,10 +25,19 @@ void addNvidia(std::vector<MatrixInstruction> &table, Spelling a, Spelling b, un
   int k = 32 / bytesOf(a.type);
   std::string sum = isInteger(a.type) ? "s32" : "f32";
   std::string types = sum + "." + a.text + "." + b.text;
-  MatrixInstruction row{.name = "mma.sync.aligned.m16n8k" + std::to_string(k) + ".row.col." + types + "." + sum,
-                        .form = Form::Warp, .units = warpUnit, .a = a.type, .b = b.type,
-                        .tf32 = a.type == DType::F32, .m = 16, .n = 8, .k = k,
-                        .rowOfA = lane(4, 8), .rowOfB = lane(4, 8), .group = lane(1, 4),
+  MatrixInstruction row{.name = "mma.sync.aligned.m16n8k" + std::to_string(k) + ".row.col." +
+                                types + "." + sum,
+                        .form = Form::Warp,
+                        .units = warpUnit,
+                        .a = a.type,
+                        .b = b.type,
+                        .tf32 = a.type == DType::F32,
+                        .m = 16,
+                        .n = 8,
+                        .k = k,
+                        .rowOfA = lane(4, 8),
+                        .rowOfB = lane(4, 8),
+                        .group = lane(1, 4),
                         .resultRow = {lane(4, 8), reg(2, 2, 8)},
                         .resultColumn = {lane(1, 4, 2), reg(1, 2)}};
   table.push_back(row);
@@ -44,9 +57,18 @@ void addAmd(std::vector<MatrixInstruction> &table, DType a, DType b, const std::
     std::string side = std::to_string(size) + "x";
     std::string name = isInteger(a) ? "mfma_i32_" : "mfma_f32_";
     name.append(side).append(side).append(std::to_string(k)).append(suffix);
-    table.push_back({.name = name, .form = Form::Wave, .units = units, .a = a, .b = b,
-                     .tf32 = suffix == "_xf32", .m = size, .n = size, .k = k,
-                     .rowOfA = lane(1, size), .rowOfB = lane(1, size), .group = lane(size, groups),
+    table.push_back({.name = name,
+                     .form = Form::Wave,
+                     .units = units,
+                     .a = a,
+                     .b = b,
+                     .tf32 = suffix == "_xf32",
+                     .m = size,
+                     .n = size,
+                     .k = k,
+                     .rowOfA = lane(1, size),
+                     .rowOfB = lane(1, size),
+                     .group = lane(size, groups),
                      .resultRow = {reg(1, 4), lane(size, groups, 4), reg(4, 4, 8)},
                      .resultColumn = {lane(1, size)}});
   }
@@ -54,7 +76,10 @@ void addAmd(std::vector<MatrixInstruction> &table, DType a, DType b, const std::
 
 std::vector<MatrixInstruction> makeTable() {
   std::vector<MatrixInstruction> table;
-  for (Spelling type : {Spelling{DType::F16, "f16"}, {DType::BF16, "bf16"}, {DType::F32, "tf32"}, {DType::I8, "s8"}})
+  for (Spelling type : {Spelling{DType::F16, "f16"},
+                        {DType::BF16, "bf16"},
+                        {DType::F32, "tf32"},
+                        {DType::I8, "s8"}})
     addNvidia(table, type, type, Mma);
   constexpr std::array<Spelling, 2> Fp8 = {{{DType::F8E4M3, "e4m3"}, {DType::F8E5M2, "e5m2"}}};
   for (Spelling a : Fp8)
@@ -67,7 +92,8 @@ std::vector<MatrixInstruction> makeTable() {
   addAmd(table, DType::F32, DType::F32, "_xf32", 2, Cdna3);
   addAmd(table, DType::I8, DType::I8, "i8", 4, Cdna2);
   addAmd(table, DType::I8, DType::I8, "_i8", 8, Cdna3);
-  constexpr std::array<Spelling, 2> Fnuz = {{{DType::F8E4M3Fnuz, "_fp8"}, {DType::F8E5M2Fnuz, "_bf8"}}};
+  constexpr std::array<Spelling, 2> Fnuz = {
+      {{DType::F8E4M3Fnuz, "_fp8"}, {DType::F8E5M2Fnuz, "_bf8"}}};
   for (Spelling a : Fnuz)
     for (Spelling b : Fnuz)
       addAmd(table, a.type, b.type, std::string(a.text) + b.text, 8, Cdna3);
@@ -96,9 +122,16 @@ const MatrixInstruction *MatrixInstruction::named(std::string_view name) {
 }
 
 MatrixInstruction MatrixInstruction::scalar(int lanes, DType type) {
-  return {.a = type, .b = type, .m = lanes / 8, .n = 8, .k = 1,
-          .rowOfA = lane(8, lanes / 8), .rowOfB = lane(1, 8), .group = lane(1, 1),
-          .resultRow = {lane(8, lanes / 8)}, .resultColumn = {lane(1, 8)}};
+  return {.a = type,
+          .b = type,
+          .m = lanes / 8,
+          .n = 8,
+          .k = 1,
+          .rowOfA = lane(8, lanes / 8),
+          .rowOfB = lane(1, 8),
+          .group = lane(1, 1),
+          .resultRow = {lane(8, lanes / 8)},
+          .resultColumn = {lane(1, 8)}};
 }
 
 bool MatrixInstruction::runsAlongRows() const {

@@ -36,7 +36,8 @@ const MatrixInstruction &instructionOf(Operation *op) {
 /// `pattern` for `count` numbers from `first` on, with commas between.
 std::string list(const char *pattern, int64_t count, int64_t first = 0) {
   return llvm::join(llvm::map_range(llvm::seq(first, first + count),
-                                    [&](int64_t i) { return formatv(false, pattern, i).str(); }), ", ");
+                                    [&](int64_t i) { return formatv(false, pattern, i).str(); }),
+                    ", ");
 }
 
 int64_t wordsOf(Value vector) {
@@ -57,9 +58,11 @@ std::string mfmaStatements(simt::MmaOp op, const MatrixInstruction &row) {
                         : row.a == DType::BF16 ? "kg_native<short, 4>"
                         : words == 1           ? "float"
                                                : "kg_native<float, 2>";
-  return formatv("  const auto sum = __builtin_amdgcn_{0}(__builtin_bit_cast({1}, a), __builtin_bit_cast({1}, b),\n"
+  return formatv("  const auto sum = __builtin_amdgcn_{0}(__builtin_bit_cast({1}, a), "
+                 "__builtin_bit_cast({1}, b),\n"
                  "      kg_native<{2}, {3}>{{{4}}, 0, 0, 0);\n  {5};\n",
-                 row.name, operand, sumTypeOf(row), sums, list("d[{0}]", sums), list("d[{0}] = sum[{0}]", sums));
+                 row.name, operand, sumTypeOf(row), sums, list("d[{0}]", sums),
+                 list("d[{0}] = sum[{0}]", sums));
 }
 
 std::string wrapperOf(simt::MmaOp op) {
@@ -68,11 +71,14 @@ std::string wrapperOf(simt::MmaOp op) {
   std::string statements =
       row.form == MatrixInstruction::Form::Wave
           ? mfmaStatements(op, row)
-          : formatv("  asm(\"{0} {{{1}}, {{{2}}, {{{3}}, {{{1}};\"\n      : {4} : {5}, {6});\n", row.name,
-                    list("%{0}", 4), list("%{0}", a, 4), list("%{0}", b, 4 + a), list(sumOperandOf(row), 4),
-                    list("\"r\"(a.word[{0}])", a), list("\"r\"(b.word[{0}])", b)).str();
-  return formatv("template <> KG_DEVICE void {0}({1} *d, {2} a, {3} b) {{\n{4}}\n", spellProduct(op),
-                 sumTypeOf(row), spell(op.getA().getType()), spell(op.getB().getType()), statements);
+          : formatv("  asm(\"{0} {{{1}}, {{{2}}, {{{3}}, {{{1}};\"\n      : {4} : {5}, {6});\n",
+                    row.name, list("%{0}", 4), list("%{0}", a, 4), list("%{0}", b, 4 + a),
+                    list(sumOperandOf(row), 4), list("\"r\"(a.word[{0}])", a),
+                    list("\"r\"(b.word[{0}])", b))
+                .str();
+  return formatv("template <> KG_DEVICE void {0}({1} *d, {2} a, {3} b) {{\n{4}}\n",
+                 spellProduct(op), sumTypeOf(row), spell(op.getA().getType()),
+                 spell(op.getB().getType()), statements);
 }
 
 std::string wrapperOf(simt::WgmmaOp op) {
@@ -83,27 +89,31 @@ std::string wrapperOf(simt::WgmmaOp op) {
   if (bytesOf(row.a) == 2)
     flags += formatv(", {0:d}, {1:d}", op.getTransposeA(), op.getTransposeB());
   return formatv("template <> KG_DEVICE void {0}({1} *d, long long a, long long b, bool keep) {{\n"
-                 "  asm volatile(\"{{.reg .pred keep; setp.ne.b32 keep, %{2}, 0; {3} {{{4}}, {5}, keep{6};}\"\n"
+                 "  asm volatile(\"{{.reg .pred keep; setp.ne.b32 keep, %{2}, 0; {3} {{{4}}, {5}, "
+                 "keep{6};}\"\n"
                  "      : {7} : \"l\"(a), \"l\"(b), \"r\"(int{{keep}));\n}\n",
-                 spellProduct(op), sumTypeOf(row), sums + 2, name, list("%{0}", sums), list("%{0}", 2, sums),
-                 flags, list(sumOperandOf(row), sums));
+                 spellProduct(op), sumTypeOf(row), sums + 2, name, list("%{0}", sums),
+                 list("%{0}", 2, sums), flags, list(sumOperandOf(row), sums));
 }
 
 std::string tensorCopyWrapper(Operation *op, int64_t rank) {
   bool stores = isa<simt::TmaStoreOp>(op), multicasts = isa<simt::TmaMulticastOp>(op);
   std::string parameters = "void *shared, const kg_tensor_map &map";
   std::string operands = "\"r\"(kg_address(shared)), \"l\"(&map), " + list("\"r\"(at{0})", rank);
-  std::string box = "[%1, {" + list("%{0}", rank, 2) + "}]", text = "global.shared::cta.bulk_group " + box + ", [%0]";
+  std::string box = "[%1, {" + list("%{0}", rank, 2) + "}]",
+              text = "global.shared::cta.bulk_group " + box + ", [%0]";
   if (!stores) {
     parameters += multicasts ? ", long long *barrier, int ranks" : ", long long *barrier";
-    operands += multicasts ? R"(, "r"(kg_address(barrier)), "h"(short(ranks)))" : R"(, "r"(kg_address(barrier)))";
+    operands += multicasts ? R"(, "r"(kg_address(barrier)), "h"(short(ranks)))"
+                           : R"(, "r"(kg_address(barrier)))";
     text = formatv("shared::cluster.global.mbarrier::complete_tx::bytes{0} [%0], {1}, [%{2}]{3}",
                    multicasts ? ".multicast::cluster" : "", box, rank + 2,
                    multicasts ? ", %" + std::to_string(rank + 3) : "");
   }
-  return formatv("template <> KG_DEVICE void kg_{0}({1}, {2}) {{\n"
-                 "  asm volatile(\"cp.async.bulk.tensor.{3}d.{4};\"\n      :: {5} : \"memory\");\n}\n",
-                 op->getName().stripDialect(), parameters, list("int at{0}", rank), rank, text, operands);
+  return formatv(
+      "template <> KG_DEVICE void kg_{0}({1}, {2}) {{\n"
+      "  asm volatile(\"cp.async.bulk.tensor.{3}d.{4};\"\n      :: {5} : \"memory\");\n}\n",
+      op->getName().stripDialect(), parameters, list("int at{0}", rank), rank, text, operands);
 }
 
 } // namespace
@@ -125,18 +135,24 @@ std::string spell(Type type) {
 
 std::string spellProduct(Operation *op) {
   const MatrixInstruction &row = instructionOf(op);
-  auto element = [&](DType type) { return row.tf32 ? "kg_tf32" : spell(kg::toType(op->getContext(), type)); };
+  auto element = [&](DType type) {
+    return row.tf32 ? "kg_tf32" : spell(kg::toType(op->getContext(), type));
+  };
   if (auto wgmma = dyn_cast<simt::WgmmaOp>(op))
-    return formatv("kg_wgmma<{0}, {1}, {2}, {3}, {4}>", wgmma.getColumns(), element(row.a), element(row.b),
-                   wgmma.getTransposeA(), wgmma.getTransposeB());
-  return formatv("kg_mma<{0}, {1}, {2}, {3}, {4}>", row.m, row.n, row.k, element(row.a), element(row.b));
+    return formatv("kg_wgmma<{0}, {1}, {2}, {3}, {4}>", wgmma.getColumns(), element(row.a),
+                   element(row.b), wgmma.getTransposeA(), wgmma.getTransposeB());
+  return formatv("kg_mma<{0}, {1}, {2}, {3}, {4}>", row.m, row.n, row.k, element(row.a),
+                 element(row.b));
 }
 
 std::string preludeFor(func::FuncOp kernel, const Target &target) {
   bool hip = target.backend == Backend::Hip;
   std::string text = hip ? "#define KG_DEVICE __attribute__((device, always_inline)) inline\n"
                          : "#define KG_DEVICE __device__ __forceinline__\n";
-  text.append(Common).append(hip ? Hip : Cuda).append(target.hasLaunchOverlap ? Hopper : "").append(Convert);
+  text.append(Common)
+      .append(hip ? Hip : Cuda)
+      .append(target.hasLaunchOverlap ? Hopper : "")
+      .append(Convert);
 
   std::set<std::string> products, wrappers;
   kernel.walk([&](Operation *op) {

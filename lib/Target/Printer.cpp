@@ -38,16 +38,28 @@ const char *patternOf(Operation *op) {
       .Case<arith::IndexCastOp, arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, arith::SIToFPOp,
             arith::UIToFPOp>([](auto) { return "({2}){0}"; })
       .Case([](arith::CmpIOp compare) {
-        constexpr std::array Patterns = {"{0} == {1}", "{0} != {1}", "{0} < {1}", "{0} <= {1}", "{0} > {1}",
-                                         "{0} >= {1}", "{3} < {4}", "{3} <= {4}", "{3} > {4}", "{3} >= {4}"};
+        constexpr std::array Patterns = {"{0} == {1}", "{0} != {1}", "{0} < {1}", "{0} <= {1}",
+                                         "{0} > {1}",  "{0} >= {1}", "{3} < {4}", "{3} <= {4}",
+                                         "{3} > {4}",  "{3} >= {4}"};
         return Patterns[static_cast<size_t>(compare.getPredicate())];
       })
       .Case([](arith::CmpFOp compare) {
-        constexpr std::array Patterns = {
-            "false", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}",
-            "{0} < {1} || {0} > {1}", "{0} == {0} && {1} == {1}", "!({0} < {1} || {0} > {1})",
-            "!({0} <= {1})", "!({0} < {1})", "!({0} >= {1})", "!({0} > {1})", "{0} != {1}",
-            "{0} != {0} || {1} != {1}", "true"};
+        constexpr std::array Patterns = {"false",
+                                         "{0} == {1}",
+                                         "{0} > {1}",
+                                         "{0} >= {1}",
+                                         "{0} < {1}",
+                                         "{0} <= {1}",
+                                         "{0} < {1} || {0} > {1}",
+                                         "{0} == {0} && {1} == {1}",
+                                         "!({0} < {1} || {0} > {1})",
+                                         "!({0} <= {1})",
+                                         "!({0} < {1})",
+                                         "!({0} >= {1})",
+                                         "!({0} > {1})",
+                                         "{0} != {1}",
+                                         "{0} != {0} || {1} != {1}",
+                                         "true"};
         return Patterns[static_cast<size_t>(compare.getPredicate())];
       })
       .Default(static_cast<const char *>(nullptr));
@@ -60,8 +72,9 @@ StringRef functionOf(Operation *op) {
       .Case([](arith::MinimumFOp) { return "minimum"; })
       .Case([](math::AbsFOp) { return "abs"; })
       .Case([](math::PowFOp) { return "pow"; })
-      .Case<math::SqrtOp, math::RsqrtOp, math::ExpOp, math::LogOp, math::SinOp, math::CosOp, math::TanhOp,
-            math::ErfOp, math::FmaOp>([&](auto) { return op->getName().stripDialect(); })
+      .Case<math::SqrtOp, math::RsqrtOp, math::ExpOp, math::LogOp, math::SinOp, math::CosOp,
+            math::TanhOp, math::ErfOp, math::FmaOp>(
+          [&](auto) { return op->getName().stripDialect(); })
       .Default(StringRef());
 }
 
@@ -76,8 +89,10 @@ public:
     auto threads = kernel->getAttrOfType<IntegerAttr>(kg::ThreadsKey);
     auto resident = kernel->getAttrOfType<IntegerAttr>(simt::ResidentKey);
     auto waves = kernel->getAttrOfType<IntegerAttr>(simt::WavesKey);
-    line(formatv("KG_KERNEL({0}, {1}){2} void {3}({4}) {{", threads.getInt(), resident ? resident.getInt() : 0,
-                 waves ? formatv(" KG_WAVES({0})", waves.getInt()).str() : "", KernelName, llvm::join(parameters, ", ")));
+    line(formatv("KG_KERNEL({0}, {1}){2} void {3}({4}) {{", threads.getInt(),
+                 resident ? resident.getInt() : 0,
+                 waves ? formatv(" KG_WAVES({0})", waves.getInt()).str() : "", KernelName,
+                 llvm::join(parameters, ", ")));
     if (failed(print(kernel.front())))
       return failure();
     line("}");
@@ -85,7 +100,9 @@ public:
   }
 
 private:
-  void line(const Twine &statement) { text.append(2 * depth, ' ').append(statement.str()).push_back('\n'); }
+  void line(const Twine &statement) {
+    text.append(2 * depth, ' ').append(statement.str()).push_back('\n');
+  }
 
   std::string typeOf(Value value) const {
     return value.getType().isIndex() ? (wide ? "long long" : "int") : spell(value.getType());
@@ -119,22 +136,30 @@ private:
 
   /// Wrappers take indices as `int`.
   std::string argumentsOf(ValueRange values) const {
-    return llvm::join(llvm::map_range(values, [&](Value value) {
-      return (wide && value.getType().isIndex() ? "(int)" : "") + nameOf(value);
-    }), ", ");
+    return llvm::join(llvm::map_range(values,
+                                      [&](Value value) {
+                                        return (wide && value.getType().isIndex() ? "(int)" : "") +
+                                               nameOf(value);
+                                      }),
+                      ", ");
   }
 
   /// One word of a vector. Elements that came from one word, or from two floats, stay together.
   std::string wordOf(ValueRange elements) const {
     auto first = elements[0].getDefiningOp<simt::ExtractOp>();
-    if (first && first.getPosition() % elements.size() == 0 && llvm::all_of(llvm::enumerate(elements), [&](auto each) {
+    if (first && first.getPosition() % elements.size() == 0 &&
+        llvm::all_of(llvm::enumerate(elements), [&](auto each) {
           auto extract = each.value().template getDefiningOp<simt::ExtractOp>();
-          return extract && extract.getVector() == first.getVector() && extract.getPosition() == first.getPosition() + each.index();
+          return extract && extract.getVector() == first.getVector() &&
+                 extract.getPosition() == first.getPosition() + each.index();
         }))
-      return formatv("{0}.word[{1}]", nameOf(first.getVector()), first.getPosition() / elements.size());
-    auto low = elements.front().getDefiningOp<simt::NarrowOp>(), high = elements.back().getDefiningOp<simt::NarrowOp>();
+      return formatv("{0}.word[{1}]", nameOf(first.getVector()),
+                     first.getPosition() / elements.size());
+    auto low = elements.front().getDefiningOp<simt::NarrowOp>(),
+         high = elements.back().getDefiningOp<simt::NarrowOp>();
     if (elements.size() == 2 && low && high)
-      return formatv("kg_narrow_pair<{0}>({1}, {2})", typeOf(low), nameOf(low.getNumber()), nameOf(high.getNumber()));
+      return formatv("kg_narrow_pair<{0}>({1}, {2})", typeOf(low), nameOf(low.getNumber()),
+                     nameOf(high.getNumber()));
     return "kg_word(" + argumentsOf(elements) + ")";
   }
 
@@ -154,32 +179,46 @@ private:
       if (auto number = dyn_cast<IntegerAttr>(attribute.getValue()))
         parameter = std::to_string(number.getInt());
     StringRef name = functionOf(op).empty() ? op->getName().stripDialect() : functionOf(op);
-    return formatv("kg_{0}{1}({2})", name, parameter.empty() ? "" : "<" + parameter + ">", argumentsOf(op->getOperands()));
+    return formatv("kg_{0}{1}({2})", name, parameter.empty() ? "" : "<" + parameter + ">",
+                   argumentsOf(op->getOperands()));
   }
 
   /// Empty for an op that has no spelling.
   std::string expressionOf(Operation *op) const {
-    auto address = [&](auto access) { return nameOf(access.getPointer()) + " + " + nameOf(access.getOffset()); };
+    auto address = [&](auto access) {
+      return nameOf(access.getPointer()) + " + " + nameOf(access.getOffset());
+    };
     return TypeSwitch<Operation *, std::string>(op)
         .Case([&](arith::SelectOp select) {
-          return formatv("{0} ? {1} : {2}", nameOf(select.getCondition()), nameOf(select.getTrueValue()), nameOf(select.getFalseValue()));
+          return formatv("{0} ? {1} : {2}", nameOf(select.getCondition()),
+                         nameOf(select.getTrueValue()), nameOf(select.getFalseValue()));
         })
         .Case([&](simt::SharedOp shared) {
-          return formatv("kg_shared<{0}>({1})", spell(shared.getType().getElementType()), shared.getBytes());
+          return formatv("kg_shared<{0}>({1})", spell(shared.getType().getElementType()),
+                         shared.getBytes());
         })
         .Case([&](simt::AdvanceOp advance) { return address(advance); })
-        .Case([&](simt::LoadOp load) { return formatv("kg_load<{0}>({1}, {2})", typeOf(load), address(load), nameOf(load.getLive())); })
+        .Case([&](simt::LoadOp load) {
+          return formatv("kg_load<{0}>({1}, {2})", typeOf(load), address(load),
+                         nameOf(load.getLive()));
+        })
         .Case([&](simt::StoreOp store) {
-          return formatv("kg_store({0}, {1}, {2})", address(store), nameOf(store.getValue()), nameOf(store.getLive()));
+          return formatv("kg_store({0}, {1}, {2})", address(store), nameOf(store.getValue()),
+                         nameOf(store.getLive()));
         })
         .Case([&](simt::PackOp pack) { return packOf(pack); })
-        .Case([&](simt::GetOp get) { return formatv("{0}[{1}]", nameOf(get.getRegisters()), get.getPosition()); })
-        .Case([&](simt::SetOp set) { return formatv("{0}[{1}] = {2}", nameOf(set.getRegisters()), set.getPosition(), nameOf(set.getValue())); })
+        .Case([&](simt::GetOp get) {
+          return formatv("{0}[{1}]", nameOf(get.getRegisters()), get.getPosition());
+        })
+        .Case([&](simt::SetOp set) {
+          return formatv("{0}[{1}] = {2}", nameOf(set.getRegisters()), set.getPosition(),
+                         nameOf(set.getValue()));
+        })
         .Case<simt::MmaOp, simt::WgmmaOp>([&](auto product) -> std::string {
           if (!MatrixInstruction::named(product.getInstruction()))
             return {};
-          return formatv("{0}({1} + {2}, {3})", spellProduct(op), nameOf(product.getRegisters()), product.getPosition(),
-                         argumentsOf(op->getOperands().drop_front()));
+          return formatv("{0}({1} + {2}, {3})", spellProduct(op), nameOf(product.getRegisters()),
+                         product.getPosition(), argumentsOf(op->getOperands().drop_front()));
         })
         .Default([&](Operation *) -> std::string {
           if (isa<simt::SimtDialect>(op->getDialect()) || !functionOf(op).empty())
@@ -189,19 +228,22 @@ private:
             return {};
           Value a = op->getOperand(0), b = op->getOperands().back();
           std::string asUnsigned = typeOf(a) == "int" ? "(unsigned)" : "(unsigned long long)";
-          return formatv(false, pattern, nameOf(a), nameOf(b), typeOf(op->getResult(0)), asUnsigned + nameOf(a), asUnsigned + nameOf(b));
+          return formatv(false, pattern, nameOf(a), nameOf(b), typeOf(op->getResult(0)),
+                         asUnsigned + nameOf(a), asUnsigned + nameOf(b));
         });
   }
 
   LogicalResult print(scf::ForOp loop) {
-    for (auto [carried, first, result] : llvm::zip(loop.getRegionIterArgs(), loop.getInitArgs(), loop.getResults())) {
+    for (auto [carried, first, result] :
+         llvm::zip(loop.getRegionIterArgs(), loop.getInitArgs(), loop.getResults())) {
       line(declare(carried) + " = " + nameOf(first) + ";");
       names.try_emplace(result, nameOf(carried));
     }
     std::string counter = declare(loop.getInductionVar());
     line("#pragma unroll 1");
     line(formatv("for ({0} = {1}; {2} < {3}; {2} += {4}) {{", counter, nameOf(loop.getLowerBound()),
-                 nameOf(loop.getInductionVar()), nameOf(loop.getUpperBound()), nameOf(loop.getStep())));
+                 nameOf(loop.getInductionVar()), nameOf(loop.getUpperBound()),
+                 nameOf(loop.getStep())));
     if (failed(print(*loop.getBody())))
       return failure();
     // Distribution never passes one carried value on to another, so the order does not matter.
@@ -236,11 +278,13 @@ private:
     if (auto registers = dyn_cast<simt::RegistersOp>(op)) {
       simt::RegistersType type = registers.getType();
       names[registers] = "v" + std::to_string(declared++);
-      line(formatv("{0} {1}[{2}] = {{};", spell(type.getElementType()), nameOf(registers), type.getCount()));
+      line(formatv("{0} {1}[{2}] = {{};", spell(type.getElementType()), nameOf(registers),
+                   type.getCount()));
       return success();
     }
     // A pack reaches through these to their operands, and mostly does not need them.
-    if (isa<simt::ExtractOp, simt::NarrowOp>(op) && llvm::all_of(op->getUsers(), llvm::IsaPred<simt::PackOp>)) {
+    if (isa<simt::ExtractOp, simt::NarrowOp>(op) &&
+        llvm::all_of(op->getUsers(), llvm::IsaPred<simt::PackOp>)) {
       names.try_emplace(op->getResult(0), callOf(op));
       return success();
     }

@@ -75,7 +75,8 @@ public:
           return failure();
 
     if (parts.size() > 1 && parts.size() != count)
-      return configError(formatv("it has {0} parts, but the plan has {1} kernels", parts.size(), count));
+      return configError(
+          formatv("it has {0} parts, but the plan has {1} kernels", parts.size(), count));
     if (parts.size() == 1 && count > 0)
       if (std::string unused = unusedWords(parts[0], used); !unused.empty())
         return configError(formatv("{0} means nothing to any kernel of this op", unused));
@@ -86,7 +87,8 @@ private:
   /// The call's config has no place in the source; the JIT reports this as a ValueError.
   LogicalResult configError(const Refusal &reason) {
     return emitError(UnknownLoc::get(module.getContext()))
-           << "config '" << module->getAttrOfType<StringAttr>(kg::ConfigKey).strref() << "': " << reason;
+           << "config '" << module->getAttrOfType<StringAttr>(kg::ConfigKey).strref()
+           << "': " << reason;
   }
 
   Contest hold(const Problems &problems, const Schedule &given) {
@@ -116,7 +118,8 @@ private:
     Schedule config;
     if (parts.size() == 1 || count < parts.size()) {
       const Schedule &part = parts[parts.size() == 1 ? 0 : count];
-      // One config serves a whole op, but the second half of a split only shares its launch overlap.
+      // One config serves a whole op, but the second half of a split only shares its launch
+      // overlap.
       bool continues = parts.size() == 1 && !nest.getOps<kg::MergeOp>().empty();
       config = restrictTo(continues ? Family::Plain : family, part);
       used.inherit(config);
@@ -126,11 +129,13 @@ private:
     ++count;
 
     Schedule clause;
-    Location clauseLoc = nest.getClauseLocAttr() ? Location(nest.getClauseLocAttr()) : nest.getLoc();
+    Location clauseLoc =
+        nest.getClauseLocAttr() ? Location(nest.getClauseLocAttr()) : nest.getLoc();
     if (DictionaryAttr fields = nest.getClauseAttr())
       for (NamedAttribute field : fields) {
         auto number = dyn_cast<IntegerAttr>(field.getValue());
-        Refusal refusal = clause.add(field.getName(), number ? std::optional(number.getInt()) : std::nullopt);
+        Refusal refusal =
+            clause.add(field.getName(), number ? std::optional(number.getInt()) : std::nullopt);
         if (!refusal.empty())
           return emitError(clauseLoc) << refusal;
       }

@@ -26,7 +26,8 @@ func::FuncOp declareLowered(func::FuncOp tiled) {
     }
     facts.push_back(fact.getDictionary(builder.getContext()));
   }
-  auto lowered = func::FuncOp::create(builder, tiled.getLoc(), tiled.getName(), builder.getFunctionType(types, {}), {}, facts);
+  auto lowered = func::FuncOp::create(builder, tiled.getLoc(), tiled.getName(),
+                                      builder.getFunctionType(types, {}), {}, facts);
   for (StringRef key : {kg::ThreadsKey, kg::WideKey})
     if (Attribute value = tiled->getAttr(key))
       lowered->setAttr(key, value);
@@ -53,7 +54,8 @@ void lowerSections(Kernel &kernel, const Problems &problems) {
   for (auto [index, problem] : llvm::enumerate(problems)) {
     Section section = lowerNest(kernel, *problem, kindOf(problems, index, kernel.schedule));
     b.releaseShared();
-    b.when(problems.size() == 1 ? b.boolean(true) : block < section.blocks, [&] { section.emit(block); });
+    b.when(problems.size() == 1 ? b.boolean(true) : block < section.blocks,
+           [&] { section.emit(block); });
     block = block - section.blocks;
   }
 }

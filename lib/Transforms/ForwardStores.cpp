@@ -15,7 +15,8 @@ namespace kgen {
 
 namespace {
 
-/// Axes of statements fall into classes: two are in one if they subscript the same place of a tensor.
+/// Axes of statements fall into classes: two are in one if they subscript the same place of a
+/// tensor.
 class AxisClasses {
 public:
   explicit AxisClasses(func::FuncOp function) {
@@ -26,7 +27,8 @@ public:
       if (std::optional<Access> access = Access::of(op))
         for (auto [place, subscript] : llvm::enumerate(access->subscripts))
           if (auto axis = subscript.getDefiningOp<kg::AxisOp>())
-            classes.unionSets(firstUse.try_emplace({access->tensor, place}, axis).first->second, axis);
+            classes.unionSets(firstUse.try_emplace({access->tensor, place}, axis).first->second,
+                              axis);
     });
   }
   Operation *of(Value axis) const { return classes.getLeaderValue(axis.getDefiningOp()); }

@@ -1,8 +1,8 @@
 // Cuts each nest into kernels.
 //
 // A *cut* sends a value through memory: it gains a store to a new temporary, and its users a load.
-// Fusion starts with none, and cuts until every store's slice fits a family. It then packs the stores
-// into nests, and starts over with more cuts if two nests would compute the same reduction.
+// Fusion starts with none, and cuts until every store's slice fits a family. It then packs the
+// stores into nests, and starts over with more cuts if two nests would compute the same reduction.
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Transforms/Passes.h"
 
@@ -59,8 +59,10 @@ private:
     if (explain)
       emitRemark(loc) << "goes through memory: " << reason;
     Axes axes(free->of(value));
-    if (SmallVector<Access> sources = accessesOf(sliceOf(value.getDefiningOp())); !sources.empty()) {
-      // The columns of a product go innermost; anything else keeps the order of what it is made from.
+    if (SmallVector<Access> sources = accessesOf(sliceOf(value.getDefiningOp()));
+        !sources.empty()) {
+      // The columns of a product go innermost; anything else keeps the order of what it is made
+      // from.
       std::optional<Contraction> product = Contraction::match(value.getDefiningOp(), *free);
       if (!product)
         axes = sortLike(largestOf(sources), axes);
@@ -100,7 +102,7 @@ private:
     for (auto outer : nest.getOps<kg::ReduceOp>()) {
       bool product = Contraction::match(outer, *free).has_value();
       SmallVector<Operation *> slice = sliceOf(outer.getOperation());
-for (Operation *inner : llvm::reverse(slice)) {
+      for (Operation *inner : llvm::reverse(slice)) {
         if (inner == outer || !isMajor(inner))
           continue;
         if (!intersect(free->of(inner->getResult(0)), Axes(outer.getAxes())).empty())
@@ -138,8 +140,11 @@ for (Operation *inner : llvm::reverse(slice)) {
       if (major.empty())
         continue;
       // What keeps the most axes is nearest to the store's own domain.
-      auto rank = [&](Operation *op) { return std::pair(free->of(op->getResult(0)).size(), workOf(op)); };
-      Operation *anchor = *llvm::max_element(major, [&](auto a, auto b) { return rank(a) < rank(b); });
+      auto rank = [&](Operation *op) {
+        return std::pair(free->of(op->getResult(0)).size(), workOf(op));
+      };
+      Operation *anchor =
+          *llvm::max_element(major, [&](auto a, auto b) { return rank(a) < rank(b); });
       Axes kept(free->of(anchor->getResult(0)));
       std::optional<Contraction> product = Contraction::match(anchor, *free);
       if (product && !sameSet(kept, free->domainOf(store)))
@@ -151,7 +156,8 @@ for (Operation *inner : llvm::reverse(slice)) {
         if (!sameSet(free->of(op->getResult(0)), kept))
           return cutAfter(op, "its kernel's other reductions keep different axes");
         if (product ? !other || !product->absorb(*other) : other.has_value())
-          return cutAfter(other ? op : anchor, "a matrix product shares a kernel only with its like");
+          return cutAfter(other ? op : anchor,
+                          "a matrix product shares a kernel only with its like");
       }
     }
     return false;
@@ -251,12 +257,14 @@ for (Operation *inner : llvm::reverse(slice)) {
       if (!sameDomain || (!related && added.family != section.family))
         return false;
       if (section.family == Family::Map)
-        joined.family = added.family, joined.kept = added.kept, joined.contraction = added.contraction;
+        joined.family = added.family, joined.kept = added.kept,
+        joined.contraction = added.contraction;
     } else if (section.family != added.family || !sameSet(section.kept, added.kept) || !related) {
       return false;
     } else if (added.family == Family::Contraction) {
       for (Operation *op : added.major)
-        if (!section.major.contains(op) && !joined.contraction.absorb(*Contraction::match(op, *free)))
+        if (!section.major.contains(op) &&
+            !joined.contraction.absorb(*Contraction::match(op, *free)))
           return false;
     }
 
@@ -334,10 +342,12 @@ for (Operation *inner : llvm::reverse(slice)) {
         bool rides = &section != kernel.data() && section.family != kernel[0].family;
         bool othersFree = conflicts == (conflict(section, added) ? 1 : 0);
         bool grows = section.family != added.family && added.family != Family::Map;
-        bool stale = mustJoin && llvm::any_of(kernels, [&](const Kernel &other) {
-          return &other != &kernel &&
-                 llvm::any_of(other, [&](const Section &s) { return overlap(s.writes, added.reads) && llvm::any_of(s.stores, writesArgument); });
-        });
+        bool stale =
+            mustJoin && llvm::any_of(kernels, [&](const Kernel &other) {
+              return &other != &kernel && llvm::any_of(other, [&](const Section &s) {
+                return overlap(s.writes, added.reads) && llvm::any_of(s.stores, writesArgument);
+              });
+            });
         if (othersFree && !stale && !(grows && kernel.size() > 1) &&
             (!rides || canShareLaunch(kernel, added)) && join(section, added))
           return true;

@@ -12,7 +12,8 @@ namespace {
 
 bool isNarrowFloat(Type type) { return isa<FloatType>(type) && type.getIntOrFloatBitWidth() < 32; }
 
-/// Whether a few f32 ulps of error in this operand go unseen, given the ops where that is so already.
+/// Whether a few f32 ulps of error in this operand go unseen, given the ops where that is so
+/// already.
 bool hidesError(OpOperand &use, const DenseSet<Operation *> &coarse) {
   Operation *user = use.getOwner();
   if (auto store = dyn_cast<kg::StoreOp>(user))

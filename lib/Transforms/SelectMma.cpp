@@ -22,7 +22,8 @@ LogicalResult select(kg::GroupOp group, const Settings &settings) {
     return group.emitOpError("has a product's schedule, but is not a product");
   if (kind == Kind::Fma)
     return success();
-  const MatrixInstruction *instruction = instructionFor(problem.structure.contraction, settings, *schedule);
+  const MatrixInstruction *instruction =
+      instructionFor(problem.structure.contraction, settings, *schedule);
   if (!instruction)
     return group.emitOpError() << "needs " << nameOf(kind) << " for types that "
                                << settings.target.name << " has none for";

@@ -18,8 +18,8 @@ namespace {
 class Outliner {
 public:
   Outliner(kg::GroupOp group, const Schedule &schedule, const Settings &settings)
-      : group(group), schedule(schedule), kind(schedule.kind.value_or(Kind::Plain)), target(settings.target),
-        problems(problemsOf(group)), builder(group) {}
+      : group(group), schedule(schedule), kind(schedule.kind.value_or(Kind::Plain)),
+        target(settings.target), problems(problemsOf(group)), builder(group) {}
 
   /// Null if there is nothing to launch.
   kg::LaunchOp run() {
@@ -41,7 +41,8 @@ private:
     if (kind == Kind::Plain)
       return PlainThreads;
     if (kind == Kind::Rows || kind == Kind::Columns)
-      return static_cast<int64_t>(llvm::alignTo(schedule[Field::TX] * schedule[Field::TY], target.lanes));
+      return static_cast<int64_t>(
+          llvm::alignTo(schedule[Field::TX] * schedule[Field::TY], target.lanes));
     return (schedule[Field::Warps] + (kind == Kind::Wgmma ? 4 : 0)) * target.lanes;
   }
 
@@ -73,7 +74,8 @@ private:
 
   void addTensorMaps(Problem &problem, const Layout &layout) {
     const Contraction &product = problem.structure.contraction;
-    int64_t rowBytes = std::min<int64_t>(schedule[Field::BK] * storageTypeOf(product.a).getIntOrFloatBitWidth() / 8, 128);
+    int64_t rowBytes = std::min<int64_t>(
+        schedule[Field::BK] * storageTypeOf(product.a).getIntOrFloatBitWidth() / 8, 128);
     SmallVector<Box> boxes = storeBoxes(problem.structure.stores, layout);
     llvm::erase_if(boxes, [](const Box &box) { return !box.isAddressable(); });
     auto addFactor = [&](Value factor, ProductDim rows, int64_t pieces) {
@@ -84,7 +86,8 @@ private:
     for (Value b : product.b)
       addFactor(b, NDim, schedule[Field::CL]);
     for (const Box &box : boxes) {
-      box.accesses.front().op->setAttr(kg::MapKey, builder.getI64IntegerAttr(std::ssize(arguments)));
+      box.accesses.front().op->setAttr(kg::MapKey,
+                                       builder.getI64IntegerAttr(std::ssize(arguments)));
       arguments.insert(box.describe(builder));
     }
   }
@@ -106,7 +109,8 @@ private:
         for (auto [extent, stride] : llvm::zip(type.getShape(), type.getStrides())) {
           note(extent);
           note(stride);
-          span += std::max<int64_t>(symbols.valueOf(extent) - 1, 0) * std::abs(symbols.valueOf(stride));
+          span +=
+              std::max<int64_t>(symbols.valueOf(extent) - 1, 0) * std::abs(symbols.valueOf(stride));
         }
         largest = std::max(largest, span);
       }
@@ -123,10 +127,12 @@ private:
     DictionaryAttr symbols = collectSymbols().getDictionary(builder.getContext());
     size_t firstSymbol = arguments.size();
     for (NamedAttribute symbol : symbols)
-      arguments.insert(kg::ExtentOp::create(builder, loc, builder.getAttr<kg::SizeAttr>(1, symbol.getName())));
+      arguments.insert(
+          kg::ExtentOp::create(builder, loc, builder.getAttr<kg::SizeAttr>(1, symbol.getName())));
 
     auto host = group->getParentOfType<func::FuncOp>();
-    auto kernel = func::FuncOp::create(loc, "kernel", builder.getFunctionType(ValueRange(arguments.getArrayRef()).getTypes(), {}));
+    auto kernel = func::FuncOp::create(
+        loc, "kernel", builder.getFunctionType(ValueRange(arguments.getArrayRef()).getTypes(), {}));
     SymbolTable(host->getParentOp()).insert(kernel);
     kernel->setAttr(kg::SymbolsKey, symbols);
     kernel->setAttr(kg::ThreadsKey, builder.getI64IntegerAttr(threads));
@@ -135,7 +141,8 @@ private:
       kernel->setAttr(kg::WideKey, builder.getUnitAttr());
     for (auto [index, symbol] : llvm::enumerate(symbols))
       kernel.setArgAttr(firstSymbol + index, kg::SymbolKey, symbol.getName());
-    auto launch = kg::LaunchOp::create(builder, loc, kernel.getName(), grid, arguments.getArrayRef());
+    auto launch =
+        kg::LaunchOp::create(builder, loc, kernel.getName(), grid, arguments.getArrayRef());
 
     builder.setInsertionPointToEnd(kernel.addEntryBlock());
     IRMapping mapping;
@@ -160,8 +167,8 @@ private:
   int64_t threads = 0, blocks = 0, largest = 0;
 };
 
-/// Lets `later` load what `earlier` does not write while that is still running, and makes it start at
-/// the end, where the data that `earlier` read last is still in L2.
+/// Lets `later` load what `earlier` does not write while that is still running, and makes it start
+/// at the end, where the data that `earlier` read last is still in L2.
 void chain(kg::LaunchOp earlier, kg::LaunchOp later) {
   auto kernelOf = [](kg::LaunchOp launch) {
     return SymbolTable::lookupNearestSymbolFrom<func::FuncOp>(launch, launch.getKernelAttr());
@@ -170,7 +177,8 @@ void chain(kg::LaunchOp earlier, kg::LaunchOp later) {
   DenseSet<Value> read, written;
   for (auto [passed, argument] : llvm::zip(earlier.getArguments(), first.getArguments()))
     if (isa<kg::TensorType>(passed.getType()))
-      (llvm::any_of(argument.getUsers(), llvm::IsaPred<kg::StoreOp, kg::PartialOp>) ? written : read)
+      (llvm::any_of(argument.getUsers(), llvm::IsaPred<kg::StoreOp, kg::PartialOp>) ? written
+                                                                                    : read)
           .insert(kg::rootOf(passed));
   // A result may be the same memory as an input.
   if (llvm::any_of(written, llvm::IsaPred<BlockArgument>))

@@ -49,7 +49,8 @@ private:
         add(loads, load, load.getType(), load.getPointer(), load.getOffset(), load.getLive());
       } else if (auto store = dyn_cast<simt::StoreOp>(op)) {
         flush(loads, store.getPointer());
-        add(stores, store, store.getValue().getType(), store.getPointer(), store.getOffset(), store.getLive());
+        add(stores, store, store.getValue().getType(), store.getPointer(), store.getOffset(),
+            store.getLive());
       } else if (ordersMemory(&op)) {
         flush(loads, {});
         flush(stores, {});
@@ -60,7 +61,8 @@ private:
   }
 
   static bool ordersMemory(Operation *op) {
-    return !isMemoryEffectFree(op) && !isa<simt::GetOp, simt::SetOp, simt::ShuffleOp, simt::ShuffleXorOp>(op);
+    return !isMemoryEffectFree(op) &&
+           !isa<simt::GetOp, simt::SetOp, simt::ShuffleOp, simt::ShuffleXorOp>(op);
   }
 
   void add(Chains &chains, Operation *op, Type type, Value pointer, Value index, Value live) {
@@ -85,13 +87,15 @@ private:
     auto matches = [&](auto &entry) { return !pointer || std::get<0>(entry.first) == pointer; };
     for (auto &entry : chains)
       if (matches(entry))
-        vectorize(std::get<0>(entry.first), std::get<1>(entry.first), std::get<2>(entry.first), entry.second);
+        vectorize(std::get<0>(entry.first), std::get<1>(entry.first), std::get<2>(entry.first),
+                  entry.second);
     chains.remove_if(matches);
   }
 
   int64_t alignmentOf(Value pointer) {
     if (auto argument = dyn_cast<BlockArgument>(pointer))
-      if (auto bytes = function.getArgAttrOfType<IntegerAttr>(argument.getArgNumber(), simt::AlignKey))
+      if (auto bytes =
+              function.getArgAttrOfType<IntegerAttr>(argument.getArgNumber(), simt::AlignKey))
         return bytes.getInt();
     return pointer.getDefiningOp<simt::SharedOp>() ? 16 : 1;
   }
@@ -103,7 +107,8 @@ private:
       int64_t first = next->first, width = alignmentOf(pointer) / bytes;
       auto fits = [&] {
         auto last = chain.find(first + width - 1);
-        return multiple % width == 0 && first % width == 0 && last != chain.end() && std::distance(next, last) == width - 1;
+        return multiple % width == 0 && first % width == 0 && last != chain.end() &&
+               std::distance(next, last) == width - 1;
       };
       while (width > 1 && !fits())
         width /= 2;
@@ -119,10 +124,12 @@ private:
   }
 
   /// A load goes where the first of its members was, and a store where the last was.
-  void merge(ArrayRef<Operation *> members, VectorType type, Value pointer, Value base, int64_t offset, Value live) {
+  void merge(ArrayRef<Operation *> members, VectorType type, Value pointer, Value base,
+             int64_t offset, Value live) {
     auto before = [&](Operation *a, Operation *b) { return order.at(a) < order.at(b); };
     bool isLoad = isa<simt::LoadOp>(members.front());
-    Operation *anchor = isLoad ? *llvm::min_element(members, before) : *llvm::max_element(members, before);
+    Operation *anchor =
+        isLoad ? *llvm::min_element(members, before) : *llvm::max_element(members, before);
     Location loc = anchor->getLoc();
     builder.setInsertionPoint(anchor);
     Value index = arith::ConstantIndexOp::create(builder, loc, offset);
@@ -131,11 +138,14 @@ private:
     if (isLoad) {
       Value vector = simt::LoadOp::create(builder, loc, type, pointer, index, live);
       for (auto [position, member] : llvm::enumerate(members))
-        replaced.emplace_back(member, simt::ExtractOp::create(builder, loc, type.getElementType(), vector, position));
+        replaced.emplace_back(
+            member, simt::ExtractOp::create(builder, loc, type.getElementType(), vector, position));
       return;
     }
-    auto values = llvm::map_to_vector(members, [](Operation *store) { return store->getOperand(0); });
-    simt::StoreOp::create(builder, loc, simt::PackOp::create(builder, loc, type, values), pointer, index, live);
+    auto values =
+        llvm::map_to_vector(members, [](Operation *store) { return store->getOperand(0); });
+    simt::StoreOp::create(builder, loc, simt::PackOp::create(builder, loc, type, values), pointer,
+                          index, live);
     for (Operation *member : members)
       replaced.emplace_back(member, Value());
   }

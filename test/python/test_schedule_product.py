@@ -49,7 +49,9 @@ def test_layouts(rng, target, layout):
 
 
 @pytest.mark.parametrize("target", TARGETS[:3])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 67, 101), (33, 8, 24), (5, 3, 0), (0, 8, 8), (3, 40, 4104)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 67, 101), (33, 8, 24), (5, 3, 0), (0, 8, 8), (3, 40, 4104)]
+)
 def test_shapes(rng, target, shape):
     check(GEMM, *factors(rng, *shape, dtype=BF16), O="bf16", target=target)
 
@@ -98,14 +100,24 @@ def test_amd_configs(rng, config):
 def test_f32_is_exact_unless_asked(rng, target):
     check(GEMM, *factors(rng, 40, 72, 100, "TT", F32), O="f32", target=target)
     options = {"tf32": True}
-    plan = check(GEMM, *factors(rng, 40, 72, 100, "TN", F32), O="f32", target=target, options=options, limit=2e-3)
+    plan = check(
+        GEMM,
+        *factors(rng, 40, 72, 100, "TN", F32),
+        O="f32",
+        target=target,
+        options=options,
+        limit=2e-3,
+    )
     assert UNITS[target] in plan.config
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("layout", ["TN", "TT"])
 def test_int8(rng, target, layout):
-    a, b = (np.clip(x * 60, -128, 127).astype(np.int8, order="K") for x in factors(rng, 48, 80, 272, layout))
+    a, b = (
+        np.clip(x * 60, -128, 127).astype(np.int8, order="K")
+        for x in factors(rng, 48, 80, 272, layout)
+    )
     assert "ma" in check(GEMM, a, b, O="i32", target=target).config
 
 
@@ -125,10 +137,19 @@ def test_fp8(rng, target, dtype, fast):
     check(GEMM, *factors(rng, 70, 80, 400, dtype=dtype), O="f32", target=target, options=options)
 
 
-@pytest.mark.parametrize(("target", "config"), [(t, "SK1") for t in TARGETS[:3]] + [("sm_90", "SK2"), ("sm_90", "BM128_PP1_SK1")])
+@pytest.mark.parametrize(
+    ("target", "config"),
+    [(t, "SK1") for t in TARGETS[:3]] + [("sm_90", "SK2"), ("sm_90", "BM128_PP1_SK1")],
+)
 def test_epilogues(rng, target, config):
     scale = normal(rng, 3, 50, dtype=F32)
-    arguments = normal(rng, 3, 50, 136), normal(rng, 88, 136), normal(rng, 88), scale, normal(rng, 3, 50, 88)
+    arguments = (
+        normal(rng, 3, 50, 136),
+        normal(rng, 88, 136),
+        normal(rng, 88),
+        scale,
+        normal(rng, 3, 50, 88),
+    )
     plan = check(FUSED, *arguments, target=target, config=config)
     assert len(plan.kernels) == 1 + (config == "SK2") and UNITS[target] in plan.config
     check(GATED, normal(rng, 70, 136), normal(rng, 2 * 72, 136), target=target, config=config)

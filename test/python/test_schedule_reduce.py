@@ -85,7 +85,10 @@ def test_group_configs(rng, config):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
-@pytest.mark.parametrize(("groups", "channels", "pixels"), [(1, 24, 9), (3, 9, 35), (16, 16, 64), (4, 240, 1), (2, 6, 5000)])
+@pytest.mark.parametrize(
+    ("groups", "channels", "pixels"),
+    [(1, 24, 9), (3, 9, 35), (16, 16, 64), (4, 240, 1), (2, 6, 5000)],
+)
 def test_group_shapes(rng, target, layout, groups, channels, pixels):
     x = layout(normal(rng, 2, channels, pixels, dtype=F32))
     check(GROUPS, x, normal(rng, channels, dtype=F32), G=groups, target=target)

@@ -25,12 +25,16 @@ enum class Output : uint8_t { Ir, Source, Body };
 struct Flags {
   cl::opt<std::string> input{cl::Positional, cl::desc("<.kg or .mlir file>"), cl::init("-")};
   cl::opt<std::string> output{"o", cl::desc("Where to write"), cl::init("-")};
-  cl::opt<Output> emit{"emit", cl::desc("What to print"), cl::init(Output::Ir),
-                       cl::values(clEnumValN(Output::Ir, "ir", "The IR after the passes"),
-                                  clEnumValN(Output::Source, "source", "CUDA or HIP; runs the pipeline if no pass is named"),
-                                  clEnumValN(Output::Body, "body", "The same without the prelude"))};
-  cl::opt<bool> split{"split-input-file", cl::desc("Treat the parts between '// -----' or '# -----' lines apart")};
-  cl::opt<bool> verify{"verify-diagnostics", cl::desc("Check diagnostics against expected-* comments")};
+  cl::opt<Output> emit{
+      "emit", cl::desc("What to print"), cl::init(Output::Ir),
+      cl::values(clEnumValN(Output::Ir, "ir", "The IR after the passes"),
+                 clEnumValN(Output::Source, "source",
+                            "CUDA or HIP; runs the pipeline if no pass is named"),
+                 clEnumValN(Output::Body, "body", "The same without the prelude"))};
+  cl::opt<bool> split{"split-input-file",
+                      cl::desc("Treat the parts between '// -----' or '# -----' lines apart")};
+  cl::opt<bool> verify{"verify-diagnostics",
+                       cl::desc("Check diagnostics against expected-* comments")};
   cl::opt<std::string> target{"target", cl::desc("The chip; by default the module's, or sm_90")};
   cl::opt<std::string> config{"config", cl::desc("Schedule fields that override the cost model")};
   cl::opt<bool> tf32{"tf32", cl::desc("Let f32 products use tf32")};
@@ -51,25 +55,33 @@ LogicalResult write(ModuleOp module, const Flags &flags, raw_ostream &out) {
   return success();
 }
 
-LogicalResult transform(MLIRContext &context, llvm::SourceMgr &sources, const Flags &flags, raw_ostream &out) {
+LogicalResult transform(MLIRContext &context, llvm::SourceMgr &sources, const Flags &flags,
+                        raw_ostream &out) {
   StringRef text = sources.getMemoryBuffer(sources.getMainFileID())->getBuffer();
-  OwningOpRef<ModuleOp> module = StringRef(flags.input).ends_with(".kg") ? kgen::readSource(context, text, flags.input)
-                                                                        : parseSourceFile<ModuleOp>(sources, &context);
+  OwningOpRef<ModuleOp> module = StringRef(flags.input).ends_with(".kg")
+                                     ? kgen::readSource(context, text, flags.input)
+                                     : parseSourceFile<ModuleOp>(sources, &context);
   if (!module || failed(verify(*module)))
     return failure();
-  kgen::Target target = flags.target.empty() ? kgen::Settings(*module).target : kgen::lookupTarget(flags.target);
+  kgen::Target target =
+      flags.target.empty() ? kgen::Settings(*module).target : kgen::lookupTarget(flags.target);
   if (!flags.target.empty() || !flags.config.empty() || flags.tf32)
     kgen::applyOptions(*module, target, {.config = flags.config, .tf32 = flags.tf32});
 
   PassManager passes(&context, ModuleOp::getOperationName(), OpPassManager::Nesting::Implicit);
-  auto report = [&](const Twine &message) -> LogicalResult { return emitError(UnknownLoc::get(&context), message); };
-  if (failed(applyPassManagerCLOptions(passes)) || failed(flags.passes.addToPipeline(passes, report)))
+  auto report = [&](const Twine &message) -> LogicalResult {
+    return emitError(UnknownLoc::get(&context), message);
+  };
+  if (failed(applyPassManagerCLOptions(passes)) ||
+      failed(flags.passes.addToPipeline(passes, report)))
     return failure();
   applyDefaultTimingPassManagerCLOptions(passes);
   if (passes.empty() && flags.emit != Output::Ir) {
     kgen::addPlanningPasses(passes);
     kgen::addLoweringPasses(passes);
   }
+  if (passes.empty() && kgen::readsGradient())
+    passes.addPass(kgen::createDifferentiate());
   return failure(failed(passes.run(*module)) || failed(write(*module, flags, out)));
 }
 
@@ -99,7 +111,8 @@ void registerPassesAndPipelines() {
   registerCanonicalizer();
   registerCSE();
   registerLoopInvariantCodeMotion();
-  PassPipelineRegistration<>("kgen-plan", "The passes up to and including tiling", kgen::addPlanningPasses);
+  PassPipelineRegistration<>("kgen-plan", "The passes up to and including tiling",
+                             kgen::addPlanningPasses);
   PassPipelineRegistration<>("kgen-lower", "The passes after tiling", kgen::addLoweringPasses);
   PassPipelineRegistration<>("kgen-pipeline", "All passes", [](OpPassManager &passes) {
     kgen::addPlanningPasses(passes);
@@ -119,14 +132,16 @@ int main(int argc, char **argv) {
 
   std::string problem;
   std::unique_ptr<llvm::MemoryBuffer> input = openInputFile(flags.input, &problem);
-  std::unique_ptr<llvm::ToolOutputFile> output = input ? openOutputFile(flags.output, &problem) : nullptr;
+  std::unique_ptr<llvm::ToolOutputFile> output =
+      input ? openOutputFile(flags.output, &problem) : nullptr;
   if (!output) {
     llvm::errs() << problem << "\n";
     return 1;
   }
   SmallVector<StringRef> parts = {input->getBuffer()};
   if (flags.split)
-    parts.pop_back_val().split(parts, StringRef(flags.input).ends_with(".kg") ? "# -----" : "// -----");
+    parts.pop_back_val().split(parts,
+                               StringRef(flags.input).ends_with(".kg") ? "# -----" : "// -----");
   bool ok = true;
   for (StringRef part : parts)
     ok &= succeeded(process(part, flags, output->os()));

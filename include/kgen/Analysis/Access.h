@@ -45,7 +45,8 @@ struct Run {
   bool outermost = false;
 };
 
-/// The runs of `axes` (outermost first), starting with the innermost. Axes of extent 1 join any run.
+/// The runs of `axes` (outermost first), starting with the innermost. Axes of extent 1 join any
+/// run.
 SmallVector<Run> runsOf(mlir::MLIRContext *context, ArrayRef<Value> axes,
                         llvm::function_ref<kg::SizeAttr(Value)> strideAlong);
 SmallVector<Run> runsOf(const Access &access, ArrayRef<Value> axes);
@@ -53,8 +54,8 @@ SmallVector<Run> runsOf(const Access &access, ArrayRef<Value> axes);
 /// `axes` in the order of `access`'s memory. Those along which it does not move come first.
 Axes sortLike(const Access &access, ArrayRef<Value> axes);
 
-/// How many steps along flattened `axes` fit in one aligned access of at most 16 bytes. Elements that
-/// constant subscripts interleave count too: pairs of f16 give 4.
+/// How many steps along flattened `axes` fit in one aligned access of at most 16 bytes. Elements
+/// that constant subscripts interleave count too: pairs of f16 give 4.
 int64_t vectorWidth(const Access &access, ArrayRef<Value> axes);
 
 } // namespace kgen

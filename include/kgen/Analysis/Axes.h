@@ -44,8 +44,8 @@ private:
   llvm::BumpPtrAllocator storage;
 };
 
-/// The roots and the ops of their block that they depend on, in block order. The operands of a value
-/// for which `stop` holds are not followed, and its op is left out.
+/// The roots and the ops of their block that they depend on, in block order. The operands of a
+/// value for which `stop` holds are not followed, and its op is left out.
 SmallVector<Operation *> sliceOf(ArrayRef<Operation *> roots,
                                  llvm::function_ref<bool(Value)> stop = nullptr);
 

@@ -36,7 +36,9 @@ constexpr llvm::StringLiteral ThreadsKey = "kg.threads", WideKey = "kg.wide",
 
 /// Attributes of the module: the target's name, and the `CompileOptions` that are set.
 constexpr llvm::StringLiteral TargetKey = "kg.target", MultiprocessorsKey = "kg.multiprocessors",
-  ConfigKey = "kg.config", Tf32Key = "kg.tf32", BatchInvariantKey = "kg.batch_invariant", FastAccumulateKey = "kg.fp8_fast_accumulate";
+                              ConfigKey = "kg.config", Tf32Key = "kg.tf32",
+                              BatchInvariantKey = "kg.batch_invariant",
+                              FastAccumulateKey = "kg.fp8_fast_accumulate";
 
 mlir::Type toType(mlir::MLIRContext *context, DType type);
 /// Empty for a type that no tensor can hold.

@@ -68,19 +68,23 @@ public:
   /// The largest value that an index can have, if that is known.
   std::optional<int64_t> largestOf(Index index) const;
   /// `op` applied to two bases, noting the largest result if one is given.
-  template <class Op> Index combine(Value a, Value b, std::optional<int64_t> largest = std::nullopt) {
+  template <class Op>
+  Index combine(Value a, Value b, std::optional<int64_t> largest = std::nullopt) {
     Value result = pure<Op>(a, b);
     return largest ? bounded(result, *largest + 1) : index(result);
   }
 
   Value both(Value a, Value b) { return pure<mlir::arith::AndIOp>(a, b); }
-  Value select(Value condition, Value yes, Value no) { return pure<mlir::arith::SelectOp>(condition, yes, no); }
+  Value select(Value condition, Value yes, Value no) {
+    return pure<mlir::arith::SelectOp>(condition, yes, no);
+  }
   Value equal(Index a, Index b) {
     return pure<mlir::arith::CmpIOp>(mlir::arith::CmpIPredicate::eq, Value(a), Value(b));
   }
   Value isZero(Index a) { return equal(a, index(0)); }
 
-  void when(Value condition, llvm::function_ref<void()> body, llvm::function_ref<void()> otherwise = nullptr);
+  void when(Value condition, llvm::function_ref<void()> body,
+            llvm::function_ref<void()> otherwise = nullptr);
   /// A loop whose body maps carried values to their next values. Returns the last ones.
   Values loop(Index from, Index to, Index step, ValueRange carried,
               llvm::function_ref<Values(Index, ValueRange)> body);

@@ -1,8 +1,8 @@
 // Computes the values of a nest at the points that a thread is given.
 //
-// Every family distributes its points in its own way, and then asks here. A value is computed once for
-// all points that agree on the dimensions it varies along, so a broadcast operand stays in a register
-// with no further effort, and so does a row between two sweeps.
+// Every family distributes its points in its own way, and then asks here. A value is computed once
+// for all points that agree on the dimensions it varies along, so a broadcast operand stays in a
+// register with no further effort, and so does a row between two sweeps.
 #pragma once
 
 #include "kgen/Lowering/Kernel.h"
@@ -41,19 +41,21 @@ public:
 
   Value at(Value value, const Point &point);
   /// Says where a reduction's result is to be had. Any other reduction is looped over on the spot.
-  void provide(Value value, std::function<Value(const Point &)> source) { provided[value] = std::move(source); }
+  void provide(Value value, std::function<Value(const Point &)> source) {
+    provided[value] = std::move(source);
+  }
 
   /// The element of `tensor` that the subscripts name at a point.
   Place locate(Value tensor, ValueRange subscripts, const Point &point);
   /// The same for share number `share` of a field of a split reduction.
   Place locateShare(Value field, ValueRange subscripts, const Point &point, Index share);
 
-  /// Carries out `kg.store`s at each point where `allowed`. All loads come first, so that they are in
-  /// flight together, and so that an output may be an input's memory.
+  /// Carries out `kg.store`s at each point where `allowed`. All loads come first, so that they are
+  /// in flight together, and so that an output may be an input's memory.
   void store(ArrayRef<Operation *> stores, ArrayRef<Point> points, Value allowed);
 
-  /// The loads that `roots` need outside reductions, and that wait for none. If `settledOnly`, those
-  /// that may precede the wait for the kernel before.
+  /// The loads that `roots` need outside reductions, and that wait for none. If `settledOnly`,
+  /// those that may precede the wait for the kernel before.
   SmallVector<Value> loadsOf(ValueRange roots, bool settledOnly = false);
   /// The parts of `roots` that do not vary along `axes`.
   SmallVector<Value> invariantsOf(ValueRange roots, ArrayRef<Value> axes);
@@ -66,8 +68,9 @@ public:
   /// The state of the one element of `reduce` at a point.
   State elementOf(kg::ReduceOp reduce, const Reducer &reducer, const Point &point);
 
-  /// Folds `count` states, or if there are `lanes` to share the work, those from `lane` on in steps of
-  /// `lanes`. `fetch` gives the state at a position, masked by its second argument, and may narrow that.
+  /// Folds `count` states, or if there are `lanes` to share the work, those from `lane` on in steps
+  /// of `lanes`. `fetch` gives the state at a position, masked by its second argument, and may
+  /// narrow that.
   State fold(const Reducer &reducer, Index count, Index lane, int64_t lanes,
              llvm::function_ref<State(Index, Value &)> fetch);
 

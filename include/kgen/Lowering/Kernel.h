@@ -11,10 +11,14 @@ struct Kernel {
   Kernel(mlir::func::FuncOp tiled, mlir::func::FuncOp lowered, const Schedule &schedule);
 
   /// The pointer, scalar or tensor map that an argument of the tiled function has become.
-  Value argument(Value tiledArgument) { return lowered.getArgument(mlir::cast<mlir::BlockArgument>(tiledArgument).getArgNumber()); }
+  Value argument(Value tiledArgument) {
+    return lowered.getArgument(mlir::cast<mlir::BlockArgument>(tiledArgument).getArgNumber());
+  }
   Index size(kg::SizeAttr size);
   Index extent(ArrayRef<Value> axes) { return size(extentOf(b.getContext(), axes)); }
-  Index blocksAlong(const Dim &dim) { return dim.blocks ? b.index(dim.blocks) : divideCeil(extent(dim.axes), dim.tile()); }
+  Index blocksAlong(const Dim &dim) {
+    return dim.blocks ? b.index(dim.blocks) : divideCeil(extent(dim.axes), dim.tile());
+  }
 
   /// Whether a tensor may be read before `waitForPredecessor`.
   bool isSettled(Value tensor);

@@ -1,12 +1,12 @@
 // The arithmetic of reductions, apart from who does which part.
 //
 // A *state* (see `stateOf`) sums up some elements, and one element is a state too. An *accumulator*
-// takes in states one after the other, and is then sealed into a state again. The same two steps serve
-// a thread's own elements, the lanes of a warp, and the shares of blocks.
+// takes in states one after the other, and is then sealed into a state again. The same two steps
+// serve a thread's own elements, the lanes of a warp, and the shares of blocks.
 //
 // For `mean` and `var`, an accumulator sums deviations from the first mean that it sees. Squares of
-// data near 100 with a spread of 0.01 would cancel; squares of its deviations do not. An outlier can
-// become that shift only for the few states of one accumulator.
+// data near 100 with a spread of 0.01 would cancel; squares of its deviations do not. An outlier
+// can become that shift only for the few states of one accumulator.
 #pragma once
 
 #include "kgen/Lowering/Builder.h"
@@ -17,7 +17,8 @@ using State = SmallVector<Value, 4>;
 
 class Reducer {
 public:
-  Reducer(Builder &builder, kg::Reduction kind, Type operand) : b(&builder), kind(kind), type(operand) {}
+  Reducer(Builder &builder, kg::Reduction kind, Type operand)
+      : b(&builder), kind(kind), type(operand) {}
 
   /// `position` is asked for by `argmax` only.
   State element(Value value, llvm::function_ref<Value()> position) const;

@@ -7,7 +7,8 @@ namespace kgen {
 
 /// An element of a tensor, in the type that it computes in.
 Value widen(Builder &builder, Value element);
-/// A number as an element of type `to`: rounded to nearest even, and saturated for fp8 and integers.
+/// A number as an element of type `to`: rounded to nearest even, and saturated for fp8 and
+/// integers.
 Value narrow(Builder &builder, Value number, Type to);
 
 /// What an elementwise op of a nest computes from `operands`.

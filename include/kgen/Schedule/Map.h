@@ -1,7 +1,7 @@
 // Schedules for nests with no major reduction, and the plain last resort.
 //
-// The threads of the grid are numbered through, and take the layout's tiles in row-major order, so a
-// block may span several rows.
+// The threads of the grid are numbered through, and take the layout's tiles in row-major order, so
+// a block may span several rows.
 #pragma once
 
 #include "kgen/Schedule/Problem.h"
@@ -14,7 +14,8 @@ void offerMap(const Problems &problems, const Settings &settings, const Schedule
               Contest &contest);
 
 Layout mapLayout(Problem &problem, const Schedule &schedule);
-/// One thread for each point at which some store writes, with a dimension for each different domain.
+/// One thread for each point at which some store writes, with a dimension for each different
+/// domain.
 Layout plainLayout(Problem &problem);
 
 /// The threads that a map or plain layout needs in this call.

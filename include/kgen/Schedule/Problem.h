@@ -1,14 +1,14 @@
 // What a schedule is chosen for, and the layout that it gives.
 //
 // A layout is a list of dimensions. Each flattens some axes, and writes a flat position in the
-// mixed-radix digits (step, block, unroll, thread, vector). Take 320 channels in groups of 20 by 1024
-// pixels, as `V8_U4_TX40_TY8_SP32_CL1_columns`:
+// mixed-radix digits (step, block, unroll, thread, vector). Take 320 channels in groups of 20 by
+// 1024 pixels, as `V8_U4_TX40_TY8_SP32_CL1_columns`:
 //
 //   swept [pixel]           blocks 32, unroll 4, threads 8     1024 = 32 * 4 * 8, so one step
 //   slab  [group, channel]  threads 40, vector 8               320 = 40 * 8, so one block
 //
-// Thread 41 of block 2 is (1, 1): it has pixels 65, 73, 81 and 89, and channels 8 to 15. Nothing needs
-// to be a power of two, and a vector may straddle two groups.
+// Thread 41 of block 2 is (1, 1): it has pixels 65, 73, 81 and 89, and channels 8 to 15. Nothing
+// needs to be a power of two, and a vector may straddle two groups.
 #pragma once
 
 #include "kgen/Analysis/Structure.h"

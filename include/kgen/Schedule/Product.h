@@ -1,8 +1,8 @@
 // Schedules for matrix products.
 //
-// A block computes a BM x BN tile, BK terms of the sum at a time. Sums that share their first factor
-// share the tile: each has an equal part of its columns, so one thread ends up with all of them at the
-// same (m, n), and an epilogue that combines them needs no exchange.
+// A block computes a BM x BN tile, BK terms of the sum at a time. Sums that share their first
+// factor share the tile: each has an equal part of its columns, so one thread ends up with all of
+// them at the same (m, n), and an epilogue that combines them needs no exchange.
 #pragma once
 
 #include "kgen/Schedule/Problem.h"
@@ -42,7 +42,8 @@ struct WarpProduct {
 
 /// What a schedule of kind `wgmma` comes to. One warp loads; groups of four multiply.
 struct GroupProduct {
-  GroupProduct(const MatrixInstruction &instruction, const Settings &settings, const Schedule &schedule);
+  GroupProduct(const MatrixInstruction &instruction, const Settings &settings,
+               const Schedule &schedule);
 
   /// Each warp stores through two buffers of 16 rows by up to 128 bytes.
   static constexpr int64_t StagingBytes = 2048, BarrierBytes = 1024;

@@ -1,10 +1,10 @@
 // Schedules for nests whose major reductions all keep the same axes.
 //
-// In `rows`, TX threads sweep each kept point together, and a block has TY such teams. It suits data
-// that is contiguous along reduced axes.
+// In `rows`, TX threads sweep each kept point together, and a block has TY such teams. It suits
+// data that is contiguous along reduced axes.
 //
-// In `columns`, a block has a *slab* of TX vectors along contiguous kept axes, with any short reduced
-// axes inside those, and TY threads sweep the remaining axes.
+// In `columns`, a block has a *slab* of TX vectors along contiguous kept axes, with any short
+// reduced axes inside those, and TY threads sweep the remaining axes.
 //
 // Either can spread a long sweep over several blocks. CL blocks form a cluster, and exchange their
 // shares through shared memory. SP blocks write theirs to a workspace, and a second launch goes on
@@ -34,7 +34,8 @@ struct ReduceShape {
   int64_t longest = 0;
 };
 
-void offerReduce(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest);
+void offerReduce(Problem &problem, const Settings &settings, const Schedule &given,
+                 Contest &contest);
 
 /// A parallel dimension, a swept one for each sweep, and for `columns` the slab.
 Layout reduceLayout(Problem &problem, const Schedule &schedule);

@@ -1,4 +1,5 @@
-// A schedule as plain data, and its spelling as a config string. docs/schedules.md lists the fields.
+// A schedule as plain data, and its spelling as a config string. docs/schedules.md lists the
+// fields.
 #pragma once
 
 #include "llvm/ADT/ArrayRef.h"
@@ -17,7 +18,26 @@ using Refusal = std::string;
 enum class Kind : uint8_t { Plain, Map, Rows, Columns, Fma, Mma, Wgmma, Mfma };
 
 /// In the order in which they print. `Tile` is the number after "mfma".
-enum class Field : uint8_t { BM, BN, BK, GM, SK, V, U, TX, TY, SP, Warps, Stages, EU, Pack, CL, PP, PDL, Tile };
+enum class Field : uint8_t {
+  BM,
+  BN,
+  BK,
+  GM,
+  SK,
+  V,
+  U,
+  TX,
+  TY,
+  SP,
+  Warps,
+  Stages,
+  EU,
+  Pack,
+  CL,
+  PP,
+  PDL,
+  Tile
+};
 
 llvm::StringRef nameOf(Kind kind);
 llvm::StringRef nameOf(Field field);
@@ -36,7 +56,9 @@ public:
   std::optional<int64_t> lookup(Field field) const { return values[static_cast<size_t>(field)]; }
   /// A field of a complete schedule; 1 if its kind has no such field.
   int64_t operator[](Field field) const { return lookup(field).value_or(1); }
-  void set(Field field, std::optional<int64_t> value) { values[static_cast<size_t>(field)] = value; }
+  void set(Field field, std::optional<int64_t> value) {
+    values[static_cast<size_t>(field)] = value;
+  }
   llvm::SmallVector<Field> fields() const;
   /// Takes from `other` what this one lacks.
   void inherit(const Schedule &other);

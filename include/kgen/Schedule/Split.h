@@ -5,9 +5,10 @@
 
 namespace kgen {
 
-/// Leaves in the nest only `reductions`, each saving `shares` partial states per kept point. The rest
-/// moves to a new group after it, together with the group's other nests, and merges those states.
-/// The shares of a point lie side by side if many threads are to merge them, and else far apart.
+/// Leaves in the nest only `reductions`, each saving `shares` partial states per kept point. The
+/// rest moves to a new group after it, together with the group's other nests, and merges those
+/// states. The shares of a point lie side by side if many threads are to merge them, and else far
+/// apart.
 void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, int64_t shares,
                           bool sideBySide);
 

@@ -8,8 +8,8 @@
 
 namespace kgen {
 
-/// The body is the same language for every back end, and holds no name from the user's program. An op
-/// that has no spelling is a located error.
+/// The body is the same language for every back end, and holds no name from the user's program. An
+/// op that has no spelling is a located error.
 mlir::FailureOr<KernelSource> printKernel(mlir::func::FuncOp kernel, const Target &target);
 
 } // namespace kgen

@@ -1,6 +1,8 @@
-// HIP's spelling of each operation that a kernel may use; cuda.h says what they do. HIPRTC runs without
-// its built-in header, which would take half a second, so this uses the compiler's own names.
-#define KG_KERNEL(threads, resident) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
+// HIP's spelling of each operation that a kernel may use; cuda.h says what they do. HIPRTC runs
+// without its built-in header, which would take half a second, so this uses the compiler's own
+// names.
+#define KG_KERNEL(threads, resident)                                                               \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #define KG_WAVES(count) __attribute__((amdgpu_waves_per_eu(count, count)))
 
 KG_DEVICE int kg_thread_id() { return __builtin_amdgcn_workitem_id_x(); }
@@ -15,7 +17,9 @@ template <class T> KG_DEVICE T *kg_shared(int bytes) {
 }
 // A structure would be copied word by word, so vectors cross memory as the compiler's own type.
 template <class T, int N> using kg_native = T __attribute__((ext_vector_type(N)));
-template <class V> struct kg_moved { using type = V; };
+template <class V> struct kg_moved {
+  using type = V;
+};
 template <class T, int N> struct kg_moved<kg_vec<T, N>> {
   using type = kg_native<unsigned, sizeof(T) * N / 4>;
 };
@@ -57,9 +61,9 @@ KG_DEVICE long long kg_to_i64(float value) {
 #define KG_LIBRARY(name)                                                                           \
   extern "C" __attribute__((device, const)) float __ocml_##name##_f32(float);                      \
   KG_DEVICE float kg_##name(float x) { return __ocml_##name##_f32(x); }
-KG_LIBRARY(sqrt) KG_LIBRARY(rsqrt) KG_LIBRARY(exp) KG_LIBRARY(log) KG_LIBRARY(sin) KG_LIBRARY(cos)
-KG_LIBRARY(tanh) KG_LIBRARY(erf)
-extern "C" __attribute__((device, const)) float __ocml_pow_f32(float, float);
+KG_LIBRARY(sqrt)
+KG_LIBRARY(rsqrt) KG_LIBRARY(exp) KG_LIBRARY(log) KG_LIBRARY(sin) KG_LIBRARY(cos) KG_LIBRARY(tanh)
+    KG_LIBRARY(erf) extern "C" __attribute__((device, const)) float __ocml_pow_f32(float, float);
 KG_DEVICE float kg_pow(float x, float y) { return __ocml_pow_f32(x, y); }
 KG_DEVICE float kg_abs(float x) { return __builtin_fabsf(x); }
 KG_DEVICE float kg_fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
