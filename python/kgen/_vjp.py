@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,10 +11,14 @@ from . import _core, _dtypes
 _Names = tuple[str, ...]
 
 
+@functools.lru_cache
+def _is_integer(dtype: object) -> bool:
+    return (_dtypes.find_type(dtype) or "").startswith("i")
+
+
 def _holds_floats(value: Any) -> bool:
     """Anything unknown counts, so that the call itself says what is wrong with it."""
-    kind = _dtypes.find_type(getattr(value, "dtype", None)) or "f32"
-    return value is not None and not kind.startswith("i")
+    return value is not None and not _is_integer(getattr(value, "dtype", None))
 
 
 def _names(keyword: str, given: Any) -> _Names:

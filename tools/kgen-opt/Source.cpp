@@ -19,9 +19,17 @@ struct Flags {
   cl::opt<std::string> op{"op", cl::desc("The op; by default the last"), cl::cat(category)};
   Words sizes{"size", cl::desc("Sizes, as B=4,S=32,32"), cl::CommaSeparated, cl::cat(category)};
   Words types{"type", cl::desc("Type variables, as T=f16"), cl::CommaSeparated, cl::cat(category)};
-  Words strides{"strides", cl::desc("Strides of inputs, as x=1,64"), cl::CommaSeparated, cl::cat(category)};
-  Words functions{"fn", cl::desc("Function parameters, as act=silu"), cl::CommaSeparated, cl::cat(category)};
-  Words omitted{"omit", cl::desc("Optional parameters to leave out"), cl::CommaSeparated, cl::cat(category)};
+  Words strides{"strides", cl::desc("Strides of inputs, as x=1,64"), cl::CommaSeparated,
+                cl::cat(category)};
+  Words functions{"fn", cl::desc("Function parameters, as act=silu"), cl::CommaSeparated,
+                  cl::cat(category)};
+  Words omitted{"omit", cl::desc("Optional parameters to leave out"), cl::CommaSeparated,
+                cl::cat(category)};
+  cl::opt<bool> vjp{"vjp", cl::desc("Read the op's gradient instead"), cl::cat(category)};
+  Words wrt{"wrt", cl::desc("Inputs to take gradients of; by default all float tensors"),
+            cl::CommaSeparated, cl::cat(category)};
+  Words saved{"saved", cl::desc("Results that the forward call saved"), cl::CommaSeparated,
+              cl::cat(category)};
   Words folders{"I", cl::desc("A further folder to import from"), cl::Prefix, cl::cat(category)};
 };
 
@@ -64,11 +72,15 @@ DType typeNamed(StringRef name) {
   throw ValueError(formatv("--type: '{0}' is not a type", name));
 }
 
-Call callOf(const Op &op) {
+std::map<std::string, DType> typesGiven() {
   std::map<std::string, DType> types;
   for (const auto &[name, values] : assignmentsOf(flags.types))
     types[name] = typeNamed(values.back());
-  Call call = op.exampleCall(numbersOf(flags.sizes), types);
+  return types;
+}
+
+Call callOf(const Op &op) {
+  Call call = op.exampleCall(numbersOf(flags.sizes), typesGiven());
 
   auto argument = [&](const std::string &name) -> ArgumentSpec & {
     for (auto [parameter, spec] : zip(op.parameters(), call.arguments))
@@ -79,7 +91,8 @@ Call callOf(const Op &op) {
   for (const auto &[name, strides] : numbersOf(flags.strides)) {
     auto *tensor = std::get_if<TensorSpec>(&argument(name));
     if (!tensor || tensor->shape.size() != strides.size())
-      throw ValueError(formatv("--strides: '{0}' is not a tensor of rank {1}", name, strides.size()));
+      throw ValueError(
+          formatv("--strides: '{0}' is not a tensor of rank {1}", name, strides.size()));
     tensor->strides = strides;
   }
   for (const auto &[name, values] : assignmentsOf(flags.functions))
@@ -89,7 +102,19 @@ Call callOf(const Op &op) {
   return call;
 }
 
-/// The file's own folder, those of -I, and the library of the Python package that this is installed with.
+Op gradientOf(const Op &op) {
+  std::vector<std::string> wrt = flags.wrt;
+  Call call = op.exampleCall(numbersOf(flags.sizes), typesGiven());
+  for (auto [parameter, argument] : zip(op.parameters(), call.arguments))
+    if (const auto *tensor = std::get_if<TensorSpec>(&argument);
+        flags.wrt.empty() && tensor && !isInteger(tensor->type) &&
+        !is_contained(flags.omitted, parameter.name))
+      wrt.push_back(parameter.name);
+  return op.gradient(wrt, flags.saved);
+}
+
+/// The file's own folder, those of -I, and the library of the Python package that this is installed
+/// with.
 std::vector<std::string> importFoldersFor(const std::string &path) {
   StringRef own = sys::path::parent_path(path);
   std::vector<std::string> folders = {own.empty() ? "." : own.str()};
@@ -98,7 +123,8 @@ std::vector<std::string> importFoldersFor(const std::string &path) {
   std::string prefix = sys::path::parent_path(sys::path::parent_path(program)).str();
   folders.push_back(prefix + "/python/kgen/library");
   std::error_code error;
-  for (sys::fs::directory_iterator entry(prefix + "/lib", error), end; entry != end && !error; entry.increment(error))
+  for (sys::fs::directory_iterator entry(prefix + "/lib", error), end; entry != end && !error;
+       entry.increment(error))
     folders.push_back(entry->path() + "/site-packages/kgen/library");
   erase_if(folders, [](const std::string &folder) { return !sys::fs::is_directory(folder); });
   return folders;
@@ -106,12 +132,18 @@ std::vector<std::string> importFoldersFor(const std::string &path) {
 
 } // namespace
 
-mlir::OwningOpRef<mlir::ModuleOp> readSource(mlir::MLIRContext &context, StringRef text, const std::string &path) {
+bool readsGradient() { return flags.vjp; }
+
+mlir::OwningOpRef<mlir::ModuleOp> readSource(mlir::MLIRContext &context, StringRef text,
+                                             const std::string &path) {
   std::vector<Op> ops = parseProgram(text.str(), path, importFoldersFor(path));
-  auto found = find_if(reverse(ops), [](const Op &op) { return flags.op.empty() || op.name() == flags.op; });
+  auto found =
+      find_if(reverse(ops), [](const Op &op) { return flags.op.empty() || op.name() == flags.op; });
   if (found == ops.rend())
-    throw ValueError(flags.op.empty() ? path + " defines no op" : path + " defines no op '" + flags.op + "'");
-  return instantiate(context, *found, found->bind(callOf(*found)));
+    throw ValueError(flags.op.empty() ? path + " defines no op"
+                                      : path + " defines no op '" + flags.op + "'");
+  Op op = flags.vjp ? gradientOf(*found) : *found;
+  return instantiate(context, op, op.bind(callOf(op)));
 }
 
 } // namespace kgen

@@ -9,4 +9,7 @@ namespace kgen {
 mlir::OwningOpRef<mlir::ModuleOp> readSource(mlir::MLIRContext &context, llvm::StringRef text,
                                              const std::string &path);
 
+/// Whether `--vjp` is given.
+bool readsGradient();
+
 } // namespace kgen
