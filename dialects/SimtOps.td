@@ -129,8 +129,8 @@ def Simt_GridWaitOp : Simt_Signal<"grid_wait", "Waits until the kernel before ha
 def Simt_GridReleaseOp : Simt_Signal<"grid_release", "Lets the next kernel start">;
 def Simt_ClusterArriveOp : Simt_Signal<"cluster_arrive", "The first half of a cluster's barrier">;
 def Simt_ClusterWaitOp : Simt_Signal<"cluster_wait", "The second half of a cluster's barrier">;
-def Simt_PeerStoreOp : Simt_Action<"peer_store", "Writes to another block's shared memory",
-    (ins Simt_PointerType:$pointer, AnyType:$value, Index:$rank)>;
+def Simt_PeerStoreOp : Simt_Action<"peer_store", "Writes to another block, and counts the bytes on its barrier",
+    (ins Simt_PointerType:$pointer, AnyType:$value, Simt_PointerType:$barrier, Index:$rank)>;
 
 //===--- Transaction barriers and tensor copies ---===//
 

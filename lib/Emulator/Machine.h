@@ -178,7 +178,7 @@ public:
   void copyAsync(void *to, const void *from, bool live, const void *site);
   void copyCommit() { current->copies.commit(); }
   void copyWait(int pending);
-  void peerStore(void *shared, const void *value, int bytes, int rank);
+  void peerStore(void *shared, const void *value, int bytes, void *barrier, int rank);
 
   // Synchronization.cpp
   void shuffle(void *value, int bytes, int lane, bool exclusiveOr, const void *site);

@@ -146,9 +146,13 @@ Block &Machine::peerAt(int rank, const char *what) {
   return peer;
 }
 
-void Machine::peerStore(void *shared, const void *value, int bytes, int rank) {
+void Machine::peerStore(void *shared, const void *value, int bytes, void *barrier, int rank) {
   int offset = checkShared(shared, bytes, bytes, "a store to a peer");
-  std::memcpy(peerAt(rank, "a store").shared + offset, value, bytes);
+  Block &peer = peerAt(rank, "a store");
+  std::memcpy(peer.shared + offset, value, bytes);
+  Mbarrier &counter = mbarrierAt(peer, barrier);
+  counter.bytes -= bytes;
+  advanceIfComplete(peer, counter);
 }
 
 } // namespace kgen::emulator

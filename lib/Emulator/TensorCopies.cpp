@@ -45,7 +45,7 @@ template <class Visit> void forEachChunk(const TensorCopy &copy, char *shared, V
 } // namespace
 
 void Machine::mbarrierInit(void *barrier, int count) {
-  require(target.hasTensorCopy, "mbarriers");
+  require(target.clusterLimit > 1, "mbarriers");
   int offset = checkShared(barrier, 8, 8, "an mbarrier");
   if (count < 1 || count > CountLimit)
     fail("an mbarrier counts 1 to ", CountLimit, " arrivals, not ", count);

@@ -245,7 +245,7 @@ State Evaluator::elementOf(kg::ReduceOp reduce, const Reducer &reducer, const Po
 
 State Evaluator::fold(const Reducer &reducer, Index count, Index lane, int64_t lanes,
                       function_ref<State(Index, Value &)> fetch) {
-  constexpr int64_t MostUnrolled = 16, Batch = 4;
+  constexpr int64_t MostUnrolled = 16, Batch = 8;
   // Fetches a batch before using any of it.
   auto absorb = [&](State accumulator, Index from, int64_t steps, Value first) {
     SmallVector<std::pair<State, Value>> states;

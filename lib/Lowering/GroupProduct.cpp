@@ -176,11 +176,13 @@ private:
       b.emit<simt::MbarrierWaitOp>(empty(step), phase(step) ^ b.index(1));
     };
     Index steps = forEachTile([&](const Part &part, const ProductTile &tile, Index before, Index) {
+      Index rows = b.index(schedule[Field::BM]);
+      if (const Box::Side *side = part.factors[0].shrinkingSide())
+        rows = minimum(rows, kernel.size(side->run.extent));
       b.loop(b.index(0), tile.steps, b.index(1), [&](Index k) {
         Index step = before + k;
         awaitEmpty(step);
-        b.emit<simt::MbarrierExpectOp>(
-            full(step), b.index((schedule[Field::BM] + schedule[Field::BN]) * depth));
+        b.emit<simt::MbarrierExpectOp>(full(step), (rows + schedule[Field::BN]) * depth);
         std::array<Index, 4> origin = tile.origin;
         origin[KDim] = origin[KDim] + k * schedule[Field::BK];
         for (size_t factor = 0; factor < part.factors.size(); ++factor)
@@ -196,13 +198,15 @@ private:
     Type type = isInteger(instruction.a) ? Type(b.getI32Type()) : b.getF32Type();
     auto registers = b.getType<simt::RegistersType>(
         shape.rowsPerGroup * schedule[Field::BN] / GroupThreads, type);
-    accumulators = b.emit<simt::RegistersOp>(registers);
-    totals = shape.promotes ? Value(b.emit<simt::RegistersOp>(registers)) : accumulators;
     Index group = warp / 4;
     firstRow = schedule[Field::PP] ? b.index(0) : group * shape.rowsPerGroup;
 
     forEachTile([&](const Part &part, const ProductTile &tile, Index before, Index tiles) {
       b.when(schedule[Field::PP] ? b.equal(tiles % 2, group) : b.boolean(true), [&] {
+        // New for each tile, so that the epilogue can reuse the registers of the sums it has
+        // stored.
+        accumulators = b.emit<simt::RegistersOp>(registers);
+        totals = shape.promotes ? Value(b.emit<simt::RegistersOp>(registers)) : accumulators;
         Epilogue epilogue(kernel, *part.problem, part.layout, tile, totals,
                           part.layout[NDim].tile() / 2);
         SmallVector<Chunk> chunks = chunksOf(part);
@@ -252,8 +256,6 @@ private:
     const Box &first = part.factors[0], &second = part.factors[1];
     int64_t columns = schedule[Field::BN],
             count = cast<simt::RegistersType>(totals.getType()).getCount();
-    for (int64_t i = 0; shape.promotes && i < count; ++i)
-      b.emit<simt::SetOp>(b.number(b.getF32Type(), 0), totals, i);
 
     b.loop(b.index(0), tile.steps, b.index(1), [&](Index k) {
       Index step = before + k;

@@ -70,7 +70,7 @@ public:
 
   void run() {
     if (cluster > 1)
-      b.emit<simt::ClusterArriveOp>();
+      setUpCluster();
     prefetch(true);
     kernel.waitForPredecessor();
     prefetch(false);
@@ -109,7 +109,8 @@ private:
       for (int64_t v = 0; v < dim.vector; ++v)
         for (const Point &origin : origins) {
           Index at = start + sweeper() * dim.vector + (u * dim.threads * dim.vector + v);
-          Point point = extend(origin, {dim.axes, at, whole ? b.boolean(true) : at < limit, true});
+          Point point = extend(
+              origin, {dim.axes, at, b.both(active, whole ? b.boolean(true) : at < limit), true});
           if (auto reduce = dyn_cast<kg::ReduceOp>(sweep.ops.front()))
             evaluator.applyBounds(reduce, point, origin.size());
           points.push_back(std::move(point));
@@ -179,7 +180,7 @@ private:
                               : columns      ? gatherColumns(accumulate(sweep, ops))
                                              : gatherRows(accumulate(sweep, ops).front());
     if (cluster > 1 && dimOf(sweep).blocks > 1)
-      exchange(teams);
+      exchange(teams, b.advance(arrivals, b.index(&sweep - sweeps.begin())));
 
     bool published = false;
     for (Operation *op : sweep.ops) {
@@ -346,14 +347,34 @@ private:
     return teams;
   }
 
+  /// Each sweep has a barrier that counts the bytes that its exchange brings in.
+  void setUpCluster() {
+    arrivals = b.allocateShared(b.getI64Type(), std::ssize(sweeps));
+    b.when(b.isZero(kernel.thread), [&] {
+      for (int64_t sweep = 0; sweep < std::ssize(sweeps); ++sweep)
+        if (!sweeps[sweep].stores())
+          b.emit<simt::MbarrierInitOp>(b.advance(arrivals, b.index(sweep)), b.index(1));
+      b.emit<simt::MbarrierInitFenceOp>();
+    });
+    b.emit<simt::ClusterArriveOp>();
+  }
+
   /// Finishes the barrier that shows that every block of the cluster is running.
   void awaitCluster() {
     if (cluster > 1 && !std::exchange(clusterIsRunning, true))
       b.emit<simt::ClusterWaitOp>();
   }
 
-  void exchange(MutableArrayRef<Team> teams) {
+  void exchange(MutableArrayRef<Team> teams, Value barrier) {
     SmallVector<Table> tables = allocateTables(teams.front().states, results * cluster);
+    int64_t bytes = 0;
+    for (const Table &table : tables)
+      for (Value field : table.fields)
+        if (isStored(field))
+          bytes +=
+              cast<simt::PointerType>(field.getType()).getElementType().getIntOrFloatBitWidth() / 8;
+    b.when(b.isZero(kernel.thread),
+           [&] { b.emit<simt::MbarrierExpectOp>(barrier, b.index(bytes * results * cluster)); });
     awaitCluster();
     for (const Team &team : teams) {
       Index sender = columns ? memberOf(team) : x;
@@ -363,11 +384,10 @@ private:
             for (auto [field, value] : llvm::zip(table.fields, state))
               if (isStored(field))
                 b.emit<simt::PeerStoreOp>(b.advance(field, team.result * cluster + share), value,
-                                          sender + from);
+                                          barrier, sender + from);
         });
     }
-    b.emit<simt::ClusterArriveOp>();
-    b.emit<simt::ClusterWaitOp>();
+    b.emit<simt::MbarrierWaitOp>(barrier, b.index(0));
     for (Team &team : teams) {
       int64_t size = std::exchange(
           team.size, std::min(team.size, static_cast<int64_t>(llvm::PowerOf2Ceil(cluster))));
@@ -419,6 +439,7 @@ private:
   Value active;
   /// Which of the blocks that spread a sweep this is.
   Index share;
+  Value arrivals;
   /// The thread's points before any sweep: one, or one for each of its positions in the slab.
   SmallVector<Point> origins;
   /// The block's kept points.

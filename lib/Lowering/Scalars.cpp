@@ -21,10 +21,14 @@ Value saturate(Builder &b, Value integer, Type to) {
   return bits == 32 ? integer : b.pure<simt::NarrowOp>(to, integer);
 }
 
-/// e to the power `sign * x`.
-Value fastExp(Builder &b, Value x, double sign) {
+/// e to the power `scale * x`.
+Value fastExp(Builder &b, Value x, double scale) {
+  APFloat factor(0.0F);
+  if (auto product = x.getDefiningOp<arith::MulFOp>();
+      product && matchPattern(product.getRhs(), m_ConstantFloat(&factor)))
+    return fastExp(b, product.getLhs(), scale * factor.convertToFloat());
   return b.pure<simt::FastExp2Op>(
-      b.pure<arith::MulFOp>(x, b.number(x.getType(), sign * std::numbers::log2e)));
+      b.pure<arith::MulFOp>(x, b.number(x.getType(), scale * std::numbers::log2e)));
 }
 
 /// An angle less its whole turns. The turns are counted by adding and taking away 1.5 * 2^23, and
@@ -47,6 +51,15 @@ Value fastSin(Builder &b, Value angle) {
   Value series = b.pure<arith::MulFOp>(x, b.pure<math::FmaOp>(square, number(-1.0 / 6), number(1)));
   Value small = b.pure<arith::CmpFOp>(arith::CmpFPredicate::OLT, square, number(0x1p-10));
   return b.select(small, series, b.pure<simt::NearSinOp>(x));
+}
+
+/// The formula cancels near 0, where tanh(x) is x to 16 bits.
+Value fastTanh(Builder &b, Value x) {
+  auto number = [&](double value) { return b.number(x.getType(), value); };
+  Value share = b.pure<simt::FastReciprocalOp>(b.pure<arith::AddFOp>(fastExp(b, x, 2), number(1)));
+  Value small =
+      b.pure<arith::CmpFOp>(arith::CmpFPredicate::OLT, b.pure<math::AbsFOp>(x), number(0x1p-7));
+  return b.select(small, x, b.pure<math::FmaOp>(share, number(-2), number(1)));
 }
 
 } // namespace
@@ -77,6 +90,9 @@ Value applyScalarOp(Builder &b, Operation *op, ValueRange operands) {
     return b.constant(constant.getValue());
   if (auto round = dyn_cast<kg::RoundOp>(op))
     return widen(b, narrow(b, operands[0], round.getTo()));
+  // Upstream keeps this sum for the sake of -0; an omitted bias should cost nothing.
+  if (isa<arith::AddFOp>(op) && matchPattern(operands[1], m_AnyZeroFloat()))
+    return operands[0];
   if (isa<kg::SigmoidOp>(op))
     return b.pure<simt::FastReciprocalOp>(
         b.pure<arith::AddFOp>(fastExp(b, operands[0], -1), b.number(b.getF32Type(), 1)));
@@ -90,6 +106,8 @@ Value applyScalarOp(Builder &b, Operation *op, ValueRange operands) {
       return fastSin(b, operands[0]);
     if (isa<math::CosOp>(op))
       return b.pure<simt::NearCosOp>(withinOneTurn(b, operands[0]));
+    if (isa<math::TanhOp>(op))
+      return fastTanh(b, operands[0]);
     if (isa<arith::DivFOp>(op))
       return b.pure<arith::MulFOp>(operands[0], b.pure<simt::FastReciprocalOp>(operands[1]));
   }

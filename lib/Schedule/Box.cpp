@@ -81,6 +81,13 @@ bool Box::isAddressable() const {
   });
 }
 
+const Box::Side *Box::shrinkingSide() const {
+  const Side *rows = llvm::find_if(sides, [](const Side &side) { return side.dim == MDim; });
+  return !accesses.front().writes() && !transposed && rows != sides.end() && rows->run.outermost
+             ? rows
+             : nullptr;
+}
+
 kg::TensorMapOp Box::describe(OpBuilder &builder) const {
   const Access &access = accesses.front();
   kg::Symbols symbols(access.op);
@@ -93,7 +100,8 @@ kg::TensorMapOp Box::describe(OpBuilder &builder) const {
     if (!shape.empty())
       strides.push_back(symbols.valueOf(side.run.stride) * bytes);
     shape.push_back(symbols.valueOf(side.run.extent) * members);
-    lengths.push_back(side.length * members);
+    lengths.push_back(&side == shrinkingSide() ? std::min(side.length, shape.back())
+                                               : side.length * members);
   }
   return kg::TensorMapOp::create(builder, access.op->getLoc(), builder.getType<kg::TensorMapType>(),
                                  access.tensor, offset, shape, strides, lengths, rowBytes);

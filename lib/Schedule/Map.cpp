@@ -1,5 +1,7 @@
 #include "kgen/Schedule/Map.h"
 
+#include <cmath>
+
 using namespace mlir;
 
 namespace kgen {
@@ -90,9 +92,16 @@ void offerMap(const Problems &problems, const Settings &settings, const Schedule
     if (shape.reuse)
       unroll = std::max<int64_t>(unroll, shape.costly ? 8 : 2);
   }
-  // Keep about 16 bytes in flight per thread, however narrow the accesses.
-  if (unroll == 1)
+  // A thread that merges shares has many loads in flight already, and more threads hide them
+  // better.
+  if (!problems[0]->nest.getOps<kg::MergeOp>().empty()) {
+    int64_t points = countOf(problems[0]->structure.kept);
+    width =
+        std::min<int64_t>(width, points < int64_t{1024} * settings.target.multiprocessors ? 2 : 4);
+  } else if (unroll == 1) {
+    // Keep about 16 bytes in flight per thread, however narrow the accesses.
     unroll = std::max<int64_t>(4 / width, 1);
+  }
 
   Schedule schedule = given;
   schedule.kind = Kind::Map;
@@ -105,6 +114,17 @@ void offerMap(const Problems &problems, const Settings &settings, const Schedule
     return contest.refuse(
         llvm::formatv("a block would have {0} threads; the limit is 1024", threads));
   contest.offer(schedule, 0);
+
+  // These differ by a few percent either way, which only a measurement can tell.
+  for (int64_t u : given.choices(Field::U, {1, 2, 4, 8}))
+    for (int64_t warps : given.choices(Field::Warps, {2, 4, 8})) {
+      Schedule variant = schedule;
+      variant.set(Field::U, u);
+      variant.set(Field::Warps, warps);
+      if (contest.wantsAll && variant.str() != schedule.str())
+        contest.offer(variant, 1 + std::abs(std::log2(static_cast<double>(u * warps) /
+                                                      static_cast<double>(4 * unroll))));
+    }
 }
 
 Layout mapLayout(Problem &problem, const Schedule &schedule) {

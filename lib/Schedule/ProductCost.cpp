@@ -176,7 +176,9 @@ private:
     for (auto &[cost, candidate] : ranked) {
       unfetchable = checkBoxes(candidate, GroupProduct(instruction, settings, candidate));
       if (unfetchable.empty())
-        return contest.offer(candidate, cost);
+        contest.offer(candidate, cost);
+      if (contest.best && !contest.wantsAll)
+        return;
     }
     if (!ranked.empty() || !given.kind)
       contest.refusal = given.kind || given.lookup(Field::CL) || given.lookup(Field::PP)

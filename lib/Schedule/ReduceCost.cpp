@@ -162,7 +162,7 @@ private:
     int64_t count = 0;
     for (const Sweep &sweep : shape.sweeps)
       count += sweep.stores() ? 0 : std::ssize(sweep.ops);
-    return (states + results * s[Field::CL] + 8) * work.stateBytes + (results + 2) * count * 8;
+    return (states + results * s[Field::CL] + 8) * work.stateBytes + (results + 3) * count * 8 + 32;
   }
 
   Refusal check(const Schedule &s) const {

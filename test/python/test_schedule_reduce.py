@@ -133,3 +133,12 @@ def test_bounds(rng, config):
     }""")
     rows = np.array([0, 3, 40, 99, -2], np.int32)
     check(op, normal(rng, 5, 40, 16, dtype=F32) + 1, rows, np.array(11), config=config)
+
+
+def test_threads_that_only_fill_a_warp_read_nothing(rng):
+    op = kgen.jit("""
+    op waves(u: f32[A, B], w: f32[C]) -> (y: f32[A]) dynamic(A, C) {
+      y[a] = sum(b, c: sin(u[a, b] * w[c]))
+    }""")
+    config = "V2_U1_TX5_TY4_SP1_CL1_columns"
+    check(op, normal(rng, 9, 10, dtype=F32), normal(rng, 4, dtype=F32), config=config)

@@ -15,6 +15,10 @@ struct Box {
 
   /// Whether this call's sizes and strides are within the engine's limits.
   bool isAddressable() const;
+  /// The side along M, if it has all the rows there are. The engine is slow to fill rows that do
+  /// not exist with zeros, so such a box is cut down to those that do; the rest only yield unused
+  /// sums.
+  const Side *shrinkingSide() const;
   /// The tensor map for this call.
   kg::TensorMapOp describe(mlir::OpBuilder &builder) const;
 

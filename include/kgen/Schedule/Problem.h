@@ -66,6 +66,8 @@ public:
   void offer(const Schedule &schedule, double cost);
   void refuse(Refusal reason);
 
+  /// Set by a caller that wants every candidate, not just those that could win.
+  bool wantsAll = false;
   std::optional<Schedule> best;
   Refusal refusal;
 

@@ -32,7 +32,7 @@ struct Target {
   int clusterLimit = 1;
   /// Copies from global to shared memory that bypass registers.
   bool hasAsyncCopy = false;
-  /// Tensor maps and mbarriers.
+  /// Tensor maps.
   bool hasTensorCopy = false;
   /// A kernel may start before the one ahead of it in the stream has finished.
   bool hasLaunchOverlap = false;

@@ -125,9 +125,9 @@ KG_DEVICE void kg_cluster_wait() { kg_host->clusterWait(); }
 KG_DEVICE unsigned kg_peer_address(const void *shared, int rank) {
   return kg_host->address(shared, rank, true);
 }
-template <class T> KG_DEVICE void kg_peer_store(T *shared, T value, int rank) {
+template <class T> KG_DEVICE void kg_peer_store(T *shared, T value, long long *barrier, int rank) {
   static_assert(sizeof(T) == 4 || sizeof(T) == 8, "a store to a peer moves 4 or 8 bytes");
-  kg_host->peerStore(shared, &value, sizeof(T), rank);
+  kg_host->peerStore(shared, &value, sizeof(T), barrier, rank);
 }
 
 // Transaction barriers and tensor copies.

@@ -27,7 +27,7 @@ struct kg_services {
   void (*copyAsync)(void *to, const void *from, bool live, const void *site);
   void (*copyCommit)();
   void (*copyWait)(int pending);
-  void (*peerStore)(void *shared, const void *value, int bytes, int rank);
+  void (*peerStore)(void *shared, const void *value, int bytes, void *barrier, int rank);
 
   float (*widenHalf)(unsigned short bits);
   unsigned (*narrowPair)(kg_element type, float low, float high);

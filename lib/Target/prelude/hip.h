@@ -40,12 +40,12 @@ template <class T> KG_DEVICE unsigned kg_narrow_pair(float low, float high);
 template <> KG_DEVICE unsigned kg_narrow_pair<kg_f16>(float low, float high) {
   return __builtin_bit_cast(unsigned, kg_native<_Float16, 2>{_Float16(low), _Float16(high)});
 }
-KG_DEVICE unsigned kg_round_to_bf16(float value) {
+KG_DEVICE unsigned roundToBf16(float value) {
   const unsigned bits = __builtin_bit_cast(unsigned, value);
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 template <> KG_DEVICE unsigned kg_narrow_pair<kg_bf16>(float low, float high) {
-  return kg_round_to_bf16(low) | kg_round_to_bf16(high) << 16;
+  return roundToBf16(low) | roundToBf16(high) << 16;
 }
 KG_DEVICE int kg_to_i32(float value) {
   int result;
@@ -62,8 +62,11 @@ KG_DEVICE long long kg_to_i64(float value) {
   extern "C" __attribute__((device, const)) float __ocml_##name##_f32(float);                      \
   KG_DEVICE float kg_##name(float x) { return __ocml_##name##_f32(x); }
 KG_LIBRARY(sqrt)
-KG_LIBRARY(rsqrt) KG_LIBRARY(exp) KG_LIBRARY(log) KG_LIBRARY(sin) KG_LIBRARY(cos) KG_LIBRARY(tanh)
-    KG_LIBRARY(erf) extern "C" __attribute__((device, const)) float __ocml_pow_f32(float, float);
+KG_LIBRARY(rsqrt)
+KG_LIBRARY(exp)
+KG_LIBRARY(log)
+KG_LIBRARY(sin) KG_LIBRARY(cos) KG_LIBRARY(tanh) KG_LIBRARY(erf) extern "C"
+    __attribute__((device, const)) float __ocml_pow_f32(float, float);
 KG_DEVICE float kg_pow(float x, float y) { return __ocml_pow_f32(x, y); }
 KG_DEVICE float kg_abs(float x) { return __builtin_fabsf(x); }
 KG_DEVICE float kg_fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }

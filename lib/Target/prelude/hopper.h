@@ -5,23 +5,29 @@
 KG_DEVICE void kg_grid_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 KG_DEVICE void kg_grid_release() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// Clusters. A block's rank is its id modulo the cluster's size.
-KG_DEVICE void kg_cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// Clusters. A block's rank is its id modulo the cluster's size. The barrier orders no data, only
+// the set-up of transaction barriers: releasing data would cost a fence across the whole GPU.
+KG_DEVICE void kg_cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 KG_DEVICE void kg_cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 KG_DEVICE unsigned kg_peer_address(const void *shared, int rank) {
   unsigned address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(kg_address(shared)), "r"(rank));
   return address;
 }
-// Writes to the same place in the shared memory of another block, which must be running.
-template <class T> KG_DEVICE void kg_peer_store(T *shared, T value, int rank) {
+// Writes to the same place in the shared memory of another block, which must be running, and counts
+// the bytes on that block's barrier.
+template <class T> KG_DEVICE void kg_peer_store(T *shared, T value, long long *barrier, int rank) {
+  const unsigned to = kg_peer_address(shared, rank), counter = kg_peer_address(barrier, rank);
   if constexpr (sizeof(T) == 4)
-    asm volatile("st.shared::cluster.b32 [%0], %1;" ::"r"(kg_peer_address(shared, rank)),
-                 "r"(kg_bitcast<unsigned>(value))
-                 : "memory");
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to),
+        "r"(kg_bitcast<unsigned>(value)), "r"(counter)
+        : "memory");
   else
-    asm volatile("st.shared::cluster.b64 [%0], %1;" ::"r"(kg_peer_address(shared, rank)), "l"(value)
-                 : "memory");
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(to),
+        "l"(value), "r"(counter)
+        : "memory");
 }
 
 // Transaction barriers.

@@ -93,15 +93,17 @@ TEST(NamedBarrier, JoinsSomeWarps) {
 TEST(Cluster, BlocksWriteToEachOther) {
   Harness h("int *y, int k", R"(
     int *s = kg_shared<int>(0), next = (b + 1) % 4;
-    if (k == 1) kg_peer_store(s, b, next);
+    long long *arrived = kg_shared<long long>(2048);
+    if (t == 0) { kg_mbarrier_init(arrived, 1); kg_mbarrier_expect(arrived, 4); }
+    if (k == 1) kg_peer_store(s, b, arrived, next);
     if (k == 2) kg_cluster_wait();
     if (k == 3) kg_cluster_arrive();
     kg_cluster_arrive(); kg_cluster_wait();
-    if (k == 4) kg_peer_store(s, b, 4);
-    if (k == 5) kg_peer_store(s + 1024, b, next);
-    kg_peer_store(s + t, b, next);
+    if (k == 4) kg_peer_store(s, b, arrived, 4);
+    if (k == 5) kg_peer_store(s + 1024, b, arrived, next);
+    if (t == 9) kg_peer_store(s + t, b, arrived, next);
     if (k == 6) return;
-    kg_cluster_arrive(); kg_cluster_wait();
+    kg_mbarrier_wait(arrived, 0);
     kg_store(y + b, kg_load<int>(s + t, true), t == 9);)");
   std::vector<int> y(8);
   h.pass(y).launch.blocks = 8;
