@@ -185,37 +185,56 @@ SmallVector<Sweep> Structure::sweeps(FreeAxes &free) const {
   return found;
 }
 
-bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stores,
-                  FreeAxes &free) {
+bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stores, FreeAxes &free,
+                  Rows rows) {
   if (load.getTensor().getType().getShape() != store.getTensor().getType().getShape())
     return false;
-  // One thread handles every constant subscript of a point.
+  // One thread handles every constant subscript of a point. Subscripts that are data may repeat,
+  // and then several threads meet at one element.
   for (auto [read, written] : llvm::zip(load.getSubscripts(), store.getSubscripts()))
-    if (read != written && !(getConstantIntValue(read) && getConstantIntValue(written)))
+    if (!read.getType().isIndex() || !written.getType().isIndex() ||
+        (read != written && !(getConstantIntValue(read) && getConstantIntValue(written))))
       return false;
 
-  // The element must not be needed at other points too.
+  // Follows the element to its stores: it must not be needed at other points too.
   Axes domain = free.domainOf(store);
   if (!sameSet(free.of(load.getResult()), domain))
     return false;
-  auto needsLoad = [&](Operation *op) { return llvm::is_contained(sliceOf(op), load); };
+  // For each op that needs it, whether it is only by way of reductions of its whole row.
+  DenseMap<Operation *, bool> throughRow = {{load, false}};
   for (Operation *op : sliceOf(stores)) {
-    auto reduce = dyn_cast<kg::ReduceOp>(op);
-    if (!reduce || !needsLoad(op))
+    std::optional<bool> settled;
+    for (Value operand : op->getOperands())
+      if (auto found = throughRow.find(operand.getDefiningOp()); found != throughRow.end())
+        settled = settled.value_or(true) && found->second;
+    if (!settled)
       continue;
-    // A major reduction has read its whole row before anything that depends on it is stored.
-    bool wholeRow = isMajor(op) && !Contraction::match(op, free) &&
-                    sameSet(unite(free.of(reduce.getResult()), Axes(reduce.getAxes())), domain);
-    if (!wholeRow && !intersect(Axes(reduce.getAxes()), domain).empty())
-      return false;
+    if (auto reduce = dyn_cast<kg::ReduceOp>(op)) {
+      // A major reduction has read its whole row before anything is stored.
+      Axes swept(reduce.getAxes());
+      if (rows == Rows::Shared && isMajor(op) && !Contraction::match(op, free) &&
+          sameSet(unite(free.of(reduce.getResult()), swept), domain))
+        settled = true;
+      else if (!*settled && !intersect(swept, domain).empty())
+        return false;
+    } else if (op->getNumResults() == 0) {
+      // The blocks that share a longer store would each reduce the row again.
+      Axes own = free.domainOf(op);
+      if (*settled ? !subtract(own, domain).empty() : !sameSet(own, domain))
+        return false;
+    }
+    throughRow[op] = *settled;
   }
-  return llvm::all_of(stores, [&](Operation *other) {
-    return sameSet(free.domainOf(other), domain) ||
-           !llvm::is_contained(
-               sliceOf(other,
-                       [](Value v) { return v.getDefiningOp() && isMajor(v.getDefiningOp()); }),
-               load);
-  });
+  return true;
+}
+
+bool needsSharedRows(kg::NestOp nest, FreeAxes &free) {
+  for (auto store : nest.getOps<kg::StoreOp>())
+    for (auto load : nest.getOps<kg::LoadOp>())
+      if (load.getTensor() == store.getTensor() &&
+          !canOverwrite(load, store, storesOf(nest), free, Rows::Repeated))
+        return true;
+  return false;
 }
 
 } // namespace kgen

@@ -1,6 +1,6 @@
 #include "InPlace.h"
 
-#include "kgen/Analysis/Structure.h"
+#include "kgen/Schedule/Problem.h"
 
 using namespace mlir;
 
@@ -34,6 +34,13 @@ bool areAlike(Value a, Value b) {
   });
 }
 
+/// Only the first nest of a launch can have a reduce schedule.
+Rows rowsOf(kg::NestOp nest) {
+  auto group = cast<kg::GroupOp>(nest->getParentOp());
+  bool plain = nest != group.getNests().front() || scheduleOf(group)->kind == Kind::Plain;
+  return plain ? Rows::Repeated : Rows::Shared;
+}
+
 bool canShare(ArrayRef<Use> loads, ArrayRef<Use> stores) {
   FreeAxes free;
   for (const Use &load : loads) {
@@ -47,7 +54,7 @@ bool canShare(ArrayRef<Use> loads, ArrayRef<Use> stores) {
       auto nest = cast<kg::NestOp>(load.op->getParentOp());
       if (!placed || store.op->getParentOp() != nest ||
           !canOverwrite(cast<kg::LoadOp>(load.op), cast<kg::StoreOp>(store.op), storesOf(nest),
-                        free))
+                        free, rowsOf(nest)))
         return false;
     }
   }

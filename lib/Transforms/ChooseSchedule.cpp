@@ -94,7 +94,9 @@ private:
   Contest hold(const Problems &problems, const Schedule &given) {
     Contest contest;
     Family family = problems[0]->structure.family;
-    if (given.kind == Kind::Plain || family == Family::Plain) {
+    if (given.kind == Kind::Plain && needsSharedRows(problems[0]->nest, problems[0]->free)) {
+      contest.refuse("plain cannot update a tensor in the kernel that reduces it");
+    } else if (given.kind == Kind::Plain || family == Family::Plain) {
       Schedule plain = given;
       plain.kind = Kind::Plain;
       contest.offer(plain, 0);

@@ -190,6 +190,20 @@ private:
     return copy;
   }
 
+  /// The result of a new op, or of an equal one before it. Otherwise renaming axes back and forth
+  /// would copy all the statements so far each time.
+  Value intern(Operation *op) {
+    std::vector<const void *> key = {op->getName().getAsOpaquePointer(),
+                                     op->getAttrDictionary().getAsOpaquePointer(),
+                                     op->getResult(0).getType().getAsOpaquePointer()};
+    for (Value operand : op->getOperands())
+      key.push_back(operand.getAsOpaquePointer());
+    auto [known, isNew] = interned.try_emplace(std::move(key), op->getResult(0));
+    if (!isNew)
+      op->erase();
+    return known->second;
+  }
+
   /// `value`, which is in a statement or in this nest, with its axes replaced.
   Value rebuild(Value value, const Substitution &all) {
     Operation *op = value.getDefiningOp();
@@ -220,7 +234,7 @@ private:
     if (load && !joined && written.contains(kg::rootOf(load.getTensor())))
       return rebuilt[key] = forward(load, ArrayRef(operands).drop_front());
     llvm::SaveAndRestore keep(clause, joined ? kg::NestOp() : clause);
-    return rebuilt[key] = cloneWith(op, operands)->getResult(0);
+    return rebuilt[key] = intern(cloneWith(op, operands));
   }
 
   /// What a load of stored elements would read.
@@ -256,7 +270,7 @@ private:
   DenseMap<Value, Operation *> classOf;
   DenseMap<int64_t, Value> constants;
   llvm::StringSet<> names;
-  std::map<std::vector<const void *>, Value> rebuilt;
+  std::map<std::vector<const void *>, Value> rebuilt, interned;
 };
 
 /// Going backwards, drops the stores to temporaries that nothing reads.

@@ -62,8 +62,16 @@ struct Structure {
   Contraction contraction;
 };
 
+/// Whether the threads that reduce a row wait for each other before they store. Under the plain
+/// schedule they do not: each reduces the whole row by itself.
+enum class Rows : uint8_t { Shared, Repeated };
+
 /// Whether one kernel may do both, if the tensors of `load` and `store` are the same memory: then
-/// each element is read only by the threads that produce it. `stores` are all those of the kernel.
-bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stores, FreeAxes &free);
+/// each element is read only by the threads that produce it. `stores` are all those of the nest.
+bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stores, FreeAxes &free,
+                  Rows rows);
+
+/// Whether the nest updates a tensor in a way that is safe only with `Rows::Shared`.
+bool needsSharedRows(kg::NestOp nest, FreeAxes &free);
 
 } // namespace kgen

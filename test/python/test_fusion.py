@@ -1,0 +1,126 @@
+"""Fusion keeps the meaning of statements that share memory, and the library's launch counts."""
+
+import numpy as np
+import pytest
+from checking import F32, check, normal
+
+import kgen
+
+CENTER = "op center(x: f32[M, N]) -> (y: f32[M, N]) { y[m, n] = x[m, n] - max(k: x[m, k]) }"
+UPDATE = "op center(x: inout f32[M, N]) { x[m, n] = x[m, n] - max(k: x[m, k]) }"
+
+
+@pytest.mark.parametrize("config", [None, "TX32_U1_SP3_rows", "TX32_U1_CL2_rows"])
+def test_a_row_is_reduced_before_it_is_overwritten(rng, config):
+    x = normal(rng, 3, 700, dtype=F32)
+    expected, y = x - x.max(axis=1, keepdims=True), x.copy()
+    kgen.jit(CENTER).with_options(config=config)(x, out=x)
+    kgen.jit(UPDATE).with_options(config=config)(y)
+    np.testing.assert_array_equal(x, expected)
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_plain_threads_do_not_overwrite_the_row_that_they_all_reduce(rng):
+    x = normal(rng, 3, 700, dtype=F32)
+    with pytest.raises(ValueError, match="this op cannot do that in place"):
+        kgen.jit(CENTER).with_options(config="plain")(x, out=x)
+    with pytest.raises(ValueError, match="plain cannot update a tensor in the kernel that reduces"):
+        kgen.jit(UPDATE).with_options(config="plain")(x)
+
+
+def test_a_small_update_of_reduced_rows_beside_a_large_kernel(rng):
+    op = kgen.jit("""
+    op both(a: f32[K], x: inout f32[M, N]) -> (b: f32[K]) {
+      b[k] = 2 * a[k]
+      x[m, n] = x[m, n] - max(k: x[m, k])
+    }""")
+    a, x = normal(rng, 8192, dtype=F32), normal(rng, 9, 40, dtype=F32)
+    expected = x - x.max(axis=1, keepdims=True)
+    np.testing.assert_array_equal(op(a, x), 2 * a)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_an_indexed_update_reads_memory_as_it_was_even_where_subscripts_repeat():
+    op = kgen.jit("op mark(c: inout i32[L], at: i32[N]) { c[at[n]] = c[at[n]] + 1 }")
+    counts = np.zeros(4, np.int32)
+    op(counts, np.arange(5000, dtype=np.int32) % 3)
+    assert counts.tolist() == [1, 1, 1, 0]
+
+
+def test_two_tensors_trade_places(rng):
+    op = kgen.jit("""
+    op trade(a: inout f32[M, N], b: inout f32[N, M], total: inout f32[M]) {
+      t[m, n] = a[m, n]
+      a[m, n] = b[n, m] + total[m]
+      b[n, m] = t[m, n]
+      total[m] = max(n: t[m, n])
+    }""")
+    a, b, total = (normal(rng, *shape, dtype=F32) for shape in [(20, 33), (33, 20), (20,)])
+    expected = b.T + total[:, None], a.T.copy(), a.max(axis=1)
+    op(a, b, total)
+    for found, wanted in zip((a, b, total), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
+def chain(step, length):
+    steps = [f"t{i + 1}[m, n] = {step.replace('@', f't{i}')}" for i in range(length)]
+    lines = ["t0[m, n] = x[m, n]", *steps, f"y[m, n] = t{length}[m, n]"]
+    return kgen.jit("op chain(x: f32[N, N]) -> (y: f32[N, N]) {\n" + "\n".join(lines) + "\n}")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "@[m, n] * 0.5 + @[n, m] * 0.5 + x[m, n]",
+        "@[m, n] * 0.5 + x[m, n] - max(k: @[m, k]) * 0.25",
+    ],
+)
+def test_the_plan_of_a_long_chain_grows_as_the_chain_does(rng, step):
+    x = normal(rng, 12, 12, dtype=F32)
+    check(chain(step, 16), x, limit=1e-4)
+    short, long = (len(chain(step, n).compile(x).ir.splitlines()) for n in (60, 240))
+    assert long < 5 * short
+
+
+def half(*shape):
+    return np.zeros(shape, np.float16)
+
+
+X, TABLE, AT = half(2, 8, 4, 64), half(8, 32), np.zeros((2, 8), np.int32)
+ROWS, WEIGHT, TOKENS = half(256, 128), half(512, 128), half(2, 128, 128)
+ANGLES = [
+    {"cos": TABLE, "sin": TABLE},
+    {"cos": TABLE, "sin": TABLE, "positions": AT, "interleaved": True},
+    {"positions": AT, "rotary_dim": 32},
+    {"scaling": {"rope_type": "linear", "factor": 2.0}},
+]
+
+
+@pytest.mark.parametrize("target", ["emu:sm_90", "emu:gfx942"])
+@pytest.mark.parametrize(
+    ("name", "arguments", "keywords"),
+    [
+        *[("rope", (X,), angles) for angles in ANGLES],
+        *[("rope_qk", (X, half(2, 8, 2, 64)), angles) for angles in ANGLES[1:3]],
+        ("qkv_rope", (TOKENS, WEIGHT, half(512)), {"heads": 4, "kv_heads": 2}),
+        ("swiglu", (ROWS, WEIGHT), {}),
+        ("linear", (ROWS, WEIGHT, half(512)), {"act": "gelu", "residual": half(256, 512)}),
+        ("rms_norm", (ROWS, half(128)), {}),
+        ("layer_norm", (ROWS, half(128), half(128)), {}),
+        ("softmax", (ROWS,), {}),
+    ],
+)
+def test_library_ops_are_one_launch(monkeypatch, target, name, arguments, keywords):
+    plans, find = [], kgen.ops._find
+
+    def recorded(*key):
+        def call(*given, **named):
+            plans.append(find(*key).compile(*given, **named))
+            return find(*key)(*given, **named)
+
+        return call
+
+    monkeypatch.setattr(kgen.ops, "_find", recorded)
+    with kgen.options(target=target):
+        getattr(kgen.ops, name)(*arguments, **keywords)
+    assert [len(plan.kernels) for plan in plans] == [1]
