@@ -117,10 +117,6 @@ struct Group {
   int registers = 0;
 };
 
-struct NamedBarrier {
-  int arrived = 0, expected = 0;
-};
-
 struct Mbarrier {
   int offset = 0, count = 0;
   /// What the current phase still waits for.
@@ -135,7 +131,6 @@ struct Block {
   std::span<Thread> threads;
   std::vector<Group> warps, warpgroups;
   int running = 0, atBarrier = 0;
-  std::array<NamedBarrier, 16> namedBarriers;
   std::deque<Mbarrier> mbarriers;
   /// Registers per thread that warpgroups have released.
   int spareRegisters = 0;
@@ -183,7 +178,6 @@ public:
   // Synchronization.cpp
   void shuffle(void *value, int bytes, int lane, bool exclusiveOr, const void *site);
   void barrier();
-  void namedBarrier(int id, int count, bool wait, const void *site);
   void clusterArrive();
   void clusterWait();
   void gridDependency(bool wait);
@@ -201,7 +195,6 @@ public:
   void tmaWait(int pending);
 
   // MatrixUnits.cpp
-  void loadMatrices(void *words, const void *row, bool transposed, const void *site);
   void mma(const kg_product *product, void *d, const void *a, const void *b, const void *site);
   void wgmma(const kg_product *product, void *d, long long a, long long b, bool keep);
   void wgmmaFence() { current->wgmmaFenced = true; }

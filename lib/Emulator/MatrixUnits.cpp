@@ -151,29 +151,6 @@ int field(long long descriptor, int bit) {
 
 } // namespace
 
-void Machine::loadMatrices(void *words, const void *row, bool transposed, const void *site) {
-  require((target.matrixUnits & Mma) != 0, "ldmatrix");
-  int offset = checkShared(row, 16, 16, "an ldmatrix row");
-  if (options.countBankConflicts)
-    current->block->banks.record(site, current->id, target.lanes, offset, 16, true);
-  current->result = words;
-  current->a = row;
-  std::span<Thread> warp = meet(32, "ldmatrix", site);
-  if (warp.empty())
-    return;
-  // Lanes 8j to 8j + 7 name the rows of matrix j, of which each lane gets two elements in word j.
-  for (int lane = 0; lane < 32; ++lane) {
-    for (ptrdiff_t i = 0; i < 8; ++i) {
-      ptrdiff_t major = lane / 4, minor = ptrdiff_t{lane % 4} * 2 + i % 2;
-      if (transposed)
-        std::swap(major, minor);
-      std::memcpy(static_cast<char *>(warp[lane].result) + 2 * i,
-                  static_cast<const char *>(warp[i / 2 * 8 + major].a) + 2 * minor, 2);
-    }
-  }
-  part(warp);
-}
-
 void Machine::mma(const kg_product *product, void *d, const void *a, const void *b,
                   const void *site) {
   current->result = d;

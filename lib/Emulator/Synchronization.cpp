@@ -64,38 +64,6 @@ void Machine::releaseBarrierIfFull(Block &block) {
   wake(block.threads, &block.atBarrier);
 }
 
-void Machine::namedBarrier(int id, int count, bool wait, const void *site) {
-  require(target.backend == Backend::Cuda, "named barriers");
-  if (id < 1 || id > 15)
-    fail("named barriers go from 1 to 15, not ", id);
-  if (count <= 0 || count % target.lanes != 0 || count > launch.threads)
-    fail("a named barrier counts whole warps of the block, not ", count, " threads");
-  // A warp arrives as one.
-  std::span<Thread> warp = meet(target.lanes, "a named barrier", site);
-  if (warp.empty())
-    return;
-  Block &block = *current->block;
-  NamedBarrier &named = block.namedBarriers[id];
-  if (named.arrived > 0 && named.expected != count)
-    fail("named barrier ", id, " is given ", count, " threads here and ", named.expected,
-         " elsewhere");
-  named.expected = count;
-  named.arrived += target.lanes;
-  if (wait)
-    for (Thread &thread : warp) {
-      thread.awaited = &named;
-      thread.reason = "a named barrier";
-    }
-  if (named.arrived == count) {
-    named.arrived = 0;
-    wake(block.threads, &named);
-  }
-  if (wait)
-    yield();
-  else
-    part(warp);
-}
-
 void Machine::clusterArrive() {
   require(target.clusterLimit > 1, "clusters");
   if (current->clusterPhase >= 0)

@@ -12,7 +12,6 @@ static const kg_services *kg_host;
 KG_DEVICE int kg_thread_id() { return kg_host->threadId(); }
 KG_DEVICE int kg_block_id() { return kg_host->blockId(); }
 KG_DEVICE int kg_block_count() { return kg_host->blockCount(); }
-template <int Mask, int Count> KG_DEVICE void kg_schedule_hint() {}
 
 // The compiler's own checks call these.
 extern "C" void __ubsan_handle_divrem_overflow(void *, void *, void *) {
@@ -106,12 +105,6 @@ KG_DEVICE void kg_warp_barrier() {
 KG_DEVICE void kg_barrier() { kg_host->barrier(); }
 KG_DEVICE void kg_grid_wait() { kg_host->gridDependency(true); }
 KG_DEVICE void kg_grid_release() { kg_host->gridDependency(false); }
-KG_DEVICE void kg_named_barrier(int id, int threads) {
-  kg_host->namedBarrier(id, threads, true, KG_SITE);
-}
-KG_DEVICE void kg_named_arrive(int id, int threads) {
-  kg_host->namedBarrier(id, threads, false, KG_SITE);
-}
 template <int Count> KG_DEVICE void kg_registers_release() {
   kg_host->setRegisters(Count, false, KG_SITE);
 }
@@ -170,11 +163,6 @@ template <int Pending> KG_DEVICE void kg_tma_wait() { kg_host->tmaWait(Pending);
 KG_DEVICE void kg_async_fence() {}
 
 // Matrix units.
-template <bool Transposed> KG_DEVICE kg_vec<unsigned, 4> kg_load_matrices(const void *row) {
-  kg_vec<unsigned, 4> words = {};
-  kg_host->loadMatrices(&words, row, Transposed, KG_SITE);
-  return words;
-}
 template <class A, class D>
 constexpr bool kg_sums_into =
     kg_code<A> == kg_element::I8 ? __is_same(D, int) : __is_same(D, float);

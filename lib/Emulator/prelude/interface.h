@@ -37,7 +37,6 @@ struct kg_services {
 
   void (*shuffle)(void *value, int bytes, int lane, bool exclusiveOr, const void *site);
   void (*barrier)();
-  void (*namedBarrier)(int id, int threads, bool wait, const void *site);
   void (*clusterArrive)();
   void (*clusterWait)();
   void (*gridDependency)(bool wait);
@@ -53,7 +52,6 @@ struct kg_services {
   void (*tmaCommit)();
   void (*tmaWait)(int pending);
 
-  void (*loadMatrices)(void *words, const void *row, bool transposed, const void *site);
   void (*mma)(const kg_product *product, void *d, const void *a, const void *b, const void *site);
   void (*wgmma)(const kg_product *product, void *d, long long a, long long b, bool keep);
   void (*wgmmaFence)();

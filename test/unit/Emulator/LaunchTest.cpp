@@ -60,9 +60,8 @@ TEST(HostPrelude, HasEveryOperationOfTheGpuPreludes) {
 
 TEST(Kernel, RefusesDamagedBytes) {
   Target target = lookupTarget("gfx942");
-  std::string binary = compile(
-      findHostCompiler(),
-      "KG_KERNEL(64, 1) KG_WAVES(2) void kgen_kernel() { kg_schedule_hint<8, 1>(); }", target);
+  std::string binary =
+      compile(findHostCompiler(), "KG_KERNEL(64, 1) KG_WAVES(2) void kgen_kernel() {}", target);
   EXPECT_NO_THROW(Kernel(binary, target).run({.blocks = 1, .threads = 64}, 0, {}));
   for (const std::string &bytes : {std::string(), binary.substr(0, 5000), "x" + binary.substr(1)})
     EXPECT_EQ(
@@ -138,13 +137,11 @@ TEST(Launch, RefusesWhatTheTargetLacks) {
     if (k == 1) kg_grid_wait();
     if (k == 2) kg_cluster_arrive();
     if (k == 3) kg_mbarrier_init(kg_shared<long long>(0), 1);
-    if (k == 4) kg_named_barrier(1, 64);
-    if (k == 5) kg_registers_release<40>();
-    if (k == 6) kg_load_matrices<false>(kg_shared<int>(0));)",
+    if (k == 4) kg_registers_release<40>();)",
             64, "gfx90a");
   int k = 0;
-  for (std::string feature : {"asynchronous copies", "launch overlap", "clusters", "mbarriers",
-                              "named barriers", "setmaxnreg", "ldmatrix"})
+  for (std::string feature :
+       {"asynchronous copies", "launch overlap", "clusters", "mbarriers", "setmaxnreg"})
     EXPECT_EQ(h.select(k++).cause(), "gfx90a has no " + feature);
   h.launch.overlap = true;
   EXPECT_EQ(h.report(), "gfx90a has no launch overlap");

@@ -183,26 +183,6 @@ TEST(Mma, RefusesAnInstructionThatTheTargetLacks) {
   EXPECT_CONTAINS(cause("gfx90a", 32, 32, 4, Tf32), "gfx90a has no instruction");
 }
 
-TEST(LoadMatrices, DealsRowsOrColumns) {
-  Harness h("short *y, int k", R"(
-    short *s = kg_shared<short>(0);
-    for (int i = 0; i < 8; ++i) kg_store(s + (31 - t) * 8 + i, short(t * 8 + i), true);
-    kg_barrier();
-    short *row = s + (31 - t) * 8;
-    kg_store(y + t * 8, k ? kg_load_matrices<true>(row) : kg_load_matrices<false>(row), true);)");
-  std::vector<int16_t> y(256);
-  h.pass(y);
-  for (int transposed : {0, 1}) {
-    h.select(transposed).run();
-    for (int i = 0; i < 256; ++i) {
-      int matrix = i / 64, row = i / 8 % 8, column = i % 8;
-      if (transposed != 0)
-        std::swap(row, column);
-      ASSERT_EQ(y[(row * 4 + column / 2) * 8 + matrix * 2 + column % 2], i);
-    }
-  }
-}
-
 constexpr const char *StoreAccumulators = R"(
   for (int i = 0; i < N / 2; ++i) {
     int row = t % 128 / 32 * 16 + t % 32 / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + t % 4 * 2 + i % 2;

@@ -98,7 +98,7 @@ TEST(BankConflicts, FollowNvidiaPhases) {
     if (k == 3) kg_load<float>(s + 128 * t, t < 5);
     if (k == 4) kg_load<V>(s + 16 * t, true);
     if (k == 5) kg_load<V>(s + 128 * t, true);
-    if (k == 6) kg_load_matrices<false>(s + 128 * t + t % 8 * 16);
+    if (k == 6) kg_load<kg_vec<int, 4>>(kg_shared<int>(128 * t + t % 8 * 16), true);
     if (k == 7) for (int i = 0; i < 3; ++i) kg_load<long long>(s + 16 * t, true);)");
   EXPECT_EQ(h.select(5).run().sharedAccesses, 0);
   h.options.countBankConflicts = true;

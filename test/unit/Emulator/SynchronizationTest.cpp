@@ -66,28 +66,13 @@ TEST(Shuffle, NeedsEveryLane) {
             "a shuffle needs all 32 threads of its group, but 2 have exited or do not exist");
 }
 
-TEST(NamedBarrier, JoinsSomeWarps) {
-  Harness h("int *y, int k", R"(
-    int *s = kg_shared<int>(0);
-    if (k == 1) kg_named_barrier(16, 32);
-    if (k == 2) kg_named_barrier(1, 48);
-    if (k == 3) kg_named_barrier(1, t < 32 ? 64 : 96);
-    if (k == 4) { if (t < 64) kg_named_barrier(1, 96); else kg_barrier(); }
-    if (t < 32) { kg_store(s + t, t, true); kg_named_arrive(3, 64); }
-    if (t >= 64) { kg_named_barrier(3, 64); kg_store(y + t - 64, kg_load<int>(s + t - 64, true), true); })",
+TEST(Deadlock, SaysWhoWaitsForWhat) {
+  Harness h("", R"(
+    if (t < 64) { kg_cluster_arrive(); kg_cluster_wait(); } else kg_barrier();)",
             96);
-  std::vector<int> y(32);
-  h.pass(y).select(0);
-  for (h.options.seed = 0; h.options.seed < 4; ++h.options.seed) {
-    h.run();
-    EXPECT_EQ(y, counting<int>(32));
-  }
-  EXPECT_EQ(h.select(1).cause(), "named barriers go from 1 to 15, not 16");
-  EXPECT_EQ(h.select(2).cause(), "a named barrier counts whole warps of the block, not 48 threads");
-  EXPECT_EQ(h.select(4).report(), "block 0, thread 0: deadlock\n"
-                                  "  block 0, threads 0 to 63 wait at a named barrier\n"
-                                  "  block 0, threads 64 to 95 wait at the block's barrier");
-  EXPECT_CONTAINS(h.select(3).cause(), "named barrier 1 is given ");
+  EXPECT_EQ(h.report(), "block 0, thread 0: deadlock\n"
+                        "  block 0, threads 0 to 63 wait at the cluster's barrier\n"
+                        "  block 0, threads 64 to 95 wait at the block's barrier");
 }
 
 TEST(Cluster, BlocksWriteToEachOther) {
