@@ -91,8 +91,9 @@ private:
 
   /// Makes the cuts that depend only on what comes before an op.
   void cutAlongTheWay() {
-    // A major reduction counts as many ops, as it is a further pass over the data.
-    constexpr int Deepest = 256, DepthOfReduction = 16;
+    // A major reduction counts as many ops, as it is a further pass over the data. A value with
+    // several uses is cut sooner, since one cut there serves them all.
+    constexpr int DeepestShared = 256, Deepest = 320, DepthOfReduction = 16;
     int64_t largest = 0;
     for (const Access &access : accessesOf(nest))
       largest = std::max(largest, countOf(free.of(access.subscripts)));
@@ -109,8 +110,9 @@ private:
       for (Value operand : op->getOperands())
         depth = std::max(depth, depths.lookup(operand));
       depths[value] = depth += isMajor(op) ? DepthOfReduction : 1;
-      if (depth > Deepest && kg::toDType(value.getType()) && countOf(free.of(value)) <= largest &&
-          llvm::none_of(op->getUsers(), llvm::IsaPred<kg::ReduceOp>) &&
+      auto isProduct = [&](Operation *user) { return Contraction::match(user, free).has_value(); };
+      if (depth > (value.hasOneUse() ? Deepest : DeepestShared) && kg::toDType(value.getType()) &&
+          countOf(free.of(value)) <= largest && llvm::none_of(op->getUsers(), isProduct) &&
           !llvm::all_of(op->getUsers(), llvm::IsaPred<kg::StoreOp>))
         cut(value, "it ends a long chain of operations");
     }
