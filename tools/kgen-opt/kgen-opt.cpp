@@ -1,4 +1,5 @@
 // Runs any pass or the whole pipeline on `.kg` or `.mlir`, and prints IR or the final source.
+#include "Checks.h"
 #include "Source.h"
 #include "kgen/Compiler/Options.h"
 #include "kgen/Schedule/Problem.h"
@@ -67,8 +68,11 @@ LogicalResult transform(MLIRContext &context, llvm::SourceMgr &sources, const Fl
       flags.target.empty() ? kgen::Settings(*module).target : kgen::lookupTarget(flags.target);
   if (!flags.target.empty() || !flags.config.empty() || flags.tf32)
     kgen::applyOptions(*module, target, {.config = flags.config, .tf32 = flags.tf32});
+  if (failed(kgen::checkModule(*module)))
+    return failure();
 
   PassManager passes(&context, ModuleOp::getOperationName(), OpPassManager::Nesting::Implicit);
+  passes.addInstrumentation(kgen::createPassGuard());
   auto report = [&](const Twine &message) -> LogicalResult {
     return emitError(UnknownLoc::get(&context), message);
   };
