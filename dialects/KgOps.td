@@ -14,7 +14,7 @@ def Kg_Subscript : AnyTypeOf<[Index, I32, I64]>;
 def Kg_NamesResult : DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmResultNames"]>;
 
 def Kg_AllocOp : Kg_Op<"alloc", [Kg_NamesResult]> {
-  let summary = "A dense temporary, each element of which is written exactly once";
+  let summary = "A dense temporary, each element of which is written exactly once, unless it is `kg.inout`";
   let arguments = (ins StrAttr:$name);
   let results = (outs Res<Kg_TensorType, "", [MemAlloc]>:$result);
   let assemblyFormat = "$name attr-dict `:` qualified(type($result))";

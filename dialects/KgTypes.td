@@ -24,7 +24,7 @@ def Kg_Dialect : Dialect {
     | `kg.name` | an argument | its name in the source |
     | `kg.slot` | an argument | its position among the call's parameters and then results |
     | `kg.output` | an argument | unit: each element is written exactly once |
-    | `kg.inout` | an argument | unit: it may be read and written in any order |
+    | `kg.inout` | an argument or `kg.alloc` | unit: it may be read and written in any order |
   }];
   let useDefaultTypePrinterParser = 1;
   let useDefaultAttributePrinterParser = 1;

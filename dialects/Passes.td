@@ -44,9 +44,10 @@ def FactorSums : Kgen_Pass<"factor-sums"> {
 def RelaxMath : Kgen_Pass<"relax-math"> {
   let summary = "Allows fast functions where the result is rounded to 16 bits or fewer";
   let description = [{
-    Marks `exp`, `sin`, `cos` and division as `afn` if all that they reach is narrow float stores,
+    Marks `exp`, `sin`, `cos`, `tanh` and division as `afn` if all that they reach is narrow float stores,
     through operations that do not magnify an error of a few f32 ulps. Angles, exponents, comparisons
-    and subscripts stay exact.
+    and subscripts stay exact. In such places `(x * a) * b` also becomes `x * (a * b)`, if that
+    product varies along fewer axes than `x`.
   }];
 }
 
@@ -59,6 +60,16 @@ def Fuse : Kgen_Pass<"fuse"> {
     of one family share a group, and so a launch.
   }];
   let options = [Option<"explain", "explain", "bool", "false", "Give the reason for each cut as a remark">];
+}
+
+def StackReductions : Kgen_Pass<"stack-reductions"> {
+  let summary = "Joins a kernel that sums columns with the kernel that goes on from those sums";
+  let description = [{
+    Requires groups. Where one kernel reduces each column of a slab, and the next reduces short runs of
+    those results and then sweeps the same data again, one kernel does both and finds the data in its
+    registers or in L2. The gradient of a normalization over groups of channels has this shape. The
+    pair is left alone if its slabs are too few to fill the chip.
+  }];
 }
 
 def ChooseSchedule : Kgen_Pass<"choose-schedule"> {

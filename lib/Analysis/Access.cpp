@@ -73,6 +73,14 @@ std::optional<int64_t> Access::constantOffset() const {
   return offset;
 }
 
+bool isInout(Value root) {
+  auto argument = dyn_cast<BlockArgument>(root);
+  if (!argument)
+    return root.getDefiningOp()->hasAttr(kg::InoutKey);
+  return cast<func::FuncOp>(argument.getOwner()->getParentOp())
+             .getArgAttr(argument.getArgNumber(), kg::InoutKey) != nullptr;
+}
+
 SmallVector<Access> accessesOf(ArrayRef<Operation *> ops) {
   SmallVector<Access> accesses;
   for (Operation *op : ops)

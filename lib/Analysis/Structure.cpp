@@ -11,13 +11,16 @@ constexpr int64_t LongestUnrolled = 8;
 /// With fewer rows or columns than this, an f32 product is limited by memory, as reductions are.
 constexpr int64_t NarrowestWideProduct = 8;
 
-/// Whether a major reduction among `ops` varies along an axis that another reduction runs over.
-bool hasNestedDependence(ArrayRef<Operation *> ops, FreeAxes &free) {
+/// Whether a major reduction among `ops` varies along an axis that another reduction runs over,
+/// other than the stacked ones.
+bool hasNestedDependence(ArrayRef<Operation *> ops, ArrayRef<Value> stacked, FreeAxes &free) {
   return llvm::any_of(ops, [&](Operation *op) {
     auto outer = dyn_cast<kg::ReduceOp>(op);
     return outer && llvm::any_of(sliceOf(op), [&](Operation *inner) {
-             return inner != op && isMajor(inner) &&
-                    !intersect(free.of(inner->getResult(0)), Axes(outer.getAxes())).empty();
+             if (inner == op || !isMajor(inner))
+               return false;
+             Axes swept = intersect(free.of(inner->getResult(0)), Axes(outer.getAxes()));
+             return !swept.empty() && !(isMajor(op) && sameSet(swept, stacked));
            });
   });
 }
@@ -127,22 +130,30 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
 
   result.kept = result.major.empty() ? free.domainOf(result.stores[0])
                                      : Axes(free.of(result.major[0]->getResult(0)));
+  for (Operation *op : result.major) {
+    result.stacked = unite(result.stacked, free.of(op->getResult(0)));
+    result.kept = intersect(result.kept, free.of(op->getResult(0)));
+  }
+  Axes widest = std::exchange(result.stacked, subtract(result.stacked, result.kept));
   bool exact = llvm::all_of(
       result.stores, [&](Operation *store) { return sameSet(free.domainOf(store), result.kept); });
   if (result.major.empty()) {
     result.family = exact ? Family::Map : Family::Plain;
     return result;
   }
-  bool alike = llvm::all_of(
-      result.major, [&](Operation *op) { return sameSet(free.of(op->getResult(0)), result.kept); });
+  bool alike = llvm::all_of(result.major, [&](Operation *op) {
+    return sameSet(free.of(op->getResult(0)), result.kept) ||
+           sameSet(free.of(op->getResult(0)), widest);
+  });
   bool covered = llvm::all_of(result.stores, [&](Operation *store) {
     return subtract(result.kept, free.domainOf(store)).empty();
   });
-  if (!alike || !covered || hasNestedDependence(ops, free))
+  if (!alike || !covered || hasNestedDependence(ops, result.stacked, free))
     return result;
 
   result.family = Family::Reduce;
-  if (std::optional<Contraction> contraction = matchAll(result.major, free); contraction && exact) {
+  if (std::optional<Contraction> contraction = matchAll(result.major, free);
+      contraction && exact && result.stacked.empty()) {
     result.family = Family::Contraction;
     result.contraction = *contraction;
     if (contraction->b.size() == 1 && isTransposed(nest, *contraction, result.stores))
@@ -155,8 +166,9 @@ SmallVector<Sweep> Structure::sweeps(FreeAxes &free) const {
   SmallVector<Sweep> found;
   auto add = [&](Sweep sweep) {
     auto *same = llvm::find_if(found, [&](const Sweep &other) {
-      return other.level == sweep.level && other.merges() == sweep.merges() &&
-             sameSet(other.axes, sweep.axes) && llvm::all_of(sweep.axes, [&](Value axis) {
+      return other.level == sweep.level && other.isStacked == sweep.isStacked &&
+             other.merges() == sweep.merges() && sameSet(other.axes, sweep.axes) &&
+             llvm::all_of(sweep.axes, [&](Value axis) {
                return other.boundAlong(axis) == sweep.boundAlong(axis);
              });
     });
@@ -176,7 +188,10 @@ SmallVector<Sweep> Structure::sweeps(FreeAxes &free) const {
     levels[op] = level;
     last = std::max(last, level + 1);
     auto reduce = dyn_cast<kg::ReduceOp>(op);
-    add({reduce ? Axes(reduce.getAxes()) : Axes(), {op}, level});
+    add({reduce ? Axes(reduce.getAxes()) : Axes(),
+         {op},
+         level,
+         free.of(op->getResult(0)).size() > kept.size()});
   }
   for (Operation *store : stores)
     if (isa<kg::StoreOp>(store))

@@ -137,8 +137,10 @@ Value Shares::accumulate(const ByView &parts, Value root) {
   Value total = views.allocate(nameOfTensor(root) + ".total", Float32Type::get(root.getContext()),
                                volume, root.getLoc());
   bool adds = !isPartition(parts, root);
-  if (adds)
+  if (adds) {
+    total.getDefiningOp()->setAttr(kg::InoutKey, UnitAttr::get(root.getContext()));
     write({}, total, everywhere(total));
+  }
   for (const auto &[view, shares] : parts) {
     Value part = views.alias(total, view);
     write(shares, part, everywhere(part), adds ? part : Value());

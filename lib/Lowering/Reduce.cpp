@@ -56,10 +56,8 @@ public:
     }
     const Dim &dim = layout.back();
     slabKept = intersect(dim.axes, problem.structure.kept);
-    inner = extentOf(b.getContext(), subtract(dim.axes, slabKept)).getFactor();
-    results = dim.tile() / inner;
-    firstResult = slab * results;
-    together = std::gcd(inner, dim.vector);
+    reduced = extentOf(b.getContext(), subtract(dim.axes, slabKept)).getFactor();
+    firstResult = slab * (dim.tile() / reduced);
     Index extent = kernel.extent(dim.axes), start = slab * dim.tile() + x * dim.vector;
     for (int64_t v = 0; v < dim.vector; ++v) {
       Value live =
@@ -166,18 +164,23 @@ private:
       SmallVector<Point> own(points);
       if (!coversSlab)
         for (Point &point : own)
-          point.back().live = b.both(point.back().live, b.isZero(point[1].at % inner));
+          point.back().live = b.both(point.back().live, b.isZero(point[1].at % reduced));
       evaluator.store(sweep.ops, own, repeated ? b.isZero(share) : b.boolean(true));
       return Builder::Values();
     });
   }
 
   void reduce(const Sweep &sweep) {
+    if (columns) {
+      inner = sweep.isStacked ? 1 : reduced;
+      results = layout.back().tile() / inner;
+      together = std::gcd(inner, layout.back().vector);
+    }
     SmallVector<Operation *> ops = llvm::filter_to_vector(
         sweep.ops, [&](Operation *op) { return !varianceBeside(op, sweep.ops); });
     reducers = llvm::map_to_vector(ops, [&](Operation *op) { return reducerOf(b, op); });
     SmallVector<Team> teams = sweep.merges() ? merge(ops)
-                              : columns      ? gatherColumns(accumulate(sweep, ops))
+                              : columns      ? gatherColumns(sweep, accumulate(sweep, ops))
                                              : gatherRows(accumulate(sweep, ops).front());
     if (cluster > 1 && dimOf(sweep).blocks > 1)
       exchange(teams, b.advance(arrivals, b.index(&sweep - sweeps.begin())));
@@ -316,15 +319,19 @@ private:
     return teams;
   }
 
-  SmallVector<Team> gatherColumns(ArrayRef<SmallVector<State>> runs) {
+  SmallVector<Team> gatherColumns(const Sweep &sweep, ArrayRef<SmallVector<State>> runs) {
     int64_t perResult = inner / together, perRow = width * std::ssize(runs);
-    SmallVector<Table> tables = allocateTables(runs.front(), height * perRow);
+    // Rows of threads beyond a short sweep have nothing to give.
+    Index extent = kernel.extent(dimOf(sweep).axes);
+    int64_t rows = extent.isConstant() ? std::clamp<int64_t>(extent.offset, 1, height) : height;
+    SmallVector<Table> tables = allocateTables(runs.front(), rows * perRow);
     for (auto [index, states] : llvm::enumerate(runs))
-      write(tables, states, kernel.thread * std::ssize(runs) + static_cast<int64_t>(index), active);
+      write(tables, states, kernel.thread * std::ssize(runs) + static_cast<int64_t>(index),
+            y < rows);
     b.emit<simt::BarrierOp>();
-    SmallVector<Team> teams = formTeams(height * perResult);
+    SmallVector<Team> teams = formTeams(rows * perResult);
     for (Team &team : teams)
-      gather(team, height * perResult, [&](size_t i, Index entry, Value live) {
+      gather(team, rows * perResult, [&](size_t i, Index entry, Value live) {
         return read(tables[i],
                     entry / perResult * perRow + team.result * perResult + entry % perResult, live);
       });
@@ -420,7 +427,7 @@ private:
     Value table = b.allocateShared(value.getType(), results);
     for (const Team &team : teams)
       b.store(resultOf(team), table, team.result, leads(team));
-    evaluator.provide(value, [this, table](const Point &point) {
+    evaluator.provide(value, [this, table, inner = inner](const Point &point) {
       Index position = x * layout.back().vector + (point[1].at.offset - origins[0][1].at.offset);
       return b.loadInvariant(table, position / inner, b.boolean(true));
     });
@@ -442,11 +449,14 @@ private:
   Value arrivals;
   /// The thread's points before any sweep: one, or one for each of its positions in the slab.
   SmallVector<Point> origins;
-  /// The block's kept points.
+  /// The block's results for each reduction of the current sweep.
   int64_t results = 0;
   Index firstResult;
   Axes slabKept;
-  /// Slab positions per kept point, and how many of a thread's are sure to be in the same one.
+  /// The points of the slab's reduced axes.
+  int64_t reduced = 1;
+  /// For the current sweep: slab positions per result, and how many of a thread's share one for
+  /// sure.
   int64_t inner = 1, together = 1;
   /// Those of the current sweep.
   SmallVector<Reducer> reducers;

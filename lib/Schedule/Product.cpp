@@ -129,7 +129,7 @@ WarpProduct::WarpProduct(const Contraction &product, const Settings &settings, c
 
 GroupProduct::GroupProduct(const MatrixInstruction &instruction, const Settings &settings,
                            const Schedule &s) {
-  constexpr int64_t MostAccumulators = 208;
+  constexpr int64_t MostAccumulators = 192;
   int64_t bytes = bytesOf(instruction.a), depth = s[Field::BK] * bytes;
   groups = std::max<int64_t>(s[Field::Warps] / 4, 1);
   rowsPerGroup = s[Field::PP] ? s[Field::BM] : s[Field::BM] / groups;

@@ -19,6 +19,7 @@ public:
       : problems(problems), product(problems[0]->structure.contraction), settings(settings),
         target(settings.target), given(given), contest(contest) {
     depth = countOf(product.k);
+    height = countOf(product.m);
     for (const auto &problem : problems) {
       const Contraction &own = problem->structure.contraction;
       sums = std::max(sums, std::ssize(own.b));
@@ -33,8 +34,14 @@ public:
                             ? 8
                             : 1;
       epilogue = std::max(epilogue, operations / real(std::ssize(own.b)));
-      for (const Access &access : accessesOf(problem->nest))
+      for (const Access &access : accessesOf(problem->nest)) {
         traffic += real(access.bytes());
+        Axes moving =
+            access.isIrregular() ? problem->free.of(access.subscripts) : access.memoryOrder();
+        bool rows = !intersect(moving, own.m).empty(), columns = !intersect(moving, own.n).empty();
+        loadsTiles |= !access.writes() && rows && columns;
+        secondBytes += !rows && columns ? real(access.bytes()) : 0;
+      }
     }
   }
 
@@ -98,7 +105,7 @@ private:
   double splitCost(const Schedule &s) const {
     if (s[Field::SK] == 1)
       return 0;
-    return 2000 + real(s[Field::SK] * countOf(problems[0]->structure.kept) * sums) * 8 / 3000;
+    return 1900 + real(s[Field::SK] * countOf(problems[0]->structure.kept) * sums) * 8 / 2800;
   }
 
   Refusal checkSplit(const Schedule &s) const {
@@ -128,7 +135,7 @@ private:
 
   void offerGroups(Schedule s, const MatrixInstruction &instruction) {
     struct Arrangement {
-      int64_t rows, warps, pingPong;
+      int64_t rows, warps, pingPong, depth;
     };
     SmallVector<Arrangement> arrangements;
     for (int64_t rows : given.choices(Field::BM, {128, 64, 256}))
@@ -136,18 +143,20 @@ private:
                                                                   : ArrayRef<int64_t>{8, 4}))
         for (int64_t pingPong : given.choices(Field::PP, {0, 1}))
           if (warps == 8 || rows % 128 != 0 || given.lookup(Field::Warps))
-            arrangements.push_back({rows, warps, pingPong});
+            for (int64_t bk : given.choices(
+                     Field::BK, {128 / bytesOf(instruction.a), 256 / bytesOf(instruction.a)}))
+              arrangements.push_back({rows, warps, pingPong, bk});
     SmallVector<int64_t> widths = llvm::to_vector(
         llvm::map_range(llvm::seq<int64_t>(0, 16), [](int64_t i) { return 256 - 16 * i; }));
 
     // Boxes take longer to check than costs to work out, so only would-be winners are checked.
     std::vector<std::pair<double, Schedule>> ranked;
-    s.set(Field::BK, given.lookup(Field::BK).value_or(128 / bytesOf(instruction.a)));
-    for (auto [rows, warps, pingPong] : arrangements)
+    for (auto [rows, warps, pingPong, bk] : arrangements)
       for (int64_t columns : given.choices(Field::BN, widths))
         for (int64_t cluster : given.choices(Field::CL, {1, 2})) {
           for (auto [field, value] : {std::pair{Field::BM, rows},
                                       {Field::BN, columns},
+                                      {Field::BK, bk},
                                       {Field::Warps, warps},
                                       {Field::PP, pingPong},
                                       {Field::CL, cluster},
@@ -186,28 +195,45 @@ private:
                             : "";
   }
 
+  /// The terms are the limits of the matrix unit, shared memory, L2 and latency. Their weights were
+  /// fitted to timings on an H200.
   double groupCycles(const Schedule &s, const GroupProduct &shape, int64_t tiles,
                      int64_t steps) const {
-    double bm = real(s[Field::BM]), bn = real(s[Field::BN]);
+    auto softMax = [](std::initializer_list<double> terms, double sharpness) {
+      double sum = 0;
+      for (double term : terms)
+        sum += std::pow(term, sharpness);
+      return std::pow(sum, 1 / sharpness);
+    };
+    double bm = real(s[Field::BM]), bn = real(s[Field::BN]), rows = std::min(bm, real(height));
     double slices = real(shape.stageBytes) / (bm + bn) / 128;
     int64_t units = std::max<int64_t>(target.multiprocessors / s[Field::CL], 1) * s[Field::CL];
     double waves = real(divideCeilSigned(tiles, units)), active = real(std::min(tiles, units));
+    bool alone = shape.rowsPerGroup == s[Field::BM];
 
-    double multiply = bm * bn / 32 * (shape.promotes ? 1.15 : 1);
-    double shared = 0.85 * (bm / 64 * (64 + bn) + bm + bn);
-    double fetched = std::min(bm, real(countOf(product.m))) + bn / real(s[Field::CL]);
-    double fetch = fetched * 128 / std::min(64.0, 6600 / active);
-    double latency = 1400 / real(s[Field::Stages] - 1) / slices;
-    double step = slices * (std::max({multiply, shared, fetch, latency}) + 0.05 * (shared + fetch));
-    double store =
-        300 + bm * bn * (2 + epilogue) / 128 * (shape.rowsPerGroup == s[Field::BM] ? 1.5 : 1);
-    double loop = real(steps) * step;
+    // For each 128 bytes of K. While one group adds up its fp8 sums, only another can multiply.
+    double multiply = bm * bn / 32 * (!shape.promotes ? 1 : alone ? 1.6 : 1.1);
+    double shared = 0.85 * (bm / 64 * (64 + bn) + rows + bn);
+    double fetched = rows + bn / real(s[Field::CL]);
+    double fetch = 128 * std::max(fetched * active / 12600, (rows + bn) / 100);
+    double latency = 1250 / real(s[Field::Stages] - 1) / slices;
+    double missing = height > s[Field::BM] ? real(llvm::mod(-height, s[Field::BM])) : 0;
+    double serial = 130 / slices + 50 + 3.8 * missing / waves;
+    double step =
+        slices * (softMax({multiply, shared, fetch, latency, serial}, 5) + 0.035 * fetched);
+
+    // Partial sums are twice as wide, and a ragged width is stored in narrow slabs.
+    double storing = s[Field::SK] > 1 ? 20 : s[Field::BN] % (32 * sums) == 0 ? 10 : 14;
+    double store = 350 + bm * bn * (storing + epilogue) / 128 * (alone ? 0.5 : 1);
+    double loop = real(steps) * step * (s[Field::Stages] < 4 ? 1.06 : 1);
+    // A chip with idle units runs at a higher clock.
+    waves -= 0.1 * (waves - std::max(real(tiles) / real(units), 1.0));
     double time =
         s[Field::PP] ? waves * std::max(loop, (loop + store) / 2) + store : waves * (loop + store);
-    double memory = traffic / (14.0 * target.multiprocessors);
-    double pressure = shape.accumulators > 128 && epilogue > 4 ? 1.1 : 1;
-    return (std::max(time, memory) + 0.1 * std::min(time, memory)) * pressure + splitCost(s) +
-           (s[Field::CL] > 1 ? 1200 : 0);
+    double memory = (traffic + (height > s[Field::BM] * s[Field::CL] ? 0.3 * secondBytes : 0)) /
+                    (18.0 * target.multiprocessors);
+    double spills = shape.accumulators > 160 && !shape.promotes && loadsTiles ? 1.5 : 1;
+    return softMax({time, memory}, 2.6) * spills + splitCost(s) + (s[Field::CL] > 1 ? 850 : 0);
   }
 
   void offerWarps(Schedule s, const MatrixInstruction *instruction) {
@@ -302,9 +328,13 @@ private:
   const Target &target;
   const Schedule &given;
   Contest &contest;
-  int64_t depth = 0, sums = 1;
+  int64_t depth = 0, height = 0, sums = 1;
+  /// The epilogue loads something for each sum.
+  bool loadsTiles = false;
   /// Instructions per sum after the loop, and the bytes that must cross the memory bus.
   double epilogue = 0, traffic = 0;
+  /// The part of those that all rows share.
+  double secondBytes = 0;
   /// For each nest: batches, rows, columns and sums.
   std::map<Kind, SmallVector<std::array<int64_t, 4>>> layouts;
   mutable std::optional<bool> scatters;

@@ -23,11 +23,12 @@ bool feedsPartial(const Sweep &sweep) {
 
 } // namespace
 
-ReduceShape::ReduceShape(Problem &problem) : sweeps(problem.structure.sweeps(problem.free)) {
+ReduceShape::ReduceShape(Problem &problem)
+    : sweeps(problem.structure.sweeps(problem.free)), stacked(countOf(problem.structure.stacked)) {
   for (const Sweep &sweep : sweeps) {
     SmallVector<Access> accesses = accessesOf(sweep);
     leaders.push_back(accesses.empty() ? std::nullopt : std::optional(largestOf(accesses)));
-    longest = std::max(longest, countOf(sweep.axes));
+    longest = std::max(longest, lengthOf(sweep));
   }
   // The first long sweep decides, so that the answer holds when a split takes the later ones away.
   dominant = largestOf(kgen::accessesOf(problem.structure.stores));
@@ -46,7 +47,7 @@ ReduceShape::ReduceShape(Problem &problem) : sweeps(problem.structure.sweeps(pro
   bool fits =
       inner.isStatic() && inner.getFactor() > 0 && llvm::all_of(sweeps, [&](const Sweep &sweep) {
         size_t inside = intersect(sweep.axes, slabReduced).size();
-        bool optional = sweep.merges() || sweep.stores();
+        bool optional = sweep.merges() || sweep.stores() || sweep.isStacked;
         return (inside == slabReduced.size() || (optional && inside == 0)) &&
                llvm::all_of(sweep.axes, [&](Value axis) {
                  Value bound = sweep.boundAlong(axis);
@@ -54,12 +55,17 @@ ReduceShape::ReduceShape(Problem &problem) : sweeps(problem.structure.sweeps(pro
                                    intersect(problem.free.of(bound), slabKept).empty());
                });
       });
-  if (!fits)
+  if (!fits ||
+      (!problem.structure.stacked.empty() && !sameSet(problem.structure.stacked, slabReduced)))
     slabKept.clear();
 }
 
 bool ReduceShape::isLong(const Sweep &sweep) const {
-  return !sweep.merges() && countOf(sweep.axes) * 4 >= longest;
+  return !sweep.merges() && lengthOf(sweep) * 4 >= longest;
+}
+
+int64_t ReduceShape::lengthOf(const Sweep &sweep) const {
+  return countOf(sweep.axes) * (sweep.isStacked ? stacked : 1);
 }
 
 Axes ReduceShape::sweptAxes(const Sweep &sweep, Kind kind) const {

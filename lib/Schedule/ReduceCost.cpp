@@ -1,5 +1,4 @@
-// Enumerates and ranks the schedules of the reduce family.
-#include "kgen/Schedule/Reduce.h"
+#include "kgen/Schedule/ReduceCost.h"
 
 #include <cmath>
 #include <numeric>
@@ -10,232 +9,170 @@ using llvm::divideCeilSigned;
 namespace kgen {
 namespace {
 
-/// What the cost of a reduce nest depends on, whatever the schedule.
-struct Work {
-  Work(Problem &problem, const ReduceShape &shape) {
-    kept = std::max<int64_t>(countOf(problem.structure.kept), 1);
-    length = std::max<int64_t>(shape.longest, 1);
-    elementBytes = shape.dominant.type().getElementBytes();
-    for (const Access &access : accessesOf(problem.nest))
-      if (access.bytes() * 16 >= shape.dominant.bytes() && !isa<kg::MergeOp>(access.op))
-        (access.writes() ? written : read) += static_cast<double>(access.bytes()),
-            loads += !access.writes();
-    for (const Sweep &sweep : shape.sweeps) {
-      if (shape.isLong(sweep))
-        ++(sweep.stores() ? storeSweeps : reduceSweeps);
-      for (Operation *op : sweep.ops) {
-        if (auto reduce = dyn_cast<kg::ReduceOp>(op))
-          stateBytes += 8 * std::ssize(stateOf(reduce.getKind(), op->getResult(0).getType())) /
-                        (reduce.getValue().getType().isInteger(64) ? 1 : 2);
-        if (auto merge = dyn_cast<kg::MergeOp>(op))
-          shares = Access::of(op)->type().getShape().back().getFactor();
-      }
+double real(int64_t value) { return static_cast<double>(value); }
+
+int instructionsFor(Operation *op) {
+  if (isa<kg::SigmoidOp, math::TanhOp, math::SinOp, math::CosOp>(op))
+    return 5;
+  if (isa<math::ErfOp, math::LogOp, math::PowFOp>(op))
+    return 20;
+  return isa<math::ExpOp>(op) ? 3 : isa<kg::ReduceOp>(op) ? 2 : 1;
+}
+
+/// The serial steps in which a team gathers states from shared memory, and shares from global
+/// memory.
+struct Gathering {
+  Gathering(const ReduceWork &work, const Schedule &s, int64_t threads, int64_t lanes) {
+    if (s.kind == Kind::Rows) {
+      shares = real(divideCeilSigned(work.shares, std::min(s[Field::TX], lanes)));
+      return;
     }
+    auto steps = [&](int64_t inner, int64_t entries) {
+      int64_t results = s[Field::TX] * s[Field::V] / inner;
+      int64_t team = std::min<int64_t>(
+          lanes, llvm::bit_floor<uint64_t>(std::max<int64_t>(threads / results, 1)));
+      return real(divideCeilSigned(entries, team) * divideCeilSigned(results * team, threads));
+    };
+    int64_t runs = work.inner / std::gcd(work.inner, s[Field::V]);
+    shares = steps(work.inner, work.shares);
+    if (work.reduceSweeps > 0)
+      states = work.isStacked ? steps(1, s[Field::TY]) : steps(work.inner, s[Field::TY] * runs);
+    if (work.hasShortSweep)
+      states += steps(work.inner, runs);
   }
 
-  int64_t kept, length, elementBytes, loads = 0, stateBytes = 0, shares = 0;
-  int reduceSweeps = 0, storeSweeps = 0;
-  double read = 0, written = 0;
-};
-
-class ReduceSearch {
-public:
-  ReduceSearch(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest)
-      : shape(problem), work(problem, shape), target(settings.target), given(given),
-        contest(contest) {
-    // The order of a sum must then depend on its own length alone.
-    if (settings.batchInvariant)
-      work.read = work.read / static_cast<double>(work.kept) * 64,
-      work.written = work.written / static_cast<double>(work.kept) * 64, work.kept = 64;
-  }
-
-  void run() {
-    // Rows that are contiguous and long enough need no slab.
-    Axes order = shape.dominant.memoryOrder();
-    bool strided = !shape.slabKept.empty() &&
-                   (shape.slabReduced.empty() || work.length > countOf(shape.slabReduced));
-    if (given.kind == Kind::Columns && shape.slabKept.empty())
-      return contest.refuse("columns needs data that is contiguous along a kept axis");
-    if (given.kind ? given.kind == Kind::Columns : strided)
-      offerColumns();
-    if (given.kind ? given.kind == Kind::Rows : !contest.best)
-      offerRows();
-  }
-
-private:
-  void offerRows() {
-    int64_t width = 1;
-    for (auto [sweep, leader] : llvm::zip(shape.sweeps, shape.leaders))
-      if (leader && shape.isLong(sweep))
-        width = std::max(width, vectorWidth(*leader, shape.sweptAxes(sweep, Kind::Rows)));
-    width = given.lookup(Field::V).value_or(std::min<int64_t>(width, 8));
-    int64_t vectors = divideCeilSigned(std::max(work.length, work.shares), width);
-    for (int64_t tx : given.choices(Field::TX, {128, 256, 512, 1024, 64, 32, 16, 8, 4, 2, 1})) {
-      int64_t ty = given.lookup(Field::TY).value_or(std::max<int64_t>(128 / tx, 1));
-      if (!llvm::isPowerOf2_64(tx) && tx % target.lanes != 0)
-        contest.refuse(llvm::formatv(
-            "TX must be a power of two or a multiple of {0} for rows, not {1}", target.lanes, tx));
-      else if (tx < 2 * vectors || given.lookup(Field::TX))
-        offerSpreads(Kind::Rows, width, tx, ty, divideCeilSigned(work.kept, ty),
-                     divideCeilSigned(work.length, width * tx));
-    }
-  }
-
-  void offerColumns() {
-    Axes slab = unite(shape.slabKept, shape.slabReduced);
-    int64_t width =
-        given.lookup(Field::V).value_or(std::min<int64_t>(vectorWidth(shape.dominant, slab), 8));
-    int64_t inner = countOf(shape.slabReduced), unit = std::lcm(inner, width) / width;
-    int64_t vectors = std::max<int64_t>(divideCeilSigned(countOf(slab), width), 1);
-    int64_t rows = std::max<int64_t>(work.length / inner, 1);
-    SmallVector<int64_t> widths;
-    for (int64_t tx = unit; tx <= 1024 && (tx < 2 * vectors || widths.empty()); tx *= 2)
-      widths.push_back(tx);
-    if (vectors <= 512 && vectors % unit == 0 && !llvm::is_contained(widths, vectors))
-      widths.push_back(vectors);
-    if (widths.empty())
-      contest.refuse(llvm::formatv("a slab would need {0} threads; the limit is 1024", unit));
-
-    for (int64_t tx : given.choices(Field::TX, widths)) {
-      if (tx % unit != 0) {
-        contest.refuse(llvm::formatv(
-            "TX * V must be a multiple of the {0} reduced elements in a slab", inner));
-        continue;
-      }
-      SmallVector<int64_t> heights;
-      for (int64_t ty = 1; ty * tx <= 1024 && ty < 2 * rows; ty *= 2)
-        if (ty * tx >= 96 || ty >= rows)
-          heights.push_back(ty);
-      int64_t outer =
-          std::max<int64_t>(work.kept / std::max<int64_t>(countOf(shape.slabKept), 1), 1);
-      for (int64_t ty : given.choices(Field::TY, heights))
-        offerSpreads(Kind::Columns, width, tx, ty, outer * divideCeilSigned(vectors, tx),
-                     divideCeilSigned(rows, ty));
-    }
-  }
-
-  /// `units` blocks have independent work, and each of their threads has `depth` vectors of it.
-  void offerSpreads(Kind kind, int64_t width, int64_t tx, int64_t ty, int64_t units,
-                    int64_t depth) {
-    SmallVector<int64_t> splits = {1}, clusters = {1};
-    for (int64_t sp = 2; sp <= depth && (sp <= 1024 || work.reduceSweeps == 0); sp *= 2)
-      splits.push_back(sp);
-    if (work.reduceSweeps == 0)
-      splits.append({divideCeilSigned(depth, 4), divideCeilSigned(depth, 8)});
-    for (int64_t cl = 2;
-         cl <= std::min<int64_t>(target.clusterLimit, depth) && work.reduceSweeps > 0; cl *= 2)
-      clusters.push_back(cl);
-
-    for (int64_t sp : given.choices(Field::SP, splits))
-      for (int64_t cl : given.choices(Field::CL, sp > 1 ? ArrayRef<int64_t>(1) : clusters)) {
-        int64_t own = divideCeilSigned(depth, sp * cl),
-                most = width * work.elementBytes < 8 ? 16 : 8;
-        SmallVector<int64_t> unrolls = {std::min<int64_t>(own, most / 2)};
-        if (own > most / 2 && own <= most)
-          unrolls.push_back(own);
-        for (int64_t u : given.choices(Field::U, unrolls)) {
-          Schedule schedule = given;
-          schedule.kind = kind;
-          for (auto [field, value] : {std::pair{Field::V, width},
-                                      {Field::U, u},
-                                      {Field::TX, tx},
-                                      {Field::TY, ty},
-                                      {Field::SP, sp},
-                                      {Field::CL, cl}})
-            schedule.set(field, value);
-          if (Refusal refusal = check(schedule); !refusal.empty())
-            contest.refuse(refusal);
-          else
-            contest.offer(schedule, microseconds(schedule, units * sp * cl, own));
-        }
-      }
-  }
-
-  /// At most what the tables that threads exchange their states through can take.
-  int64_t sharedBytes(const Schedule &s) const {
-    int64_t threads = s[Field::TX] * s[Field::TY], results = s[Field::TY], states = threads / 32;
-    if (s.kind == Kind::Columns) {
-      int64_t inner = countOf(shape.slabReduced);
-      results = s[Field::TX] * s[Field::V] / inner;
-      states = threads * s[Field::V] / std::gcd(inner, s[Field::V]);
-    }
-    int64_t count = 0;
-    for (const Sweep &sweep : shape.sweeps)
-      count += sweep.stores() ? 0 : std::ssize(sweep.ops);
-    return (states + results * s[Field::CL] + 8) * work.stateBytes + (results + 3) * count * 8 + 32;
-  }
-
-  Refusal check(const Schedule &s) const {
-    if (!llvm::isPowerOf2_64(s[Field::V]))
-      return llvm::formatv("V must be a power of two, not {0}", s[Field::V]);
-    if (int64_t threads = s[Field::TX] * s[Field::TY]; threads > 1024)
-      return llvm::formatv("a block would have {0} threads; the limit is 1024", threads);
-    if (s[Field::CL] > target.clusterLimit)
-      return llvm::formatv("CL is {0}, but {1} has no clusters", s[Field::CL], target.name);
-    if (s[Field::CL] > 1 && s[Field::SP] > 1)
-      return "only one of SP and CL can be more than 1";
-    if (sharedBytes(s) > target.sharedBytesPerBlock)
-      return llvm::formatv("it needs {0} bytes of shared memory; {1} has {2}", sharedBytes(s),
-                           target.name, target.sharedBytesPerBlock);
-    return {};
-  }
-
-  double microseconds(const Schedule &s, int64_t blocks, int64_t depth) const {
-    auto real = [](int64_t value) { return static_cast<double>(value); };
-    constexpr double Bandwidth = 3e6 / 132, Latency = 0.7;
-    int64_t threads = llvm::alignTo(s[Field::TX] * s[Field::TY], target.lanes);
-    int64_t steps = divideCeilSigned(depth, s[Field::U]);
-    bool splits = s[Field::SP] > 1 && work.reduceSweeps > 0;
-    int sweeps = work.reduceSweeps + work.storeSweeps;
-    bool resident = steps == 1 && !splits && sweeps > 1;
-    int64_t held = s[Field::U] * s[Field::V] * std::max<int64_t>(work.loads, 1);
-    int64_t registers = 32 + (resident ? std::min(held, s[Field::U] * s[Field::V] * 2)
-                                       : held * work.elementBytes / 4);
-    double spills = registers * threads > target.registersPerMultiprocessor ? 3 : 1;
-    int64_t occupancy =
-        std::clamp<int64_t>(std::min({target.threadsPerMultiprocessor / threads,
-                                      target.registersPerMultiprocessor / (registers * threads),
-                                      target.sharedBytesPerBlock / sharedBytes(s)}),
-                            1, 32);
-    double perUnit = real(blocks) / target.multiprocessors;
-    double waves = std::max(1.0, perUnit / real(occupancy));
-
-    // A second read comes from L2 if little enough else has passed through since the first.
-    double between = splits ? work.read : work.read / waves;
-    double miss = std::clamp(between / real(target.l2Bytes) * 2 - 0.5, 0.3, 1.0);
-    double traffic = work.read + work.written + (resident ? 0 : (sweeps - 1) * work.read * miss);
-    double run = real(s[Field::TX] * s[Field::V] * work.elementBytes);
-    double waste =
-        s.kind == Kind::Columns &&
-                s[Field::TX] * s[Field::V] < countOf(shape.slabKept) * countOf(shape.slabReduced)
-            ? 1 + 24 / run
-        : run < 64 ? 1.2
-                   : 1;
-    double memory = traffic * waste / (Bandwidth * target.multiprocessors);
-    memory *= std::max(1.0, std::ceil(perUnit) / perUnit / 1.6);
-
-    double chain = Latency * real(resident ? 1 : steps * std::max(sweeps, 1)) +
-                   0.03 * real(depth * sweeps) +
-                   0.15 * std::log2(real(threads)) / 3 * std::max(work.reduceSweeps, 1) +
-                   (s[Field::CL] > 1 ? 0.6 * work.reduceSweeps : 0) +
-                   0.02 * real(work.shares) / (s.kind == Kind::Rows ? real(s[Field::TX]) : 4);
-    double latency = chain * waves;
-    return spills * std::hypot(memory, latency) +
-           (splits ? 1.2 * work.reduceSweeps + 0.003 * real(s[Field::SP]) : 0);
-  }
-
-  ReduceShape shape;
-  Work work;
-  const Target &target;
-  const Schedule &given;
-  Contest &contest;
+  double states = 0, shares = 0;
 };
 
 } // namespace
 
-void offerReduce(Problem &problem, const Settings &settings, const Schedule &given,
-                 Contest &contest) {
-  ReduceSearch(problem, settings, given, contest).run();
+ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
+    : kept(std::max<int64_t>(countOf(problem.structure.kept), 1)),
+      length(std::max<int64_t>(shape.longest, 1)),
+      elementBytes(shape.dominant.type().getElementBytes()),
+      slab(countOf(shape.slabKept) * countOf(shape.slabReduced)),
+      inner(std::max<int64_t>(countOf(shape.slabReduced), 1)),
+      isStacked(!problem.structure.stacked.empty()) {
+  Axes order = shape.dominant.memoryOrder();
+  for (const Access &access : accessesOf(problem.nest)) {
+    if (isa<kg::MergeOp>(access.op))
+      shares = access.type().getShape().back().getFactor();
+    else if (access.memoryOrder().size() < order.size())
+      sideLoads += !access.writes() && llvm::is_contained(access.memoryOrder(), order.back());
+    else if (access.writes())
+      written += real(access.bytes());
+    else
+      read += real(access.bytes()), ++loads;
+  }
+  for (const Sweep &sweep : shape.sweeps) {
+    for (Operation *op : sweep.ops)
+      if (auto reduce = dyn_cast<kg::ReduceOp>(op))
+        for (Type field : stateOf(reduce.getKind(), reduce.getValue().getType()))
+          stateBytes += field.getIntOrFloatBitWidth() / 8;
+    reductions += sweep.stores() ? 0 : std::ssize(sweep.ops);
+    if (!shape.isLong(sweep)) {
+      hasShortSweep |= !sweep.stores() && !sweep.merges();
+      continue;
+    }
+    ++(sweep.stores() ? storeSweeps : reduceSweeps);
+    auto isDone = [](Value value) {
+      return value.getDefiningOp() && isMajor(value.getDefiningOp());
+    };
+    for (Operation *op : sliceOf(sweep.ops, isDone))
+      if (!isa<kg::AxisOp>(op) && subtract(order, problem.free.of(op->getOperands())).empty())
+        (sweep.stores() ? storeOps : reduceOps) += instructionsFor(op);
+  }
+}
+
+ReduceWork ReduceWork::firstHalf() const {
+  ReduceWork half = *this;
+  half.reduceSweeps = 1;
+  half.reduceOps /= reduceSweeps;
+  half.storeSweeps = half.storeOps = 0;
+  half.written = 0;
+  return half;
+}
+
+ReduceWork ReduceWork::secondHalf(int64_t count) const {
+  ReduceWork half = *this;
+  half.reduceSweeps = half.reduceOps = 0;
+  half.read *= storeSweeps > 0;
+  half.shares = count;
+  return half;
+}
+
+int64_t sharedBytesOf(const ReduceWork &work, const Schedule &s) {
+  int64_t threads = s[Field::TX] * s[Field::TY], results = s[Field::TY], states = threads / 32;
+  if (s.kind == Kind::Columns) {
+    int64_t inner = work.isStacked ? 1 : work.inner;
+    results = s[Field::TX] * s[Field::V] / inner;
+    states = threads * s[Field::V] / std::gcd(inner, s[Field::V]);
+  }
+  return (states + results * s[Field::CL] + 8) * work.stateBytes +
+         (results + 3) * work.reductions * 8 + 32;
+}
+
+double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int64_t depth,
+                  const Target &target) {
+  auto threads = static_cast<int64_t>(llvm::alignTo(s[Field::TX] * s[Field::TY], target.lanes));
+  bool columns = s.kind == Kind::Columns, reduces = work.reduceSweeps > 0,
+       stores = work.storeSweeps > 0;
+  int64_t unroll = std::clamp<int64_t>(depth, 1, s[Field::U]);
+  double steps = real(divideCeilSigned(depth, unroll)), held = real(unroll * s[Field::V]);
+  double loads = real(std::max<int64_t>(work.loads, 1)), side = columns ? 0 : real(work.sideLoads);
+  double levels = std::max(work.reduceSweeps, 1);
+  double passes = steps == 1 ? 1 : std::max(work.reduceSweeps + work.storeSweeps, 1);
+
+  // Data that is stored in the step that loads it tends to be held as f32, and not packed.
+  double packed = real(std::max<int64_t>(work.elementBytes, 2)) / 4;
+  double registers = (columns ? 12 + 12 * stores + 16 * loads : 24) +
+                     held * (loads * (steps == 1 && stores ? 0.7 + 0.3 * packed : 1.1 * packed) +
+                             0.8 * packed * side);
+  double most = std::min(255.0, real(target.registersPerMultiprocessor) / real(threads));
+  double spills = std::max(1.0, registers / most / 1.25);
+  registers = std::min(std::ceil(registers / 8), std::floor(most / 8)) * 8;
+  double occupancy = std::clamp(
+      std::floor(std::min({real(target.threadsPerMultiprocessor) / real(threads),
+                           target.registersPerMultiprocessor / (registers * real(threads)),
+                           real(target.sharedBytesPerBlock) / real(sharedBytesOf(work, s))})),
+      1.0, 32.0);
+
+  // Large clusters leave some multiprocessors out. A last, partial round costs most of a whole one.
+  auto rounds = [](double exact) {
+    return std::max(1.0, exact + 0.9 * (std::ceil(exact) - exact));
+  };
+  double each = real(blocks) / (target.multiprocessors * (s[Field::CL] > 2 ? 0.91 : 1));
+  double waves = each / occupancy, filled = std::min(waves, 1.0);
+
+  // Data that is read again comes from L2 if little else has passed through in between.
+  double between = reduces ? (work.read + work.written) / std::max(waves, 1.0) : work.read;
+  double again =
+      0.068 + (1 - 0.068) * std::clamp((between / real(target.l2Bytes) - 0.68) * 4, 0.0, 1.0);
+  double traffic = work.written + work.read * (reduces ? 1 + (passes - 1) * again : again);
+  double run = real(s[Field::TX] * s[Field::V] * work.elementBytes);
+  bool whole = columns ? s[Field::TX] * s[Field::V] >= work.slab : run >= 128 || depth == 1;
+  double memory = traffic * (whole ? 1 : 1 + 4.7 / run) / (39000 * target.multiprocessors);
+  double port = rounds(each) * (work.written + work.read * passes) / real(blocks) / 180000;
+
+  Gathering gathering(work, s, threads, target.lanes);
+  double issue = rounds(each) * real(threads) / 128 *
+                 (steps * held * (work.reduceOps + work.storeOps) + 25 + 18 * levels +
+                  8 * (gathering.states + gathering.shares)) /
+                 4200;
+  // Without a reduction to wait for, the loads overlap the launch before.
+  double chain = (reduces ? 0.8 + 0.44 * (passes - 1) : 0.13) * steps +
+                 levels * (0.045 * gathering.states + 0.41 * (s[Field::CL] > 1)) +
+                 0.1 * gathering.shares;
+
+  double overlapped = 0;
+  for (double term : {memory, port, issue, rounds(waves) * chain})
+    overlapped += std::pow(term, 1.2);
+  // Few and large blocks leave a multiprocessor idle at their barriers.
+  double stalls = 1 +
+                  ((reduces ? 0.049 : 0.043) + 0.078 * (s[Field::CL] > 1)) * filled / occupancy +
+                  0.062 * real(threads) / 256 + 0.11 * (unroll > 4) * (columns + side) +
+                  0.33 * (steps > 1 && !reduces);
+  return 1.1 + std::pow(overlapped, 1 / 1.2) * stalls * spills * spills;
 }
 
 } // namespace kgen

@@ -79,12 +79,6 @@ public:
   }
 
 private:
-  static bool isInout(Value root) {
-    auto argument = dyn_cast<BlockArgument>(root);
-    return argument && cast<func::FuncOp>(argument.getOwner()->getParentOp())
-                           .getArgAttr(argument.getArgNumber(), kg::InoutKey);
-  }
-
   static bool isDisjoint(kg::StoreOp store, ValueRange subscripts) {
     return llvm::any_of(llvm::zip(store.getSubscripts(), subscripts), [](auto pair) {
       auto a = getConstantIntValue(std::get<0>(pair)), b = getConstantIntValue(std::get<1>(pair));

@@ -176,7 +176,7 @@ private:
       written.insert(kg::rootOf(each.getTensor()));
     auto isOverwritten = [&](const Access &load) {
       Value root = kg::rootOf(load.tensor);
-      return isa<BlockArgument>(root) && written.contains(root);
+      return holdsEarlierData(root) && written.contains(root);
     };
     for (OpOperand &use : store->getOpOperands())
       if (Operation *source = use.get().getDefiningOp();

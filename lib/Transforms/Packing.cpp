@@ -45,7 +45,7 @@ public:
     // Temporaries come first, and are in the order of their uses already. Updates of tensors that
     // the nest also reads come last. Large results go before small ones, which may then join them.
     auto rank = [&](Operation *store) {
-      if (!isa<BlockArgument>(targetOf(store)))
+      if (!holdsEarlierData(targetOf(store)))
         return std::pair<int, int64_t>(0, 0);
       return std::pair<int, int64_t>(read.contains(targetOf(store)) ? 2 : 1,
                                      -std::ssize(free.domainOf(store)));
@@ -90,7 +90,7 @@ private:
                auto store = cast<kg::StoreOp>(each);
                // A load of a temporary wants what is stored; one of an argument, what was there.
                return kg::rootOf(load.getTensor()) == targetOf(store) &&
-                      (!isa<BlockArgument>(targetOf(store)) ||
+                      (!holdsEarlierData(targetOf(store)) ||
                        load.getTensor() != store.getTensor() ||
                        !canOverwrite(load, store, bundle.stores, free, Rows::Shared));
              });
@@ -148,7 +148,7 @@ private:
   SmallVector<Group *> overwritersOf(const Bundle &added) {
     SmallVector<Group *> found;
     for (Value tensor : added.reads)
-      if (isa<BlockArgument>(tensor) && written.contains(tensor))
+      if (holdsEarlierData(tensor) && written.contains(tensor))
         for (Group &launch : packing.launches)
           if (!llvm::is_contained(found, &launch) &&
               llvm::any_of(launch, [&](auto &other) { return other.writes.contains(tensor); }))

@@ -24,6 +24,8 @@ void addPlanningPasses(OpPassManager &passes) {
   // Before fusion, whose f32 temporaries would hide where a value ends up.
   passes.addPass(createRelaxMath());
   passes.addPass(createFuse());
+  passes.addPass(createStackReductions());
+  passes.addPass(createCSEPass());
   passes.addPass(createChooseSchedule());
   passes.addPass(createSelectMma());
   passes.addPass(createTile());

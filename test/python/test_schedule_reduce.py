@@ -142,3 +142,30 @@ def test_threads_that_only_fill_a_warp_read_nothing(rng):
     }""")
     config = "V2_U1_TX5_TY4_SP1_CL1_columns"
     check(op, normal(rng, 9, 10, dtype=F32), normal(rng, 4, dtype=F32), config=config)
+
+
+STACKED = kgen.jit("""
+op stacked(x: T[N, (G, C), S], w: T[(G, C)]) -> (y: T[N, (G, C), S], z: f32[(G, C)]) dynamic(N) {
+  column[n, g, c] = sum(s: x[n, g, c, s])
+  spread[n, g, c] = var(s: x[n, g, c, s])
+  group[n, g] = mean(c: column[n, g, c] * w[g, c] + spread[n, g, c])
+  y[n, g, c, s] = x[n, g, c, s] * group[n, g]
+  z[g, c] = sum(n: column[n, g, c])
+}""")
+
+
+@pytest.mark.parametrize(
+    ("target", "config"),
+    [
+        ("sm_90", None),
+        ("gfx942", None),
+        ("sm_90", "V8_U2_TX5_TY12_SP1_CL1_columns+"),
+        ("sm_90", "V8_U4_TX15_TY8_SP1_CL4_columns+"),
+        ("sm_90", "plain"),
+    ],
+)
+def test_sums_of_columns_and_of_groups_share_a_kernel(rng, target, config):
+    x = channels_last(normal(rng, 3, 80, 100, dtype=F32))
+    plan = check(STACKED, x, normal(rng, 80, dtype=F32), G=8, target=target, config=config)
+    assert len(plan.kernels) == 2
+    assert plan.ir.count("kg.load %arg0[%n, %g, %c, %s]") == 1

@@ -30,6 +30,12 @@ struct Access {
   ValueRange subscripts;
 };
 
+/// Whether an argument or temporary may be read and written in any order.
+bool isInout(Value root);
+/// Whether a load in a nest that also stores to `root` wants what was there before. In any other
+/// temporary, it wants what is stored.
+inline bool holdsEarlierData(Value root) { return !root.getDefiningOp() || isInout(root); }
+
 SmallVector<Access> accessesOf(ArrayRef<Operation *> ops);
 SmallVector<Access> accessesOf(kg::NestOp nest);
 

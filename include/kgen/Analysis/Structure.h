@@ -6,6 +6,7 @@
 //   map          no major reduction; all stores have the same domain
 //   contraction  sums of a[m, k] * b[k, n] that share `a`; stores over exactly (m, n)
 //   reduce       major reductions that all keep the same axes; stores over at least those
+//                (some may keep further axes, the same for all, that the others then reduce)
 //   plain        anything else: one thread per stored element, looping over every reduction
 #pragma once
 
@@ -42,6 +43,8 @@ struct Sweep {
   SmallVector<Operation *> ops;
   /// How many sweeps must finish, one after the other, before this one can start.
   int level = 0;
+  /// Its reductions keep the stacked axes too.
+  bool isStacked = false;
 
   bool stores() const { return mlir::isa<kg::StoreOp>(ops.front()); }
   bool merges() const { return mlir::isa<kg::MergeOp>(ops.front()); }
@@ -58,6 +61,8 @@ struct Structure {
   SmallVector<Operation *> stores, major;
   /// What the major reductions keep; for a map, the domain.
   Axes kept;
+  /// What some of them keep besides. Only `kgen-stack-reductions` makes such nests.
+  Axes stacked;
   /// Oriented so that `n` is contiguous in the output where there is a choice.
   Contraction contraction;
 };

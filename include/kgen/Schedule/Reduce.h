@@ -21,10 +21,14 @@ struct ReduceShape {
 
   /// Whether a sweep is worth spreading over blocks. Each block repeats the short ones.
   bool isLong(const Sweep &sweep) const;
+  /// Its points for each kept one.
+  int64_t lengthOf(const Sweep &sweep) const;
   /// The axes of a sweep that are not in the slab.
   Axes sweptAxes(const Sweep &sweep, Kind kind) const;
 
   SmallVector<Sweep> sweeps;
+  /// The points of the stacked axes.
+  int64_t stacked;
   /// The largest access of each sweep, and that of the whole nest.
   SmallVector<std::optional<Access>> leaders;
   Access dominant{};

@@ -1,0 +1,41 @@
+// How long a reduce schedule takes.
+//
+// The terms are physical: bytes over bandwidth, instructions over issue rate, and the latency of a
+// block times its waves. Their weights were fitted to timings of some thousands of schedules on an
+// H200, for the least loss from choosing by them, so they are not the chip's own figures.
+#pragma once
+
+#include "kgen/Schedule/Reduce.h"
+
+namespace kgen {
+
+/// What a launch has to do, whatever its schedule.
+struct ReduceWork {
+  ReduceWork(Problem &problem, const ReduceShape &shape);
+
+  /// The two launches of a split: the first reduces, and the last merges `count` shares and stores.
+  ReduceWork firstHalf() const;
+  ReduceWork secondHalf(int64_t count) const;
+
+  int64_t kept, length, elementBytes;
+  /// The elements of a slab's row, and of each kept point in it.
+  int64_t slab, inner;
+  /// The largest tensors that it reads, and the smaller ones that change along a sweep too.
+  int64_t loads = 0, sideLoads = 0;
+  double read = 0, written = 0;
+  /// Its long sweeps, and their instructions per element.
+  int reduceSweeps = 0, storeSweeps = 0, reduceOps = 0, storeOps = 0;
+  bool hasShortSweep = false, isStacked = false;
+  int64_t shares = 0;
+  /// The states of all its reductions, and how many those are.
+  int64_t stateBytes = 0, reductions = 0;
+};
+
+/// At most what the tables through which threads exchange their states can take.
+int64_t sharedBytesOf(const ReduceWork &work, const Schedule &schedule);
+
+/// Microseconds for `blocks` blocks, each of whose threads sweeps `depth` vectors.
+double reduceCost(const ReduceWork &work, const Schedule &schedule, int64_t blocks, int64_t depth,
+                  const Target &target);
+
+} // namespace kgen
