@@ -97,6 +97,10 @@ LogicalResult checkAccess(const Access &access, FreeAxes &free) {
   }
   if (!access.writes())
     return success();
+  if (Value root = kg::rootOf(access.tensor); root.getDefiningOp<kg::AllocOp>())
+    for (auto load : op->getBlock()->getOps<kg::LoadOp>())
+      if (kg::rootOf(load.getTensor()) == root)
+        return load.emitOpError("reads a temporary before its nest has written it");
   if (!subtract(free.of(op->getOperand(0)), free.of(access.subscripts)).empty())
     return op->emitOpError("writes a value that varies along an axis that its subscripts lack");
   Type computed = kg::computeType(access.type().getElementType());

@@ -304,3 +304,14 @@ func.func @f(%t: !t) {
   }
   return
 }
+// -----
+!t = !kg.tensor<f32[] strides [] align 16>
+func.func @f() {
+  %t = kg.alloc "t" : !t
+  kg.nest {
+    // expected-error @+1 {{reads a temporary before its nest has written it}}
+    %x = kg.load %t[] : !t
+    kg.store %x, %t[] : f32, !t
+  }
+  return
+}
