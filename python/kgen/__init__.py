@@ -11,12 +11,13 @@ from ._options import options
 from ._spec import spec
 
 if _typing.TYPE_CHECKING:
+    from . import nn as nn
     from . import ops
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "ops":
-            return _importlib.import_module(".ops", __name__)
+        if name in ("nn", "ops"):
+            return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

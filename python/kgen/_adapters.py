@@ -3,12 +3,13 @@
 `family` selects the code in python/src/Arrays.cpp that calls an adapter's methods.
 """
 
+import functools
 import importlib
 import sys
 from typing import Any
 
 from . import _core
-from ._dtypes import FRAMEWORK_NAMES, find_type
+from ._dtypes import FRAMEWORK_NAMES, find_type, name_of
 from ._spec import Spec
 
 Sizes = tuple[int, ...]
@@ -18,6 +19,7 @@ Description = tuple[object, int, str, Sizes, Sizes, bool]
 _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_CUDA_MANAGED = 2, 10, 13
 
 
+@functools.cache
 def numpy_type(name: str) -> Any:
     """NumPy's dtype for one of the language's types."""
     import numpy as np
@@ -41,13 +43,15 @@ def _export(array: Any, stream: int | None) -> object:
 
 class Adapter:
     family: int
+    # Whether every call on this type of array goes to `call`.
+    intercepts = False
 
 
 class SpecAdapter(Adapter):
     family = 0
 
     def describe(self, spec: Spec) -> Description:
-        return spec, 0, spec.dtype, spec.shape, spec.strides, False
+        return spec, spec._address, spec.dtype, spec.shape, spec.strides, False
 
 
 class NumPyAdapter(Adapter):
@@ -80,26 +84,29 @@ class NumPyAdapter(Adapter):
 class TorchAdapter(Adapter):
     family = 2
 
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, kind: Any) -> None:
         self._torch = torch
-        self._types = {name: getattr(torch, it, None) for name, it in FRAMEWORK_NAMES.items()}
+        self.types = {name: getattr(torch, it, None) for name, it in FRAMEWORK_NAMES.items()}
         self.grad_enabled = torch.is_grad_enabled
         self.mark_written = torch.autograd.graph.increment_version
+        # Tracers work through dispatch modes, and through subclasses such as the fake tensors.
+        self.count_modes = torch._C._len_torch_dispatch_stack
+        self.intercepts = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         # What torch.compile's own code allocates with. It skips the dispatcher, and so half of the
         # time, but serves only the current device.
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-        self._current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-        self._quick_empty: Any = self._current_device and getattr(
-            guards, "_empty_strided_cuda", None
-        )
+        self.current_device = getattr(torch._C, "_cuda_getDevice", None)
+        self.quick_empty = self.current_device and getattr(guards, "_empty_strided_cuda", None)
+
+    @functools.cached_property
+    def call(self) -> Any:
+        """For the calls that autograd, autocast or a tracer must see."""
+        return importlib.import_module("._torch", __package__).call
 
     def empty(self, like: Any, shape: Sizes, strides: Sizes, name: str) -> Any:
-        dtype = self._types[name]
+        dtype = self.types[name]
         if dtype is None:
             raise TypeError(f"torch {self._torch.__version__} has no type for {name}")
-        index = like.get_device()
-        if index >= 0 and self._quick_empty and index == self._current_device():
-            return self._quick_empty(shape, strides, dtype)
         return self._torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
 
     # These two serve a torch that lacks DLPack's C functions.
@@ -116,7 +123,7 @@ class OwnAdapter(Adapter):
 
 
 class ForeignAdapter(Adapter):
-    """Any other DLPack producer. Its calls run on the legacy default stream, and are waited for."""
+    """Any other DLPack producer. Its calls are waited for."""
 
     family = 4
 
@@ -133,6 +140,44 @@ class ForeignAdapter(Adapter):
         return library.from_dlpack(result) if hasattr(library, "from_dlpack") else result
 
 
+class JaxAdapter(ForeignAdapter):
+    """Calls become XLA's. Only `reference` and `compile` read the arrays themselves."""
+
+    intercepts = True
+
+    @functools.cached_property
+    def call(self) -> Any:
+        return importlib.import_module("._jax", __package__).call
+
+
+class CuPyAdapter(Adapter):
+    family = 5
+
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+
+    def describe(self, array: Any) -> Description:
+        if any(stride % array.itemsize for stride in array.strides):
+            raise ValueError("has strides that are not whole elements")
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return array, array.data.ptr, name_of(array.dtype), array.shape, strides, False
+
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, name: str) -> Any:
+        order = memory_order(strides)
+        with like.device:
+            array = self._cupy.empty([shape[axis] for axis in order], numpy_type(name))
+        return array.transpose([order.index(axis) for axis in range(len(order))])
+
+    def stream(self, like: Any) -> int:
+        with like.device:
+            return int(self._cupy.cuda.get_current_stream().ptr)
+
+
+def memory_order(strides: Sizes) -> list[int]:
+    """The axes of a dense array, outermost first."""
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
 def adapter_for(kind: type) -> Adapter | None:
     """None for a type that is not an array."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
@@ -141,7 +186,11 @@ def adapter_for(kind: type) -> Adapter | None:
     if issubclass(kind, _core.DeviceArray):
         return OwnAdapter()
     if torch and issubclass(kind, torch.Tensor):
-        return TorchAdapter(torch)
+        return TorchAdapter(torch, kind)
+    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        return CuPyAdapter(cupy)
+    if (jax := sys.modules.get("jax")) and issubclass(kind, (jax.Array, jax.core.Tracer)):
+        return JaxAdapter()
     if numpy and issubclass(kind, numpy.ndarray):
         return NumPyAdapter()
     if numpy and issubclass(kind, numpy.generic):

@@ -1,10 +1,15 @@
-"""Checks of the library's arguments, and views of them. Nothing here copies."""
+"""Checks of the library's arguments, and what torch's compiler and autocast do to its calls."""
 
+import functools
 import operator
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
-Sizes = tuple[int, ...]
+from . import _core
+from ._dtypes import name_of
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def whole_number(name: str, value: Any, lowest: int) -> int:
@@ -17,45 +22,45 @@ def whole_number(name: str, value: Any, lowest: int) -> int:
     return number
 
 
-def shape_of(name: str, array: Any) -> Sizes:
+def _describe(name: str, array: Any) -> tuple[tuple[int, ...], str]:
+    """For a DLPack producer that has no attributes to say it."""
+    try:
+        return _core.describe_array(array)
+    except TypeError as error:
+        raise TypeError(f"'{name}' {error}") from None
+
+
+def shape_of(name: str, array: Any) -> tuple[int, ...]:
     try:
         return tuple(array.shape)
     except AttributeError:
-        raise TypeError(f"'{name}' must be an array, not {type(array).__name__}") from None
+        return _describe(name, array)[0]
 
 
-def strides_of(name: str, array: Any) -> Sizes:
-    """In the framework's own unit, which is the one that `strided` takes."""
-    if hasattr(array, "as_strided"):
-        return tuple(array.stride())
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(array, numpy.ndarray):
-        return tuple(array.strides)
-    raise TypeError(
-        f"this call takes a view of '{name}', so it must be a torch or NumPy array, "
-        f"not {type(array).__name__}"
-    )
+def type_of(name: str, array: Any) -> str:
+    return name_of(array.dtype) if hasattr(array, "dtype") else _describe(name, array)[1]
 
 
-def strided(array: Any, shape: Sizes, strides: Sizes) -> Any:
-    """Other axes over memory that the caller has checked to lie inside `array`."""
-    if hasattr(array, "as_strided"):
-        return array.as_strided(shape, strides)
-    from numpy.lib.stride_tricks import as_strided
+def traceable(function: _Function) -> _Function:
+    """Makes torch.compile record a function of kgen.ops, rather than read it."""
+    name = function.__name__
 
-    # NumPy's array interface, which as_strided goes through, cannot name the ml_dtypes types.
-    return as_strided(array.view(f"V{array.itemsize}"), shape, strides).view(array.dtype)
+    @functools.wraps(function)
+    def entry(*arguments: Any, **keywords: Any) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from . import _dynamo
+
+            return _dynamo.call_library(name, *arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return cast(_Function, entry)
 
 
-def broadcast(name: str, array: Any, shape: Sizes) -> Any:
-    """`array` with a stride of 0 along each axis of `shape` that it lacks or has only one of."""
-    own = shape_of(name, array)
-    if own == shape:
-        return array
-    missing = len(shape) - len(own)
-    if missing < 0 or any(a not in (1, b) for a, b in zip(own, shape[missing:], strict=True)):
-        raise ValueError(
-            f"'{name}' has shape {list(own)}, which does not broadcast to {list(shape)}"
-        )
-    steps = zip(own, shape[missing:], strides_of(name, array), strict=True)
-    return strided(array, shape, (0,) * missing + tuple(s if a == b else 0 for a, b, s in steps))
+def autocast(a: Any, b: Any) -> tuple[Any, Any]:
+    """The factors of a product, in the type that torch.autocast asks for, if it is on."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch._C._is_any_autocast_enabled():
+        return a, b
+    from ._torch import lowered
+
+    return lowered(a), lowered(b)

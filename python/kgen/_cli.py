@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _core, cache
+from . import _cache_command, _core, _doctor, cache
 from ._device import upload
 from ._inputs import Inputs, assignments, relative_error, save, tolerance
 from ._op import Op, choose, load
+from ._tune import flags as tune_flags
 
 # Enough that no input is still in L2 when its turn comes again.
 _ROTATED_BYTES = 160 << 20
@@ -147,6 +148,9 @@ def _parser() -> argparse.ArgumentParser:
     compile_ = command("compile", _compile, "compile an op; needs no GPU")
     compile_.add_argument("--emit", choices=["source", "ir"], help="print this, not the summary")
     command("bench", _bench, "time an op on the GPU")
+    tune_flags.add_flags(commands.add_parser("tune", help="find and keep the fastest schedule"))
+    _cache_command.add_flags(commands.add_parser("cache", help="look after the cache; bundles"))
+    _doctor.add_command(commands)
     return parser
 
 
@@ -155,6 +159,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
+            if "standalone" in args:
+                return int(args.standalone(args))
             op = choose(vars(load(args.file)), args.op)
             _core.Options(target=args.target)  # Names an unknown target before a missing GPU.
             inputs = Inputs(op, args.size, args.type, args.input)

@@ -1,5 +1,7 @@
 """The names of the element types, in the language and in the frameworks."""
 
+import functools
+
 # NumPy, ml_dtypes, torch, JAX and CuPy agree on the names on the right.
 FRAMEWORK_NAMES = {
     "f32": "float32",
@@ -34,6 +36,12 @@ def find_type(dtype: object) -> str | None:
     if not any(base.__name__ == "dtype" for base in type(dtype).__mro__):
         return None
     return _SPELLINGS.get(str(getattr(dtype, "name", dtype)).removeprefix("torch."))
+
+
+@functools.cache
+def name_of(dtype: object) -> str:
+    """As `find_type`, but an unknown type keeps the framework's name, for an error to quote."""
+    return find_type(dtype) or str(dtype)
 
 
 def type_name(dtype: object) -> str:

@@ -3,14 +3,40 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from typing import Any
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._options import make_options
+from ._views import Views
 from ._vjp import Vjp
 
+if TYPE_CHECKING:
+    from ._tune.search import Tuned
+
 LIBRARY = os.path.join(os.path.dirname(__file__), "library")
+
+# torch.compile's graphs refer to an op by a constant.
+by_key: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
+_keys = map(str, itertools.count())
+
+
+class Slots:
+    """What the frameworks' bridges need to know of an op's parameters and results."""
+
+    def __init__(self, op: _core.Op) -> None:
+        self.parameters = [name for name, *_ in op._parameters]
+        self.results = op._results
+        self.inouts = [place for place, (_, _, inout, _) in enumerate(op._parameters) if inout]
+        types, count = op._types, len(self.parameters)
+        self.result_types = types[count:]
+        groups = ([at for at in range(count) if types[at] == name] for name in set(types) - {""})
+        self.same_type = [group for group in groups if len(group) > 1]
+        # The results that are kept for the gradient: statistics, which follow the main result.
+        self.saved = [at for at, name in enumerate(self.result_types) if at and name == "f32"]
 
 
 class Op(_core.Op):
@@ -20,6 +46,51 @@ class Op(_core.Op):
     arguments leave open, and `out` gives the array, or the tuple of arrays, to write results to.
     """
 
+    # The views that it takes of its arguments, and the same op without them.
+    _views: Views = ()
+    _plain: Op | None = None
+    # What a framework that will want gradients calls instead. It has further results to save.
+    _training: Op | None = None
+
+    def __init__(self, base: _core.Op, options: _core.Options) -> None:
+        super().__init__(base, options)
+        self._key = next(_keys)
+        by_key[self._key] = self
+        self._derivatives: dict[tuple[bool, ...], Op] = {}
+        if isinstance(base, Op) and base._views:
+            self._views = base._views
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        # Only torch.compile comes here. It reads this, where Python goes straight to the runtime.
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from . import _dynamo
+
+            return _dynamo.call_op(self._key, *arguments, **keywords)
+        return super().__call__(*arguments, **keywords)
+
+    def __deepcopy__(self, copies: object) -> Op:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from . import _calls
+
+        return _calls.rebuild, (_calls.describe(self), self._own_options())
+
+    @functools.cached_property
+    def _slots(self) -> Slots:
+        return Slots(self)
+
+    def _derivative(self, wrt: tuple[str, ...], saved: tuple[str, ...]) -> Op:
+        return Op(self._gradient(wrt, saved), _core.Options())
+
+    def _derivative_for(self, wanted: tuple[bool, ...]) -> Op:
+        """Gives the gradients of these parameters, and takes the results of `Slots.saved`."""
+        if wanted not in self._derivatives:
+            wrt = tuple(itertools.compress(self._slots.parameters, wanted))
+            saved = tuple(self._results[at] for at in self._slots.saved)
+            self._derivatives[wanted] = self._derivative(wrt, saved)
+        return self._derivatives[wanted]
+
     def with_options(self, **options: Any) -> Op:
         """The same op with other options; see `kgen.options`."""
         return Op(self, make_options(options))
@@ -27,6 +98,19 @@ class Op(_core.Op):
     def compile(self, /, *arguments: Any, **keywords: Any) -> _core.Plan:
         """Compiles for these arrays or specs, and runs nothing."""
         return self._compile(arguments, keywords)
+
+    def tune(
+        self,
+        /,
+        *arguments: Any,
+        exhaustive: bool = False,
+        budget: float | None = None,
+        **keywords: Any,
+    ) -> Tuned:
+        """Finds the fastest schedule for such a call, which later ones use. It writes no argument."""
+        from ._tune.call import tune
+
+        return tune(self, arguments, keywords, exhaustive, budget)
 
     def reference(self, /, *arguments: Any, **keywords: Any) -> Any:
         """The results as float64 or int64 NumPy arrays, interpreted. It writes no argument."""
@@ -43,6 +127,27 @@ class Op(_core.Op):
     def __repr__(self) -> str:
         names = ", ".join(name for name, *_ in self._parameters)
         return f"<kgen op {self._name}({names}) -> ({', '.join(self._results)})>"
+
+
+_core.skip_python_call(Op)
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_views(op: Op, views: Views, concrete: bool = True) -> Op:
+    viewed = Op(op, _core.Options())
+    viewed._views, viewed._plain, viewed._slots = views, op, op._slots
+    if concrete:
+        named = dict(views)
+        viewed._set_views([named.get(name) for name in op._slots.parameters + op._slots.results])
+    return viewed
+
+
+def through(op: Op, views: Views) -> Op:
+    """The op, taking these views of its arguments."""
+    try:
+        return _with_views(op, views) if views else op
+    except TypeError:  # A tracer's symbolic sizes. Its own operations will take the views.
+        return _with_views.__wrapped__(op, views, False)
 
 
 class Ops:

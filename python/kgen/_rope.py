@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from ._arguments import Sizes, broadcast, shape_of, strided, strides_of, whole_number
+from ._arguments import whole_number
+from ._views import Axis, Sizes, Views, broadcast
 
 _CONTEXT = "original_max_position_embeddings"
 # For each kind of scaling, the keys that it needs and those that it may have.
@@ -52,8 +53,6 @@ def _yarn(given: dict[str, Any], theta: float, width: int) -> tuple[float, float
 
 def _scaling(scaling: Any, theta: float, width: int) -> tuple[Any, ...]:
     """The arguments `scaling`, `factor`, `low`, `high` and `gain` of the ops that take theta."""
-    if not isinstance(scaling, Mapping):
-        raise TypeError(f"'scaling' must be a dict, not {type(scaling).__name__}")
     given = {key: value for key, value in scaling.items() if value is not None}
     older = given.pop("type", None)
     kind = given.pop("rope_type", older)
@@ -85,10 +84,9 @@ def _scaling(scaling: Any, theta: float, width: int) -> tuple[Any, ...]:
 
 
 def _table(
-    name: str, table: Any, tokens: Sizes, split: Sizes, gathered: bool
-) -> tuple[Sizes, Sizes]:
-    """The shape and strides that the ops want a table to have. `tokens` is (B, S, H)."""
-    shape, strides = shape_of(name, table), strides_of(name, table)
+    name: str, shape: Sizes, tokens: Sizes, outer: int, inner: int, gathered: bool
+) -> tuple[Axis, ...]:
+    """The view that the ops want of a table. `tokens` is (B, S, H)."""
     if len(shape) == 3:
         raise ValueError(
             f"'{name}' has 3 axes, which could be [B, S, D] or [S, H, D]; pass "
@@ -98,11 +96,11 @@ def _table(
         wanted = "2 axes when there are positions" if gathered else "2 or 4 axes"
         raise ValueError(f"'{name}' must have {wanted}, not {len(shape)}")
 
-    (outer, _, inner), step = split, strides[-1]
+    last = len(shape) - 1
     if shape[-1] == outer * inner:
-        within = (inner * step, 0, step)
+        within = (outer, last, inner), (2, last, 0), (inner, last, 1)
     elif shape[-1] == 2 * outer * inner:
-        within = (2 * inner * step, inner * step, step)
+        within = (outer, last, 2 * inner), (2, last, inner), (inner, last, 1)
     else:
         raise ValueError(
             f"the last axis of '{name}' is {shape[-1]}, but must be {outer * inner} (one per pair) "
@@ -110,33 +108,32 @@ def _table(
         )
 
     if gathered:
-        return (shape[0], *split), (strides[0], *within)
+        return (shape[0], 0, 1), *within
     batch, length, heads = tokens
     if len(shape) == 2:
         if shape[0] < length:
             raise ValueError(f"'{name}' has {shape[0]} rows, but the sequence has {length} tokens")
-        return (batch, length, *split), (0, strides[0], *within)
+        return (batch, 0, 0), (length, 0, 1), *within
     if shape[0] not in (1, batch) or shape[1] not in (1, length) or shape[2] not in (1, heads):
         raise ValueError(
             f"'{name}' has shape {list(shape)}, which does not broadcast to {[*tokens, shape[-1]]}"
         )
-    across = (strides[0] if shape[0] != 1 else 0, strides[1] if shape[1] == length else 0)
-    if shape[2] == 1:
-        return (batch, length, *split), (*across, *within)
-    return (*tokens, *split), (*across, strides[2], *within)
+    across = (batch, 0, 1 if shape[0] != 1 else 0), (length, 1, 1 if shape[1] == length else 0)
+    return (*across, *within) if shape[2] == 1 else (*across, (heads, 2, 1), *within)
 
 
 def choose_angles(
     shape: Sizes,
-    cos: Any,
-    sin: Any,
-    positions: Any,
+    cos: Sizes | None,
+    sin: Sizes | None,
+    positions: Sizes | None,
     theta: float,
     interleaved: bool,
     rotary_dim: int | None,
     scaling: Mapping[str, Any] | None,
-) -> tuple[str, tuple[Any, ...], int, int]:
-    """For a `shape` (B, S, H, D): the suffix of the op's name, its last arguments, A and P."""
+) -> tuple[str, Views, tuple[Any, ...] | None, int, int]:
+    """From shapes alone, the first being (B, S, H, D): the suffix of the op's name, its views, its
+    arguments after the positions if it takes theta, and the sizes A and P."""
     width = shape[3] if rotary_dim is None else whole_number("rotary_dim", rotary_dim, 0)
     if width > shape[3]:
         raise ValueError(f"'rotary_dim' is {width}, but the head size is only {shape[3]}")
@@ -145,26 +142,23 @@ def choose_angles(
         raise ValueError(f"{what} must be even, not {width}")
     outer, inner = (width // 2, 1) if interleaved else (1, width // 2)
     gathered = positions is not None
-    if gathered:
-        positions = broadcast("positions", positions, shape[:2])
+    views = () if positions is None else broadcast("positions", positions, shape[:2])
 
     if cos is None and sin is None:
         theta = _positive("theta", theta)
         stretch = () if scaling is None else _scaling(scaling, theta, width)
         position = "position_listed" if gathered else None
-        return "_theta", (positions, position, theta, *stretch), outer, inner
+        return "_theta", views, (position, theta, *stretch), outer, inner
     if cos is None or sin is None:
         raise ValueError("'cos' and 'sin' must be given together")
     if scaling is not None:
         raise ValueError("'scaling' applies to angles from theta, and not to 'cos' and 'sin'")
-    cos_axes = _table("cos", cos, shape[:3], (outer, 2, inner), gathered)
-    sin_axes = _table("sin", sin, shape[:3], (outer, 2, inner), gathered)
-    if cos.shape != sin.shape:
-        raise ValueError(f"'cos' has shape {list(cos.shape)}, but 'sin' has {list(sin.shape)}")
-    tables = strided(cos, *cos_axes), strided(sin, *sin_axes)
-    if gathered:
-        return "_at", (*tables, positions), outer, inner
-    return "_per_head" if len(cos_axes[0]) == 6 else "", tables, outer, inner
+    cos_view = _table("cos", cos, shape[:3], outer, inner, gathered)
+    sin_view = _table("sin", sin, shape[:3], outer, inner, gathered)
+    if cos != sin:
+        raise ValueError(f"'cos' has shape {list(cos)}, but 'sin' has {list(sin)}")
+    kind = "_at" if gathered else "_per_head" if len(cos_view) == 6 else ""
+    return kind, (*views, ("cos", cos_view), ("sin", sin_view)), None, outer, inner
 
 
 def is_packed(name: str, shape: Sizes, positions: Any, axes: str) -> bool:
@@ -176,11 +170,3 @@ def is_packed(name: str, shape: Sizes, positions: Any, axes: str) -> bool:
         f"'{name}' has shape {list(shape)}, but must be [B, S, {axes}], "
         f"or [tokens, {axes}] with positions"
     )
-
-
-def with_batch(name: str, array: Any) -> Any:
-    """A packed array as a batch of one."""
-    if array is None:
-        return None
-    strides_of(name, array)
-    return array[None]

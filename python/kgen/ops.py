@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools as _functools
 import typing as _t
+from collections.abc import Mapping as _Mapping
 
-from . import _arguments, _dtypes, _op, _rope
-
-if _t.TYPE_CHECKING:
-    from collections.abc import Mapping
+from . import _arguments, _dtypes, _op, _rope, _views
 
 __all__ = [
     "group_norm",
@@ -32,9 +30,16 @@ def _file(name: str) -> _op.Ops:
 
 
 @_functools.cache
-def _find(file: str, name: str, sm_margin: int = 0) -> _op.Op:
-    op: _op.Op = getattr(_file(file), name)
-    return op.with_options(sm_margin=sm_margin) if sm_margin else op
+def _with_margin(file: str, name: str, sm_margin: int) -> _op.Op:
+    op: _op.Op = getattr(_file(file), name).with_options(sm_margin=sm_margin or None)
+    if name == "group_norm":
+        op._training = _with_margin(file, "group_norm_stats", sm_margin)
+    return op
+
+
+def _find(file: str, name: str, sm_margin: int = 0, views: _views.Views = ()) -> _op.Op:
+    op = _with_margin(file, name, sm_margin)
+    return _op.through(op, views) if views else op
 
 
 def _activation(act: str | None) -> str | None:
@@ -54,18 +59,88 @@ def _outputs(out: _t.Any, count: int) -> tuple[_Array, ...]:
     return tuple(out)
 
 
-def _call_packed(
-    op: _op.Op, arguments: tuple[_t.Any, ...], out: tuple[_Array, ...], **sizes: int
-) -> tuple[_Array, ...]:
-    """Calls an op on a batch of one, with `out` and the results packed."""
-    targets = tuple(_rope.with_batch("out", given) for given in out)
-    if len(out) == 1:
-        results = (op(*arguments, out=targets[0], **sizes),)
-    else:
-        results = op(*arguments, out=targets, **sizes)
-    return tuple(y[0] if given is None else given for y, given in zip(results, out, strict=True))
+# For each RoPE function, the names of its arrays of tokens, and their last axes.
+_ROPES = {
+    "rope": (("x", "y"), "H, D"),
+    "rope_qk": (("q", "k", "q_out", "k_out"), "H, D"),
+    "qkv_rope": (("x", "q", "k", "v"), "K"),
+}
 
 
+@_functools.lru_cache(maxsize=1024)
+def _decide(
+    file: str,
+    head: int | None,
+    shape: _views.Sizes,
+    cos: _t.Any,
+    sin: _t.Any,
+    positions: _t.Any,
+    theta: float,
+    interleaved: bool,
+    rotary_dim: int | None,
+    scaling: _t.Any,
+) -> tuple[_op.Op, tuple[_t.Any, ...] | None, int, int]:
+    """Takes shapes for arrays, and a dict's items. Returns the op, and what `_rope` chose."""
+    names, axes = _ROPES[file]
+    packed = _rope.is_packed(names[0], shape, positions, axes)
+    shape = (1, *shape) if packed else tuple(shape)
+    kind, views, constants, outer, inner = _rope.choose_angles(
+        shape if head is None else (*shape[:2], 1, head),
+        *(cos, sin, positions, theta, interleaved, rotary_dim),
+        None if scaling is None else dict(scaling),
+    )
+    views += _views.batched(*names) if packed else ()
+    return _find(file, file + kind, 0, views), constants, outer, inner
+
+
+def _rotation(
+    file: str,
+    head: int | None,
+    x: _Array,
+    cos: _Array,
+    sin: _Array,
+    positions: _Array,
+    theta: float,
+    interleaved: bool,
+    rotary_dim: int | None,
+    scaling: _t.Any,
+) -> tuple[_op.Op, tuple[_t.Any, ...], int, int]:
+    """The op, its last arguments, and the sizes A and P."""
+    if scaling is not None:
+        if not isinstance(scaling, _Mapping):
+            raise TypeError(f"'scaling' must be a dict, not {type(scaling).__name__}")
+        scaling = tuple(scaling.items())
+    try:
+        op, constants, outer, inner = _decide(
+            file,
+            head,
+            x.shape,
+            None if cos is None else cos.shape,
+            None if sin is None else sin.shape,
+            None if positions is None else positions.shape,
+            theta,
+            interleaved,
+            rotary_dim,
+            scaling,
+        )
+    except (AttributeError, TypeError):
+        op = None  # An array with no `shape`, a symbolic size, or a mistake that is named below.
+    if op is None:
+        others = ("cos", cos), ("sin", sin), ("positions", positions)
+        shapes = [None if it is None else _arguments.shape_of(name, it) for name, it in others]
+        shape = _arguments.shape_of(_ROPES[file][0][0], x)
+        op, constants, outer, inner = _decide_once(
+            file, head, shape, *shapes, theta, interleaved, rotary_dim, scaling
+        )
+    if constants:
+        return op, (positions, *constants), outer, inner
+    return op, (cos, sin) if positions is None else (cos, sin, positions), outer, inner
+
+
+_decide_once: _t.Any = _decide.__wrapped__
+
+
+@_arguments.traceable
 def rope(
     x: _Array,
     cos: _Array = None,
@@ -75,7 +150,7 @@ def rope(
     theta: float = 1e4,
     interleaved: bool = False,
     rotary_dim: int | None = None,
-    scaling: Mapping[str, _t.Any] | None = None,
+    scaling: _Mapping[str, _t.Any] | None = None,
     out: _Array = None,
 ) -> _Array:
     """Rotary position embedding of `x`, which is [B, S, H, D], or [tokens, H, D] with positions.
@@ -83,18 +158,13 @@ def rope(
     A table has 2 axes, indexed by position, or 4 that broadcast against `x`; its last has an entry
     per pair or per element. With no tables, angles come from `theta` and `scaling`.
     """
-    shape = _arguments.shape_of("x", x)
-    packed = _rope.is_packed("x", shape, positions, "H, D")
-    kind, angles, outer, inner = _rope.choose_angles(
-        (1, *shape) if packed else shape,
-        *(cos, sin, positions, theta, interleaved, rotary_dim, scaling),
+    op, angles, outer, inner = _rotation(
+        "rope", None, x, cos, sin, positions, theta, interleaved, rotary_dim, scaling
     )
-    op = _find("rope", "rope" + kind)
-    if packed:
-        return _call_packed(op, (_rope.with_batch("x", x), *angles), (out,), A=outer, P=inner)[0]
     return op(x, *angles, A=outer, P=inner, out=out)
 
 
+@_arguments.traceable
 def rope_qk(
     q: _Array,
     k: _Array,
@@ -105,23 +175,17 @@ def rope_qk(
     theta: float = 1e4,
     interleaved: bool = False,
     rotary_dim: int | None = None,
-    scaling: Mapping[str, _t.Any] | None = None,
+    scaling: _Mapping[str, _t.Any] | None = None,
     out: tuple[_Array, _Array] | None = None,
 ) -> tuple[_Array, ...]:
     """`rope` of both `q` and `k`, which may differ in their number of heads."""
-    shape = _arguments.shape_of("q", q)
-    packed = _rope.is_packed("q", shape, positions, "H, D")
-    kind, angles, outer, inner = _rope.choose_angles(
-        (1, *shape) if packed else shape,
-        *(cos, sin, positions, theta, interleaved, rotary_dim, scaling),
+    op, angles, outer, inner = _rotation(
+        "rope_qk", None, q, cos, sin, positions, theta, interleaved, rotary_dim, scaling
     )
-    op, targets = _find("rope_qk", "rope_qk" + kind), _outputs(out, 2)
-    if packed:
-        batched = _rope.with_batch("q", q), _rope.with_batch("k", k)
-        return _call_packed(op, (*batched, *angles), targets, A=outer, P=inner)
-    return tuple(op(q, k, *angles, A=outer, P=inner, out=targets))
+    return tuple(op(q, k, *angles, A=outer, P=inner, out=_outputs(out, 2)))
 
 
+@_arguments.traceable
 def qkv_rope(
     x: _Array,
     weight: _Array,
@@ -137,7 +201,7 @@ def qkv_rope(
     theta: float = 1e4,
     interleaved: bool = False,
     rotary_dim: int | None = None,
-    scaling: Mapping[str, _t.Any] | None = None,
+    scaling: _Mapping[str, _t.Any] | None = None,
     out: tuple[_Array, _Array, _Array] | None = None,
 ) -> tuple[_Array, ...]:
     """Projects `x` to q, k and v, each [B, S, heads, D], and applies `rope` before rounding.
@@ -146,8 +210,8 @@ def qkv_rope(
     """
     heads = _arguments.whole_number("heads", heads, 1)
     kv_heads = heads if kv_heads is None else _arguments.whole_number("kv_heads", kv_heads, 1)
-    shape, rows = _arguments.shape_of("x", x), _arguments.shape_of("weight", weight)
-    packed = _rope.is_packed("x", shape, positions, "K")
+    x, weight = _arguments.autocast(x, weight)
+    rows = _arguments.shape_of("weight", weight)
     total = heads + 2 * kv_heads
     if len(rows) != 2 or rows[0] % total:
         raise ValueError(
@@ -155,19 +219,16 @@ def qkv_rope(
             f"for {heads} heads and {kv_heads} kv_heads"
         )
     size = rows[0] // total
-    kind, angles, outer, inner = _rope.choose_angles(
-        (*((1, shape[0]) if packed else shape[:2]), 1, size),
-        *(cos, sin, positions, theta, interleaved, rotary_dim, scaling),
+    op, angles, outer, inner = _rotation(
+        "qkv_rope", size, x, cos, sin, positions, theta, interleaved, rotary_dim, scaling
     )
     keys, values = kv_heads if rotate_k else 0, kv_heads if rotate_v else 0
     sizes = {"H": heads, "KR": keys, "KP": kv_heads - keys, "VR": values, "VP": kv_heads - values}
     sizes.update(A=outer, P=inner, R=size - 2 * outer * inner)
-    op, targets = _find("qkv_rope", "qkv_rope" + kind), _outputs(out, 3)
-    if packed:
-        return _call_packed(op, (_rope.with_batch("x", x), weight, bias, *angles), targets, **sizes)
-    return tuple(op(x, weight, bias, *angles, out=targets, **sizes))
+    return tuple(op(x, weight, bias, *angles, out=_outputs(out, 3), **sizes))
 
 
+@_arguments.traceable
 def group_norm(
     x: _Array,
     num_groups: int,
@@ -194,15 +255,14 @@ def group_norm(
         _arguments.shape_of("x", x)[:1],
         _arguments.shape_of("mean_var_out", mean_var_out),
     )
+    views: _views.Views = ()
     if batch and len(shape) == 1:
         if shape[0] != batch[0] * groups * 2:
             raise ValueError(
                 f"'mean_var_out' has {shape[0]} elements, but must have {batch[0] * groups * 2}"
             )
-        (step,) = _arguments.strides_of("mean_var_out", mean_var_out)
-        steps = 2 * groups * step, 2 * step, step
-        mean_var_out = _arguments.strided(mean_var_out, (*batch, groups, 2), steps)
-    op = _find("group_norm", "group_norm_stats", margin)
+        views = (("mean_var_out", ((batch[0], 0, 2 * groups), (groups, 0, 2), (2, 0, 1))),)
+    op = _find("group_norm", "group_norm_stats", margin, views)
     return op(*arguments, G=groups, out=(out, mean_var_out))[0]
 
 
@@ -214,6 +274,7 @@ def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(n if m == 1 else m for m, n in pairs)
 
 
+@_arguments.traceable
 def matmul(
     a: _Array,
     b: _Array,
@@ -228,29 +289,30 @@ def matmul(
     A scale is a number, an array of one element, or an array with an entry for each row of `a` or
     column of `b`. The result has the operands' type, but i8 gives i32, and fp8 or scaled i8 f32.
     """
+    a, b = _arguments.autocast(a, b)
     left, right = _arguments.shape_of("a", a), _arguments.shape_of("b", b)
     if len(left) < 2 or len(right) < 2:
         raise ValueError(f"'a' and 'b' need at least 2 axes, not {len(left)} and {len(right)}")
     scaled = scale_a is not None or scale_b is not None
-    wanted = out_dtype if out_dtype is not None else getattr(out, "dtype", None)
-    kind = _type_of(a.dtype)
+    wanted = out_dtype
+    if wanted is None and out is not None:
+        wanted = _arguments.type_of("out", out)
+    kind = _arguments.type_of("a", a)
     narrow = kind == "i8" or kind.startswith("f8")
-    if len(right) == 2 and not (scaled or narrow) and (wanted is None or wanted is a.dtype):
+    if len(right) == 2 and not (scaled or narrow) and (wanted is None or wanted == kind):
         return _find("matmul", "gemm")(a, b, out=out)
 
-    other = _type_of(b.dtype)
+    other = _arguments.type_of("b", b)
     if other != kind and not (kind.startswith("f8") and other.startswith("f8")):
         raise TypeError(f"'a' is {kind}, but 'b' is {other}")
     if wanted is None:
         wanted = "i32" if kind == "i8" and not scaled else "f32" if narrow else kind
     wanted = _dtypes.type_name(wanted)
     batch = _batch_shape(left, right)
-    a, b = (
-        _arguments.broadcast("a", a, batch + left[-2:]),
-        _arguments.broadcast("b", b, batch + right[-2:]),
-    )
+    views = _views.broadcast("a", left, batch + left[-2:])
+    views += _views.broadcast("b", right, batch + right[-2:])
     if not scaled:
-        return _find("matmul", "gemm_batched")(a, b, O=wanted, out=out)
+        return _find("matmul", "gemm_batched", 0, views)(a, b, O=wanted, out=out)
 
     scale = 1.0
     if scale_a is not None and not _is_array(scale_a):
@@ -258,20 +320,23 @@ def matmul(
     if scale_b is not None and not _is_array(scale_b):
         scale, scale_b = scale * _number("scale_b", scale_b), None
     if scale_a is not None:
-        rows = scale_a[:, None] if len(scale_a.shape) == 1 else scale_a
-        scale_a = _arguments.broadcast("scale_a", rows, (*batch, left[-2], 1))
+        own, rows = _arguments.shape_of("scale_a", scale_a), (*batch, left[-2], 1)
+        if len(own) == 1:
+            _views.broadcast("scale_a", (*own, 1), rows)
+            column = (left[-2], 0, 1 if own[0] == left[-2] else 0), (1, 0, 0)
+            views += (("scale_a", (*((size, 0, 0) for size in batch), *column)),)
+        else:
+            views += _views.broadcast("scale_a", own, rows)
     if scale_b is not None:
-        scale_b = _arguments.broadcast("scale_b", scale_b, (*batch, 1, right[-1]))
-    return _find("matmul", "gemm_scaled")(a, b, scale_a, scale_b, scale, O=wanted, out=out)
-
-
-@_functools.cache
-def _type_of(dtype: object) -> str:
-    return _dtypes.find_type(dtype) or str(dtype)
+        own = _arguments.shape_of("scale_b", scale_b)
+        views += _views.broadcast("scale_b", own, (*batch, 1, right[-1]))
+    op = _find("matmul", "gemm_scaled", 0, views)
+    return op(a, b, scale_a, scale_b, scale, O=wanted, out=out)
 
 
 def _is_array(value: object) -> bool:
-    return hasattr(value, "__dlpack__")
+    # NumPy's scalars have a shape, and JAX's tracers may have no DLPack.
+    return hasattr(value, "__dlpack__") or hasattr(value, "aval")
 
 
 def _number(name: str, value: _t.Any) -> float:
@@ -280,6 +345,7 @@ def _number(name: str, value: _t.Any) -> float:
     return float(value)
 
 
+@_arguments.traceable
 def linear(
     x: _Array,
     weight: _Array,
@@ -290,24 +356,29 @@ def linear(
     out: _Array = None,
 ) -> _Array:
     """`act(x @ weight.T + bias) + residual`, rounded once. `x` is [..., K] and `weight` [N, K]."""
+    x, weight = _arguments.autocast(x, weight)
     return _find("matmul", "linear")(x, weight, bias, residual, _activation(act), out=out)
 
 
+@_arguments.traceable
 def swiglu(x: _Array, weight: _Array) -> _Array:
     """`silu(x @ gate.T) * (x @ up.T)`, where `weight` is [2N, K] with the gate's rows first."""
-    return _find("matmul", "swiglu")(x, weight)
+    return _find("matmul", "swiglu")(*_arguments.autocast(x, weight))
 
 
+@_arguments.traceable
 def rms_norm(x: _Array, weight: _Array = None, eps: float = 1e-5) -> _Array:
     """Divides by the root mean square of the last axis."""
     return _find("rows", "rms_norm")(x, weight, eps)
 
 
+@_arguments.traceable
 def layer_norm(x: _Array, weight: _Array = None, bias: _Array = None, eps: float = 1e-5) -> _Array:
     """Normalizes the last axis to mean 0 and variance 1."""
     return _find("rows", "layer_norm")(x, weight, bias, eps)
 
 
+@_arguments.traceable
 def softmax(x: _Array) -> _Array:
     """Over the last axis."""
     return _find("rows", "softmax")(x)

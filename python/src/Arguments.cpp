@@ -1,5 +1,6 @@
 #include "Arguments.h"
 
+#include "kgen/Frontend/Declared.h"
 #include "kgen/Support/Error.h"
 
 #include "llvm/ADT/STLExtras.h"
@@ -36,10 +37,16 @@ std::string typeNameOf(PyObject *value) { return Py_TYPE(value)->tp_name; }
 SharedOp::SharedOp(Op op) : dispatcher(std::move(op)) {
   for (auto [position, parameter] : llvm::enumerate(dispatcher.op().parameters()))
     positions[internedName(parameter.name.c_str())] = position;
+  std::vector<std::string> types = declaredTypes(dispatcher.op());
+  for (size_t one = 0; one < dispatcher.op().parameters().size(); ++one)
+    for (size_t other = 0; other < one; ++other)
+      if (!types[one].empty() && types[one] == types[other] && !parseDType(types[one]))
+        sameType.emplace_back(one, other);
 }
 
-Arguments::Arguments(const SharedOp &shared, PyObject *positional, PyObject *keywords)
-    : op(shared.dispatcher.op()) {
+Arguments::Arguments(const SharedOp &shared, PyObject *positional, PyObject *keywords,
+                     std::span<const View> lenses, bool mayIntercept)
+    : op(shared.dispatcher.op()), lenses(lenses), mayIntercept(mayIntercept) {
   size_t count = parameterCount() + op.resultNames().size();
   slots.resize(count);
   views.resize(count);
@@ -55,7 +62,7 @@ Arguments::Arguments(const SharedOp &shared, PyObject *positional, PyObject *key
   for (Py_ssize_t cursor = 0; keywords && PyDict_Next(keywords, &cursor, &name, &value);)
     takeKeyword(shared, name, value);
 
-  for (size_t slot = 0; slot < count; ++slot)
+  for (size_t slot = 0; slot < count && !interceptor; ++slot)
     convert(slot);
 }
 
@@ -152,8 +159,14 @@ void Arguments::convert(size_t slot) {
 
 void Arguments::convertArray(size_t index) {
   Slot &slot = slots[index];
+  if (mayIntercept && slot.framework->intercepts) {
+    interceptor = slot.framework;
+    return;
+  }
   try {
     readArray(slot.object, *slot.framework, slot.array);
+    if (index < lenses.size())
+      lenses[index].apply(slot.array);
   } catch (const TypeError &error) {
     throw TypeError(subject(index) + error.what());
   } catch (const ValueError &error) {

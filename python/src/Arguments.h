@@ -1,7 +1,7 @@
 // Sorts the Python arguments of one call into an op's slots.
 #pragma once
 
-#include "Arrays.h"
+#include "Views.h"
 
 namespace kgen::python {
 
@@ -12,6 +12,8 @@ struct SharedOp {
   Dispatcher dispatcher;
   /// From a parameter's name to its position.
   py::dict positions;
+  /// Pairs of parameters that are declared with one type variable.
+  std::vector<std::pair<size_t, size_t>> sameType;
   /// Its gradient ops, by `wrt` and `saved`. The GIL guards this.
   std::map<std::array<std::vector<std::string>, 2>, std::shared_ptr<SharedOp>> gradients;
 };
@@ -19,14 +21,17 @@ struct SharedOp {
 /// Lives on the stack of one call, and borrows the objects that it was given.
 class Arguments {
 public:
-  /// `keywords` may be null. Throws TypeError or ValueError.
-  Arguments(const SharedOp &shared, PyObject *positional, PyObject *keywords);
+  /// `keywords` may be null. Throws TypeError or ValueError. With `mayIntercept`, reading stops at
+  /// an array whose framework wants the call, and only `interceptor` may then be used.
+  Arguments(const SharedOp &shared, PyObject *positional, PyObject *keywords,
+            std::span<const View> lenses = {}, bool mayIntercept = false);
 
   Signature signature(const Options *options) const { return {views, named, place, options}; }
   size_t parameterCount() const { return op.parameters().size(); }
   bool isWritten(size_t slot) const {
     return slot >= parameterCount() || op.parameters()[slot].inout;
   }
+  bool lacksBatch(size_t slot) const { return slot < lenses.size() && lenses[slot].addsBatch; }
   /// Such as "rope: 'x' ", to begin a message with.
   std::string subject(size_t slot) const;
 
@@ -46,6 +51,7 @@ public:
   /// The first array, or null.
   const Slot *first = nullptr;
   Place place;
+  const Framework *interceptor = nullptr;
 
 private:
   void takeKeyword(const SharedOp &shared, PyObject *name, PyObject *value);
@@ -56,6 +62,8 @@ private:
   const std::string &nameAt(size_t slot) const;
 
   const Op &op;
+  std::span<const View> lenses;
+  bool mayIntercept;
   llvm::SmallVector<Keyword, 4> named;
   py::object outputTuple;
 };

@@ -144,6 +144,34 @@ py::handle typeNameObject(DType type) {
   return names[static_cast<size_t>(type)];
 }
 
+const Framework *makeFramework(py::handle type, const py::object &adapter) {
+  auto family = static_cast<Family>(adapter.attr("family").cast<int>());
+  bool usesDLPack = family == Family::Torch || family == Family::Foreign;
+  Framework framework{family, adapter, usesDLPack ? exchangeOf(type) : nullptr,
+                      adapter.attr("intercepts").cast<bool>()};
+  if (family == Family::Torch) {
+    framework.torch = {adapter.attr("grad_enabled"), adapter.attr("count_modes"),
+                       adapter.attr("current_device"), adapter.attr("quick_empty")};
+    for (DType each : AllDTypes)
+      framework.torch.types[static_cast<size_t>(each)] =
+          adapter.attr("types")[typeNameObject(each)];
+  }
+  return new Framework(std::move(framework));
+}
+
+/// Null, with no error set, unless torch's quickest allocator serves this array.
+PyObject *tryQuickEmpty(const Framework &framework, Place place, DType type, py::handle shape,
+                        py::handle strides) {
+  const auto &torch = framework.torch;
+  if (framework.family != Family::Torch || place.kind == Place::Kind::Host ||
+      torch.quickEmpty.is_none())
+    return nullptr;
+  py::handle dtype = torch.types[static_cast<size_t>(type)];
+  if (dtype.is_none() || torch.currentDevice().cast<int>() != place.index)
+    return nullptr;
+  return torch.quickEmpty(shape, strides, dtype).release().ptr();
+}
+
 } // namespace
 
 const Framework *frameworkOf(py::handle object) {
@@ -154,12 +182,7 @@ const Framework *frameworkOf(py::handle object) {
 
   py::handle type = py::type::handle_of(object);
   py::object adapter = py::module_::import("kgen._adapters").attr("adapter_for")(type);
-  const Framework *framework = nullptr;
-  if (!adapter.is_none()) {
-    auto family = static_cast<Family>(adapter.attr("family").cast<int>());
-    framework =
-        new Framework{family, adapter, family == Family::Torch ? exchangeOf(type) : nullptr};
-  }
+  const Framework *framework = adapter.is_none() ? nullptr : makeFramework(type, adapter);
   type.inc_ref();
   return (*known)[Py_TYPE(object.ptr())] = framework;
 }
@@ -169,6 +192,11 @@ void readArray(py::handle object, const Framework &framework, Array &array) {
   case Family::Spec:
   case Family::NumPy:
     return readDescription(object, framework, array);
+  case Family::CuPy: {
+    auto [kind, index] = object.attr("__dlpack_device__")().cast<std::pair<py::object, int>>();
+    array.place = placeOf({static_cast<DLDeviceType>(py::int_(kind).cast<int>()), index});
+    return readDescription(object, framework, array);
+  }
   case Family::Own:
     return readTensor(object.cast<DeviceArray &>().tensor(), object, array);
   case Family::Foreign:
@@ -196,8 +224,10 @@ py::object allocateArray(const Framework &framework, py::handle like, Device &de
   py::tuple shape = toTuple(spec.shape), strides = toTuple(spec.strides);
   std::array arguments = {framework.adapter.ptr(), like.ptr(), shape.ptr(), strides.ptr(),
                           typeNameObject(spec.type).ptr()};
-  auto object = py::reinterpret_steal<py::object>(
-      PyObject_VectorcallMethod(empty.ptr(), arguments.data(), arguments.size(), nullptr));
+  PyObject *made = tryQuickEmpty(framework, device.place(), spec.type, shape, strides);
+  if (!made)
+    made = PyObject_VectorcallMethod(empty.ptr(), arguments.data(), arguments.size(), nullptr);
+  auto object = py::reinterpret_steal<py::object>(made);
   if (!object)
     throw py::error_already_set();
   Array array;
@@ -212,7 +242,7 @@ py::object allocateArray(const Framework &framework, py::handle like, Device &de
 void *currentStream(const Framework &framework, py::handle like, Place place) {
   if (place.kind == Place::Kind::Host)
     return nullptr;
-  if (framework.family != Family::Torch)
+  if (!framework.hasStreams() && !framework.exchange)
     return Recording::currentStream(place);
   if (!framework.exchange)
     return PyLong_AsVoidPtr(py::int_(framework.adapter.attr("stream")(like)).ptr());

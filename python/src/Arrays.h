@@ -15,11 +15,21 @@ namespace py = pybind11;
 /// How the arrays of one Python type are handled.
 struct Framework {
   /// The values of `Adapter.family` in kgen/_adapters.py.
-  enum class Family : uint8_t { Spec, NumPy, Torch, Own, Foreign };
+  enum class Family : uint8_t { Spec, NumPy, Torch, Own, Foreign, CuPy };
   Family family;
   py::object adapter;
   /// Null unless the type offers DLPack's C functions and they are used.
   const DLPackExchangeAPI *exchange = nullptr;
+  /// Whether every call on such arrays goes to the adapter's `call`.
+  bool intercepts = false;
+  /// The attributes of kgen._adapters.TorchAdapter that a warm call uses.
+  struct {
+    py::object gradEnabled, countModes, currentDevice, quickEmpty;
+    std::array<py::object, AllDTypes.size()> types;
+  } torch;
+
+  /// Whether it has streams of its own, and an allocator that reuses memory in their order.
+  bool hasStreams() const { return family == Family::Torch || family == Family::CuPy; }
 };
 
 /// Null if `object` is not an array.

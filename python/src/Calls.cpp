@@ -46,15 +46,6 @@ void checkUse(const Arguments &arguments, size_t index) {
   if (slot.array.readOnly && arguments.isWritten(index))
     throw ValueError(arguments.subject(index) + "is written, but is read-only, misaligned or not " +
                      "in this machine's byte order");
-  if (slot.framework->family != Family::Torch)
-    return;
-  static py::handle requiresGrad = internedName("requires_grad");
-  static py::handle gradEnabled = internedName("grad_enabled");
-  if (py::getattr(slot.object, requiresGrad).ptr() == Py_True &&
-      slot.framework->adapter.attr(gradEnabled)().ptr() == Py_True)
-    throw ValueError(arguments.subject(index) +
-                     "requires a gradient, which kgen cannot give to autograd; call under "
-                     "torch.no_grad(), or pass its detach()");
 }
 
 /// Tells autograd about writes, so that it refuses a backward pass that needs the old values.
@@ -71,8 +62,8 @@ void launch(const Plan &plan, std::span<void *const> tensors, const Arguments &a
   bool onGpu = arguments.place.kind != Place::Kind::Host;
   void *stream = currentStream(framework, like, arguments.place);
 
-  if (onGpu && framework.family == Family::Torch) {
-    // torch's allocator reuses the block only in this stream's order, and keeps it for a graph.
+  if (onGpu && framework.hasStreams()) {
+    // Its allocator reuses the block only in this stream's order, and keeps it for a graph.
     void *workspace = nullptr;
     py::object owner;
     if (plan.workspaceBytes() != 0)
@@ -86,8 +77,9 @@ void launch(const Plan &plan, std::span<void *const> tensors, const Arguments &a
   Recording::keep(workspace);
   plan.run(tensors, arguments.scalars, workspace.get(), stream);
   // Neither the workspace nor another framework's arrays may be reused under a running kernel.
-  if (!stream && (workspace || framework.family == Family::Foreign))
-    device.synchronize(nullptr);
+  bool recorded = stream && !framework.exchange;
+  if (!recorded && (workspace || framework.family == Family::Foreign))
+    device.synchronize(stream);
 }
 
 py::object toNumPy(const ReferenceArray &array) {
@@ -123,8 +115,12 @@ py::object run(Dispatcher &dispatcher, Arguments &arguments, const Options *opti
   for (auto [index, spec] : llvm::enumerate(plan->binding().results)) {
     size_t slot = arguments.parameterCount() + index;
     PyObject *given = arguments.slots[slot].object;
-    results.push_back(given ? py::reinterpret_borrow<py::object>(given)
-                            : allocateArray(framework, like, *plan->device(), spec, tensors[slot]));
+    auto allocate = [&](const TensorSpec &wanted) {
+      return allocateArray(framework, like, *plan->device(), wanted, tensors[slot]);
+    };
+    results.push_back(given                        ? py::reinterpret_borrow<py::object>(given)
+                      : arguments.lacksBatch(slot) ? allocate(withoutBatch(spec))
+                                                   : allocate(spec));
   }
 
   launch(*plan, tensors, arguments, framework, like);
@@ -177,8 +173,11 @@ py::tuple reference(const Dispatcher &dispatcher, const Arguments &arguments) {
     answer = evaluateReference(dispatcher.op(), binding, values);
   }
   py::list results;
-  for (const ReferenceArray &result : answer.results)
+  for (auto [index, result] : llvm::enumerate(answer.results)) {
+    if (arguments.lacksBatch(values.size() + index))
+      result.shape.erase(result.shape.begin());
     results.append(toNumPy(result));
+  }
   py::dict inouts;
   for (const auto &[position, contents] : answer.inouts)
     inouts[py::str(dispatcher.op().parameters()[position].name)] = toNumPy(contents);

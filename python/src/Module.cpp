@@ -1,7 +1,11 @@
 // Defines kgen._core. Its types are in kgen/_core.pyi.
 #include "Calls.h"
 #include "DeviceArray.h"
+#include "Tracing.h"
+#include "Tuning.h"
+#include "Xla.h"
 
+#include "kgen/Frontend/Declared.h"
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Support/Error.h"
 
@@ -23,8 +27,12 @@ PyObject *compileErrorType = nullptr, *toolchainErrorType = nullptr;
 
 class PythonOp {
 public:
-  PythonOp(std::shared_ptr<SharedOp> shared, const Options *own)
-      : shared(std::move(shared)), own(own), merged(own) {}
+  PythonOp(std::shared_ptr<SharedOp> shared, const Options *own, Views views = {})
+      : shared(std::move(shared)), own(own), views(std::move(views)), merged(own) {}
+
+  Arguments read(const py::tuple &positional, const py::dict &keywords) const {
+    return {*shared, positional.ptr(), keywords.ptr(), views};
+  }
 
   const Op &op() const { return shared->dispatcher.op(); }
 
@@ -45,6 +53,7 @@ public:
 
   std::shared_ptr<SharedOp> shared;
   const Options *own;
+  Views views;
 
 private:
   const Options *lastBlock = nullptr, *merged;
@@ -54,7 +63,13 @@ private:
 PyObject *callOp(PyObject *object, PyObject *positional, PyObject *keywords) {
   try {
     auto &self = py::handle(object).cast<PythonOp &>();
-    Arguments arguments(*self.shared, positional, keywords);
+    Arguments arguments(*self.shared, positional, keywords, self.views, true);
+    if (const Framework *framework = interceptorOf(*self.shared, arguments)) {
+      auto named = keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict();
+      return framework->adapter.attr("call")(py::handle(object), py::handle(positional), named)
+          .release()
+          .ptr();
+    }
     return run(self.shared->dispatcher, arguments, self.options()).release().ptr();
   } catch (const std::exception &) {
     py::detail::try_translate_exceptions();
@@ -149,7 +164,20 @@ PythonOp gradientOf(const PythonOp &self, const std::vector<std::string> &wrt,
   std::shared_ptr<SharedOp> &known = self.shared->gradients[{wrt, saved}];
   if (!known)
     known = std::make_shared<SharedOp>(self.op().gradient(wrt, saved));
-  return {known, self.own};
+  Views views = self.views;
+  views.resize(std::min(views.size(), self.op().parameters().size()));
+  return {known, self.own, std::move(views)};
+}
+
+/// Loads the kernels for these specs on a GPU, and returns the bytes of workspace that they need.
+int64_t prepareOn(PythonOp &self, const py::tuple &positional, const py::dict &keywords,
+                  Device &device) {
+  Arguments arguments = self.read(positional, keywords);
+  arguments.place = device.place();
+  Signature signature = arguments.signature(self.options());
+  py::gil_scoped_release release;
+  std::shared_ptr<const Plan> plan = self.shared->dispatcher.find(signature);
+  return (plan ? plan : self.shared->dispatcher.prepare(signature))->workspaceBytes();
 }
 
 void defineOp(py::module_ &module) {
@@ -157,23 +185,50 @@ void defineOp(py::module_ &module) {
                          type->ht_type.tp_call = callOp;
                        }))
       .def(py::init([](const PythonOp &base, OptionsHandle options) {
-        return PythonOp(base.shared, intern(options.options->over(*base.own)));
+        return PythonOp(base.shared, intern(options.options->over(*base.own)), base.views);
       }))
+      .def("_set_views", [](PythonOp &self, const py::list &views) { self.views = toViews(views); })
+      .def_property_readonly("_text", [](PythonOp &self) { return py::bytes(self.op().text()); })
+      .def_property_readonly("_types", [](PythonOp &self) { return declaredTypes(self.op()); })
+      .def("_own_options", [](PythonOp &self) { return describeOptions(*self.own); })
+      .def("_all_options", [](PythonOp &self) { return describeOptions(*self.options()); })
+      .def("_offer_to_xla", [](PythonOp &self) { offerToXla(self.shared); })
+      .def("_prepare_on", prepareOn)
+      .def("_bind",
+           [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
+             return describeBinding(self.shared->dispatcher, self.read(positional, keywords));
+           })
+      .def("_run",
+           [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
+             Arguments arguments = self.read(positional, keywords);
+             return run(self.shared->dispatcher, arguments, self.options());
+           })
       .def_property_readonly("_name", [](PythonOp &self) { return self.op().name(); })
       .def_property_readonly("_parameters", describeParameters)
       .def_property_readonly("_results", [](PythonOp &self) { return self.op().resultNames(); })
       .def("_example", describeExample)
       .def("_gradient", gradientOf)
+      .def("_workload",
+           [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
+             Arguments arguments = self.read(positional, keywords);
+             return describeWorkload(self.shared->dispatcher, arguments, self.options());
+           })
       .def("_compile",
            [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
-             Arguments arguments(*self.shared, positional.ptr(), keywords.ptr());
+             Arguments arguments = self.read(positional, keywords);
              return std::const_pointer_cast<Plan>(
                  compile(self.shared->dispatcher, arguments, self.options()));
            })
       .def("_reference", [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
-        return reference(self.shared->dispatcher,
-                         Arguments(*self.shared, positional.ptr(), keywords.ptr()));
+        return reference(self.shared->dispatcher, self.read(positional, keywords));
       });
+
+  // A subclass's `__call__` is then only for tracers that read Python. A real call skips it.
+  module.def("skip_python_call", [](const py::type &subclass) {
+    reinterpret_cast<PyTypeObject *>(subclass.ptr())->tp_call = callOp;
+  });
+  module.def("describe_array", describeArray);
+  module.def("xla_handlers", xlaHandlers);
 
   module.def("parse", [](const std::string &text, const std::string &path,
                          const std::vector<std::string> &importFolders) {
@@ -243,6 +298,7 @@ PYBIND11_MODULE(_core, module) {
   definePlan(module);
   defineOp(module);
   defineEnvironment(module);
+  defineTuning(module);
   DeviceArray::define(module);
   Recording::define(module);
 }

@@ -13,6 +13,18 @@ import kgen
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# JAX would otherwise take most of a GPU that torch's tests share.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m gpu` selects the tests that need a real GPU."""
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+
 
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path, monkeypatch):
@@ -83,6 +95,22 @@ def torch_gpu(torch, gpu):
     if not torch.cuda.is_available():
         pytest.skip("this torch cannot use the GPU")
     return torch
+
+
+@pytest.fixture(params=["cpu", ON_GPU])
+def torch_device(request, torch):
+    if request.param == "cuda":
+        request.getfixturevalue("torch_gpu")
+    return request.param
+
+
+@pytest.fixture(params=["cpu", ON_GPU])
+def jax(request):
+    """JAX, if its default device is of this kind."""
+    jax = pytest.importorskip("jax", reason="JAX is not installed")
+    if (jax.default_backend() == "cpu") != (request.param == "cpu"):
+        pytest.skip(f"JAX's default device is a {jax.default_backend()}")
+    return jax
 
 
 @pytest.fixture

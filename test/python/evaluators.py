@@ -18,7 +18,7 @@ def interpreted(op):
         targets = out if isinstance(out, tuple) else (out,) * len(results)
         for index, target in enumerate(targets):
             if target is not None:
-                target[...] = results[index]
+                target[...] = results[index].reshape(target.shape)
                 results[index] = target
         return results[0] if len(results) == 1 else tuple(results) or None
 
@@ -32,6 +32,7 @@ def library(evaluator, monkeypatch):
     if evaluator == "reference":
         find = kgen.ops._find
         monkeypatch.setattr(kgen.ops, "_find", lambda *key: interpreted(find(*key)))
+        monkeypatch.setattr(kgen.ops, "_decide", kgen.ops._decide_once)
     return kgen.ops
 
 

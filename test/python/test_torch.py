@@ -11,11 +11,9 @@ scale = kgen.jit("op scale(x: T[M, N], s: f32 = 2) -> (y: T[M, N]) { y[m, n] = x
 total = kgen.jit("op total(x: T[N]) -> (y: T[]) { y[] = sum(n: x[n]) }")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def x(request, torch):
-    if request.param == "cuda":
-        request.getfixturevalue("torch_gpu")
-    return torch.arange(24.0, device=request.param).reshape(4, 6)
+@pytest.fixture
+def x(torch, torch_device):
+    return torch.arange(24.0, device=torch_device).reshape(4, 6)
 
 
 def test_views_keep_their_layout(torch, x):
@@ -33,10 +31,8 @@ def test_narrow_types(torch, x, name):
     assert y.dtype == x.dtype and torch.equal(y.float(), x.float() * 2)
 
 
-def test_gradients_are_refused_not_dropped(torch, x):
+def test_parameters_where_no_gradient_is_wanted(torch, x):
     weight = torch.nn.Parameter(x)
-    with pytest.raises(ValueError, match="'x' requires a gradient, which kgen cannot give"):
-        scale(weight)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             y = scale(weight)

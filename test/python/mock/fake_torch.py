@@ -44,6 +44,7 @@ NAME = b"dlpack_exchange_api"
 
 class Tensor:
     __dlpack_c_exchange_api__ = C.pythonapi.PyCapsule_New(table, NAME, None)
+    __torch_dispatch__ = None
     requires_grad = False
 
     def __init__(self, shape, strides, dtype, device=0):
@@ -72,4 +73,6 @@ float32, float16, int8 = "float32", "float16", "int8"
 empty_strided = Tensor
 autograd = Space(graph=Space(increment_version=increment_version))
 _C = Space(_cuda_getDevice=lambda: 0, _dynamo=Space(guards=Space(_empty_strided_cuda=Tensor)))
+_C._len_torch_dispatch_stack = lambda: 0
+_C._is_any_autocast_enabled = lambda: False
 sys.modules["torch"] = sys.modules[__name__]

@@ -1,0 +1,82 @@
+"""Trains a diffusion model's ResNet block whose GroupNorm + SiLU pairs are kgen's.
+
+With no GPU it runs a tiny one on the emulator.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+import kgen
+
+
+def norm_silu(groups: int, channels: int, fused: bool) -> nn.Module:
+    """Either way the parameters are named 0.weight and 0.bias."""
+    if fused:
+        return nn.Sequential(kgen.nn.GroupNorm(groups, channels, act="silu"))
+    return nn.Sequential(nn.GroupNorm(groups, channels), nn.SiLU())
+
+
+class ResnetBlock(nn.Module):
+    def __init__(self, channels: int, groups: int, fused: bool) -> None:
+        super().__init__()
+        self.norm1 = norm_silu(groups, channels, fused)
+        self.conv1 = nn.Conv2d(channels, channels, 3, padding=1)
+        self.time = nn.Linear(4 * channels, channels)
+        self.norm2 = norm_silu(groups, channels, fused)
+        self.conv2 = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, x: Any, time: Any) -> Any:
+        h = self.conv1(self.norm1(x)) + self.time(time)[:, :, None, None]
+        return x + self.conv2(self.norm2(h))
+
+
+def make(device: str, dtype: Any, shape: tuple[int, ...], groups: int) -> tuple[Any, Any, Any]:
+    """torch's block, kgen's with the same weights, and their channels-last inputs."""
+    torch.manual_seed(0)
+    theirs: Any = ResnetBlock(shape[1], groups, fused=False)
+    ours: Any = ResnetBlock(shape[1], groups, fused=True)
+    ours.load_state_dict(theirs.state_dict())
+    for block in (theirs, ours):
+        block.to(device, dtype, memory_format=torch.channels_last)
+    x = torch.randn(shape).to(device, dtype, memory_format=torch.channels_last)
+    return theirs, ours, (x.requires_grad_(), torch.randn(shape[0], 4 * shape[1]).to(x))
+
+
+def differences(theirs: Any, ours: Any, inputs: tuple[Any, ...]) -> dict[str, float]:
+    """The relative error of the output and of each gradient. `theirs` may have a wider type."""
+    seed, found = torch.randn_like(inputs[0]), []
+    for block in (theirs, ours):
+        x, time = (it.to(block.time.weight.dtype) for it in inputs)
+        y = block(x, time)
+        found.append([y, *torch.autograd.grad(y, [x, *block.parameters()], seed.to(y))])
+    names = ["y", "dx", *(name for name, _ in theirs.named_parameters())]
+    return {
+        name: ((b.double() - a).norm() / a.double().norm()).item()
+        for name, a, b in zip(names, *found, strict=True)
+    }
+
+
+def main() -> None:
+    if torch.cuda.is_available():
+        theirs, ours, inputs = make("cuda", torch.bfloat16, (8, 320, 32, 32), 32)
+    else:
+        theirs, ours, inputs = make("cpu", torch.float32, (2, 8, 4, 4), 2)
+    worst = max(differences(theirs.float(), ours, inputs).values())
+    print(f"largest relative difference from torch's float32 block: {worst:.2g}")
+    assert worst < 0.02
+
+    optimizer, losses = torch.optim.AdamW(ours.parameters(), 1e-4), []
+    for _ in range(5):
+        loss = ours(*inputs).float().square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    print("losses:", " ".join(f"{loss:.4f}" for loss in losses))
+    assert losses[-1] < losses[0]
+
+
+if __name__ == "__main__":
+    main()

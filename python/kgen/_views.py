@@ -1,0 +1,47 @@
+"""Other axes over an argument's memory. They are made from shapes alone, so serve any array."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+Sizes = tuple[int, ...]
+# An extent, the array's axis that it runs along, and how many of that axis's elements a step is.
+# Axes follow the array's in order, and those along one of them split its start, outer part first.
+Axis = tuple[int, int, int]
+# BATCH puts an axis of extent 1 in front.
+BATCH = "batch"
+View = tuple[Axis, ...] | str
+# By the name of a parameter or result.
+Views = tuple[tuple[str, View], ...]
+
+
+def broadcast(name: str, own: Sizes, shape: Sizes) -> Views:
+    """Repeats an array along each axis of `shape` that it lacks or has only one of."""
+    if own == shape:
+        return ()
+    missing = len(shape) - len(own)
+    if missing < 0 or any(a not in (b, 1) for a, b in zip(own, shape[missing:], strict=True)):
+        raise ValueError(
+            f"'{name}' has shape {list(own)}, which does not broadcast to {list(shape)}"
+        )
+    pairs = enumerate(zip(own, shape[missing:], strict=True))
+    kept = [(extent, axis, 1 if size == extent else 0) for axis, (size, extent) in pairs]
+    return ((name, (*((extent, 0, 0) for extent in shape[:missing]), *kept)),)
+
+
+def batched(*names: str) -> Views:
+    return tuple((name, BATCH) for name in names)
+
+
+def taken(array: Any, view: View, broadcast_to: Callable[[Any, Sizes], Any]) -> Any:
+    """The view, by operations that the array's framework can differentiate and trace."""
+    if isinstance(view, str):
+        return array[None]
+    used = [
+        math.prod(extent for extent, source, step in view if step and source == axis)
+        for axis in range(len(array.shape))
+    ]
+    if tuple(used) != tuple(array.shape):
+        array = array[tuple(slice(0, count) for count in used)]
+    array = array.reshape([extent if step else 1 for extent, _, step in view])
+    return broadcast_to(array, tuple(extent for extent, _, _ in view))
