@@ -67,8 +67,8 @@ def StackReductions : Kgen_Pass<"stack-reductions"> {
   let description = [{
     Requires groups. Where one kernel reduces each column of a slab, and the next reduces short runs of
     those results and then sweeps the same data again, one kernel does both and finds the data in its
-    registers or in L2. The gradient of a normalization over groups of channels has this shape. The
-    pair is left alone if its slabs are too few to fill the chip.
+    registers. The gradient of a normalization over groups of channels has this shape. The
+    pair is left alone if a slab is too large for two blocks to hold.
   }];
 }
 

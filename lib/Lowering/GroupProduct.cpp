@@ -184,7 +184,7 @@ private:
         awaitEmpty(step);
         b.emit<simt::MbarrierExpectOp>(full(step), (rows + schedule[Field::BN]) * depth);
         std::array<Index, 4> origin = tile.origin;
-        origin[KDim] = origin[KDim] + k * schedule[Field::BK];
+        origin[KDim] = origin[KDim] + k * (schedule[Field::BK] * schedule[Field::SK]);
         for (size_t factor = 0; factor < part.factors.size(); ++factor)
           fetch(part, factor, origin, step);
       });

@@ -36,13 +36,11 @@ ProductTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index
   ProductTile tile;
   tile.split = takeDigit(rest, b.index(splits));
   Index steps = divideCeil(kernel.extent(layout[KDim].axes), layout[KDim].tile());
-  Index first = tile.split * steps / splits, count = (tile.split + 1) * steps / splits - first;
   // A split with nothing to do takes one step past the end, where the factors read as zero.
-  Value idle = b.isZero(count);
-  tile.steps = b.index(b.select(idle, b.index(1), count));
-  first = splits > 1 ? b.index(b.select(idle, steps, first)) : first;
+  Index count = divideCeil(steps - minimum(tile.split, steps), splits);
+  tile.steps = b.index(b.select(b.isZero(count), b.index(1), count));
   tile.origin = {rest, (row * cluster + rank) * layout[MDim].tile(), within * layout[NDim].tile(),
-                 first * layout[KDim].tile()};
+                 tile.split * layout[KDim].tile()};
   return tile;
 }
 

@@ -183,7 +183,7 @@ private:
                               : columns      ? gatherColumns(sweep, accumulate(sweep, ops))
                                              : gatherRows(accumulate(sweep, ops).front());
     if (cluster > 1 && dimOf(sweep).blocks > 1)
-      exchange(teams, b.advance(arrivals, b.index(&sweep - sweeps.begin())));
+      exchange(sweep, teams);
 
     bool published = false;
     for (Operation *op : sweep.ops) {
@@ -372,7 +372,13 @@ private:
       b.emit<simt::ClusterWaitOp>();
   }
 
-  void exchange(MutableArrayRef<Team> teams, Value barrier) {
+  void exchange(const Sweep &sweep, MutableArrayRef<Team> teams) {
+    // If all that is left is a few stores, the first block makes them, and only it needs the sums.
+    bool toAll = llvm::any_of(ArrayRef(&sweep + 1, sweeps.end()), [&](const Sweep &later) {
+      return dimOf(later).blocks > 1 || !later.stores();
+    });
+    Value receives = toAll ? b.boolean(true) : b.isZero(share);
+    Value barrier = b.advance(arrivals, b.index(&sweep - sweeps.begin()));
     SmallVector<Table> tables = allocateTables(teams.front().states, results * cluster);
     int64_t bytes = 0;
     for (const Table &table : tables)
@@ -380,13 +386,14 @@ private:
         if (isStored(field))
           bytes +=
               cast<simt::PointerType>(field.getType()).getElementType().getIntOrFloatBitWidth() / 8;
-    b.when(b.isZero(kernel.thread),
+    b.when(b.both(receives, b.isZero(kernel.thread)),
            [&] { b.emit<simt::MbarrierExpectOp>(barrier, b.index(bytes * results * cluster)); });
     awaitCluster();
     for (const Team &team : teams) {
       Index sender = columns ? memberOf(team) : x;
-      for (int64_t from = 0; from < cluster; from += columns ? team.size : width)
-        b.when(b.both(team.live, sender + from < cluster), [&] {
+      int64_t ranks = toAll ? cluster : 1;
+      for (int64_t from = 0; from < ranks; from += columns ? team.size : width)
+        b.when(b.both(team.live, sender + from < ranks), [&] {
           for (auto [table, state] : llvm::zip(tables, team.states))
             for (auto [field, value] : llvm::zip(table.fields, state))
               if (isStored(field))
@@ -394,12 +401,12 @@ private:
                                           barrier, sender + from);
         });
     }
-    b.emit<simt::MbarrierWaitOp>(barrier, b.index(0));
+    b.when(receives, [&] { b.emit<simt::MbarrierWaitOp>(barrier, b.index(0)); });
     for (Team &team : teams) {
       int64_t size = std::exchange(
           team.size, std::min(team.size, static_cast<int64_t>(llvm::PowerOf2Ceil(cluster))));
       gather(team, cluster, [&](size_t i, Index rank, Value live) {
-        return read(tables[i], team.result * cluster + rank, live);
+        return read(tables[i], team.result * cluster + rank, b.both(receives, live));
       });
       team.size = size;
     }

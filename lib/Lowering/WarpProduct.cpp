@@ -114,9 +114,8 @@ private:
   /// Starts to bring step `step` of both factors to `buffer`. Returns what `put` has left to write.
   SmallVector<Staged> fetch(Index step, Index buffer) {
     const Dim &along = layout[KDim];
-    Index first = tile.origin[KDim] + step * depth, end = kernel.extent(along.axes);
-    if (along.blocks > 1)
-      end = minimum(end, tile.origin[KDim] + tile.steps * depth);
+    Index first = tile.origin[KDim] + step * (depth * along.blocks),
+          end = kernel.extent(along.axes);
     SmallVector<Staged> staged;
     for (const Factor &factor : factors) {
       int64_t across = depth / factor.blockDepth,

@@ -105,7 +105,7 @@ private:
   double splitCost(const Schedule &s) const {
     if (s[Field::SK] == 1)
       return 0;
-    return 1900 + real(s[Field::SK] * countOf(problems[0]->structure.kept) * sums) * 8 / 2800;
+    return 1900 + real(s[Field::SK] * countOf(problems[0]->structure.kept) * sums) * 8 / 1900;
   }
 
   Refusal checkSplit(const Schedule &s) const {
@@ -233,6 +233,9 @@ private:
     double memory = (traffic + (height > s[Field::BM] * s[Field::CL] ? 0.3 * secondBytes : 0)) /
                     (18.0 * target.multiprocessors);
     double spills = shape.accumulators > 160 && !shape.promotes && loadsTiles ? 1.5 : 1;
+    // With one tile each, there are no turns to take.
+    if (s[Field::PP] && tiles <= units)
+      time *= 1.3;
     return softMax({time, memory}, 2.6) * spills + splitCost(s) + (s[Field::CL] > 1 ? 850 : 0);
   }
 

@@ -65,16 +65,16 @@ bool isMovable(kg::NestOp nest) {
   });
 }
 
-/// No second launch can help a stacked nest, so its slabs, with clusters, must fill the chip.
+/// Blocks would have to exchange a sum for every column, which costs more than a second launch
+/// unless the registers of one or two of them hold a whole slab.
 bool pays(Problem &problem, const Target &target) {
-  constexpr int64_t Vector = 8, WidestSlab = 512, SmallBytes = 1 << 18;
+  constexpr int64_t Vector = 8, WidestSlab = 512, ElementsPerBlock = 20480;
   ReduceShape shape(problem);
   if (problem.structure.stacked.empty() || shape.slabKept.empty())
     return false;
   int64_t inner = countOf(shape.slabReduced), slab = std::lcm(inner, Vector);
-  int64_t blocks = countOf(problem.structure.kept) * inner / slab * target.clusterLimit;
   return slab <= WidestSlab &&
-         (2 * blocks >= target.multiprocessors || shape.dominant.bytes() <= SmallBytes);
+         shape.longest / inner <= ElementsPerBlock * std::min(target.clusterLimit, 2) / slab;
 }
 
 void stack(kg::GroupOp earlier, kg::GroupOp later, const Target &target) {

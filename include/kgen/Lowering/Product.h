@@ -10,6 +10,7 @@ namespace kgen {
 struct ProductTile {
   /// The first flat position along each `ProductDim`.
   std::array<Index, 4> origin;
+  /// Splits take the steps along K in turn, so that together they read memory in long runs.
   Index split, steps;
 };
 
