@@ -110,17 +110,9 @@ ANGLES = [
         ("softmax", (ROWS,), {}),
     ],
 )
-def test_library_ops_are_one_launch(monkeypatch, target, name, arguments, keywords):
-    plans, find = [], kgen.ops._find
-
-    def recorded(*key):
-        def call(*given, **named):
-            plans.append(find(*key).compile(*given, **named))
-            return find(*key)(*given, **named)
-
-        return call
-
-    monkeypatch.setattr(kgen.ops, "_find", recorded)
+def test_library_ops_are_one_launch(target, name, arguments, keywords):
     with kgen.options(target=target):
         getattr(kgen.ops, name)(*arguments, **keywords)
-    assert [len(plan.kernels) for plan in plans] == [1]
+    # Each kernel of a new plan is either compiled or found.
+    stats = kgen.cache.stats()
+    assert (stats.compiles, stats.memory_hits, stats.disk_hits) == (1, 0, 0)
