@@ -27,7 +27,7 @@ target_link_libraries(KgenPython PRIVATE KgenRuntime)
 
 # Links, so that an edit to the Python sources needs no build.
 file(MAKE_DIRECTORY ${package})
-file(GLOB members CONFIGURE_DEPENDS kgen/*.py kgen/*.pyi kgen/py.typed kgen/library)
+file(GLOB members CONFIGURE_DEPENDS kgen/*.py kgen/*.pyi kgen/py.typed kgen/library kgen/_tune)
 foreach(member IN LISTS members)
   cmake_path(GET member FILENAME name)
   file(CREATE_LINK ${member} ${package}/${name} SYMBOLIC)

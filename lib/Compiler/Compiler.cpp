@@ -161,8 +161,10 @@ private:
 
 /// The module after tiling.
 OwningOpRef<ModuleOp> plan(Job &job, const Op &op, const Binding &binding, const Target &target,
-                           const CompileOptions &options) {
+                           const CompileOptions &options, bool ranks = false) {
   OwningOpRef<ModuleOp> module = instantiate(job.context, op, binding);
+  if (ranks)
+    (*module)->setAttr(CandidatesKey, ArrayAttr::get(&job.context, {}));
   applyOptions(*module, target, options);
   if (job.run(*module, addPlanningPasses))
     return module;
@@ -181,6 +183,8 @@ void applyOptions(ModuleOp module, const Target &target, const CompileOptions &o
                                               target.multiprocessors - options.smMargin, 1)));
   if (!options.config.empty())
     module->setAttr(kg::ConfigKey, builder.getStringAttr(options.config));
+  if (!options.tuned.empty())
+    module->setAttr(TunedKey, builder.getStringAttr(options.tuned));
   for (auto [key, isSet] : {std::pair{kg::Tf32Key, options.tf32},
                             {kg::BatchInvariantKey, options.batchInvariant},
                             {kg::FastAccumulateKey, options.fp8FastAccumulate}})
@@ -199,6 +203,16 @@ PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
     return textOf(*plan(again, op, binding, target, options));
   };
   return draft;
+}
+
+std::vector<std::string> rankSchedules(const Op &op, const Binding &binding, const Target &target,
+                                       const CompileOptions &options) {
+  Job job;
+  OwningOpRef<ModuleOp> module = plan(job, op, binding, target, options, /*ranks=*/true);
+  std::vector<std::string> ranked;
+  for (auto text : (*module)->getAttrOfType<ArrayAttr>(CandidatesKey).getAsRange<StringAttr>())
+    ranked.push_back(text.str());
+  return ranked;
 }
 
 } // namespace kgen

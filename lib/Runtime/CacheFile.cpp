@@ -1,24 +1,19 @@
-// An entry is, with every number in 8 little-endian bytes:
-//
-//   "kgen kernel 1\n"
-//   registers, shared bytes, spill bytes, scratch bytes
-//   key, config, source, log, binary: each as its length and its bytes
-//   the XXH3 checksum of all the above
-//
-// A driver takes a binary with no length and trusts it, so nothing unchecked may leave this file.
 #include "CacheFile.h"
 
 #include "Warnings.h"
 
+#include "kgen/Runtime/CacheEntries.h"
+
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SmallString.h"
-#include "llvm/Support/Endian.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/raw_ostream.h"
 #include "llvm/Support/xxhash.h"
 
-#include <array>
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 namespace kgen {
@@ -26,66 +21,14 @@ namespace {
 
 namespace fs = llvm::sys::fs;
 
-constexpr llvm::StringLiteral Magic = "kgen kernel 1\n";
-constexpr std::array Numbers = {&Kernel::registers, &Kernel::sharedBytes, &Kernel::spillBytes,
-                                &Kernel::scratchBytes};
-constexpr std::array Texts = {&Kernel::key, &Kernel::config, &Kernel::source, &Kernel::log,
-                              &Kernel::binary};
-constexpr size_t NumberBytes = 8;
+constexpr int64_t DefaultCap = int64_t{2} << 30;
+/// The folder is measured about this many times while a cap's worth of entries is written.
+constexpr int64_t ScansPerCap = 32;
 
-std::string encode(const Kernel &kernel) {
-  std::string bytes = Magic.str();
-  auto put = [&](uint64_t number) {
-    bytes.resize(bytes.size() + NumberBytes);
-    llvm::support::endian::write64le(&bytes[bytes.size() - NumberBytes], number);
-  };
-  for (auto field : Numbers)
-    put(kernel.*field);
-  for (auto field : Texts) {
-    put((kernel.*field).size());
-    bytes += kernel.*field;
-  }
-  put(llvm::xxh3_64bits(bytes));
-  return bytes;
-}
-
-std::optional<Kernel> decode(llvm::StringRef bytes) {
-  if (bytes.size() < Magic.size() + NumberBytes || !bytes.starts_with(Magic))
-    return std::nullopt;
-  llvm::StringRef rest = bytes.drop_back(NumberBytes);
-  if (llvm::support::endian::read64le(rest.end()) != llvm::xxh3_64bits(rest))
-    return std::nullopt;
-
-  rest = rest.drop_front(Magic.size());
-  bool whole = true;
-  auto take = [&](size_t size) {
-    whole &= size <= rest.size();
-    llvm::StringRef part = rest.take_front(size);
-    rest = rest.substr(size);
-    return part;
-  };
-  auto takeNumber = [&] {
-    llvm::StringRef part = take(NumberBytes);
-    return whole ? llvm::support::endian::read64le(part.begin()) : 0;
-  };
-  Kernel kernel;
-  for (auto field : Numbers)
-    kernel.*field = static_cast<int>(takeNumber());
-  for (auto field : Texts)
-    kernel.*field = take(takeNumber()).str();
-  if (!whole || !rest.empty())
-    return std::nullopt;
-  return kernel;
-}
-
-/// Where entries of this format are, or "".
-std::string entryFolder() {
+/// Empty if there is no cache.
+std::string folderOf(const char *shelf) {
   std::string root = cacheFolder();
-  return root.empty() ? root : root + "/v1";
-}
-
-std::string entryPath(const std::string &folder, const std::string &key) {
-  return folder + "/" + key + ".kernel";
+  return root.empty() ? root : root + "/" + shelf;
 }
 
 /// An entry is code that this process will run, so a folder open to everyone is not a cache.
@@ -97,7 +40,8 @@ bool isTrusted(const std::string &folder) {
   return false;
 }
 
-std::error_code publish(const std::string &folder, const Kernel &kernel) {
+std::error_code publish(const std::string &folder, const std::string &name,
+                        const std::string &bytes) {
   if (std::error_code error = fs::create_directories(folder, true, fs::owner_all))
     return error;
   int descriptor = -1;
@@ -110,12 +54,12 @@ std::error_code publish(const std::string &folder, const Kernel &kernel) {
     return error;
   // There is no sync: after a power cut, the checksum tells a torn entry.
   llvm::raw_fd_ostream file(descriptor, /*shouldClose=*/true);
-  file << encode(kernel);
+  file << bytes;
   file.close();
   std::error_code error = file.error();
   file.clear_error();
   if (!error)
-    error = fs::rename(path, entryPath(folder, kernel.key));
+    error = fs::rename(path, folder + "/" + name);
   if (error)
     unlink(path.c_str());
   return error;
@@ -135,33 +79,102 @@ std::string cacheFolder() {
   return "";
 }
 
-std::optional<Kernel> readEntry(const std::string &key) {
-  std::string folder = entryFolder();
-  if (folder.empty() || !isTrusted(folder))
+std::optional<int64_t> parseByteCount(std::string_view text) {
+  std::string lower = llvm::StringRef(text).trim().lower();
+  llvm::StringRef digits = lower;
+  if (!digits.consume_back("ib"))
+    digits.consume_back("b");
+  size_t unit =
+      digits.empty() ? llvm::StringRef::npos : llvm::StringRef("kmgt").find(digits.back());
+  double number = 0;
+  bool hasUnit = unit != llvm::StringRef::npos;
+  if (digits.drop_back(hasUnit).rtrim().getAsDouble(number))
     return std::nullopt;
-  std::string path = entryPath(folder, key);
+  number *= static_cast<double>(hasUnit ? int64_t{1} << (10 * (unit + 1)) : 1);
+  return number >= 0 && number < 0x1p62 ? std::optional(static_cast<int64_t>(number))
+                                        : std::nullopt;
+}
+
+int64_t cacheSizeCap() {
+  const char *text = std::getenv("KGEN_CACHE_SIZE");
+  if (!text || !*text)
+    return DefaultCap;
+  std::optional<int64_t> bytes = parseByteCount(text);
+  if (!bytes)
+    warnOnce("cache size", std::string("KGEN_CACHE_SIZE is '") + text +
+                               "', not a size such as 500M, so the cap is 2G");
+  return bytes.value_or(DefaultCap);
+}
+
+int64_t trimCache(int64_t bytes) {
+  std::string folder = folderOf(LocalShelf);
+  if (folder.empty())
+    return 0;
+  std::vector<std::tuple<llvm::sys::TimePoint<>, int64_t, std::string>> entries;
+  int64_t total = 0, removed = 0;
+  auto abandoned = std::chrono::system_clock::now() - std::chrono::hours(1);
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
+    llvm::StringRef extension = llvm::sys::path::extension(at->path());
+    auto status = at->status();
+    if (!status)
+      continue;
+    if (extension == ".partial" && status->getLastModificationTime() < abandoned)
+      unlink(at->path().c_str());
+    if (extension != ".kernel" && extension != ".plan")
+      continue;
+    auto size = static_cast<int64_t>(status->getSize());
+    entries.emplace_back(status->getLastModificationTime(), size, at->path());
+    total += size;
+  }
+  llvm::sort(entries);
+  for (const auto &[used, size, path] : entries)
+    if (total > bytes && unlink(path.c_str()) == 0) {
+      total -= size;
+      ++removed;
+    }
+  return removed;
+}
+
+bool readCacheFile(const char *shelf, const std::string &name,
+                   llvm::function_ref<bool(llvm::StringRef)> accept) {
+  std::string folder = folderOf(shelf);
+  if (folder.empty() || !isTrusted(folder))
+    return false;
+  std::string path = folder + "/" + name;
   // Volatile means read, not mapped: a mapping faults when the file is cut short under it.
   auto file = llvm::MemoryBuffer::getFile(path, /*IsText=*/false, /*RequiresNullTerminator=*/true,
                                           /*IsVolatile=*/true);
   if (!file)
-    return std::nullopt;
-  std::optional<Kernel> kernel = decode((*file)->getBuffer());
-  if (kernel && kernel->key == key)
-    return kernel;
-  warnOnce("cache", "the cache entry " + path + " is damaged, and will be rebuilt");
-  return std::nullopt;
+    return false;
+  bool isLocal = llvm::StringRef(shelf) == LocalShelf;
+  if (!accept((*file)->getBuffer())) {
+    warnOnce("cache", "the cache entry " + path + " is damaged, and " +
+                          (isLocal ? "will be rebuilt" : "is not used"));
+    return false;
+  }
+  // Eviction goes by this time, since many file systems keep no time of access.
+  if (isLocal)
+    utimensat(AT_FDCWD, path.c_str(), nullptr, 0);
+  return true;
 }
 
-void writeEntry(const Kernel &kernel) {
+void writeCacheFile(const std::string &name, const std::string &bytes) {
   constexpr const char *Outcome =
       "; kernels are kept in memory only. KGEN_CACHE_DIR sets the folder";
-  std::string folder = entryFolder();
+  std::string folder = folderOf(LocalShelf);
   if (folder.empty())
     return warnOnce("cache", std::string("there is no home folder for the cache") + Outcome);
   if (!isTrusted(folder))
     return;
-  if (std::error_code error = publish(folder, kernel))
-    warnOnce("cache", "cannot write to the cache " + folder + ": " + error.message() + Outcome);
+  if (std::error_code error = publish(folder, name, bytes))
+    return warnOnce("cache",
+                    "cannot write to the cache " + folder + ": " + error.message() + Outcome);
+  // Measuring the folder at every write would be slow, and processes share no count. So an entry
+  // draws a lot, with odds in proportion to its size.
+  int64_t cap = cacheSizeCap();
+  if (llvm::xxh3_64bits(name) % (cap / ScansPerCap + 1) < bytes.size())
+    trimCache(cap);
 }
 
 } // namespace kgen

@@ -1,6 +1,7 @@
 #include "kgen/Runtime/Dispatcher.h"
 
 #include "KernelCache.h"
+#include "PlanCache.h"
 #include "Warnings.h"
 
 #include "kgen/Support/Error.h"
@@ -91,18 +92,6 @@ Device &deviceFor(const Op &op, Place place, const Options &options) {
     throw ValueError(op.name() + ": the target is " + *options.target + ", but the arrays are on " +
                      place.name() + ", which is " + own);
   return device;
-}
-
-std::shared_ptr<const Plan> makePlan(const Op &op, Binding binding, const Options &options,
-                                     const Target &target, const KernelCompiler &compiler,
-                                     Device *device) {
-  PlanDraft draft = draftPlan(op, binding, target,
-                              {.config = options.config.value_or(""),
-                               .tf32 = options.tf32.value_or(false),
-                               .batchInvariant = options.batchInvariant.value_or(false),
-                               .fp8FastAccumulate = options.fp8FastAccumulate.value_or(false),
-                               .smMargin = options.smMargin.value_or(0)});
-  return std::make_shared<Plan>(op, std::move(binding), std::move(draft), target, compiler, device);
 }
 
 /// Notices a size that keeps causing new kernels.
@@ -197,8 +186,8 @@ Binding Dispatcher::bind(const Signature &signature) const {
 std::shared_ptr<const Plan> Dispatcher::prepare(const Signature &signature) {
   Binding binding = bind(signature);
   Device &device = deviceFor(definition, signature.place, *signature.options);
-  std::shared_ptr<const Plan> plan = makePlan(definition, std::move(binding), *signature.options,
-                                              device.target(), *device.compiler(), &device);
+  std::shared_ptr<const Plan> plan =
+      obtainPlan(definition, binding, *signature.options, Site::of(device), &device);
   Key key = keyOf(signature);
   std::scoped_lock lock(memory->mutex);
   memory->watch.observe(definition, *plan);
@@ -216,18 +205,11 @@ std::shared_ptr<const Plan> Dispatcher::prepare(const Signature &signature) {
 std::shared_ptr<const Plan> Dispatcher::compile(const Signature &signature) const {
   Binding binding = bind(signature);
   const Options &options = *signature.options;
-  auto planFor = [&](const Target &target, const KernelCompiler &compiler) {
-    return makePlan(definition, std::move(binding), options, target, compiler, nullptr);
-  };
-  if (signature.place.kind != Place::Kind::Host && !options.target) {
-    Device &device = gpuAt(signature.place);
-    return planFor(device.target(), *device.compiler());
-  }
-  auto [target, emulated] =
-      requestedTarget(options).value_or(TargetChoice{lookupTarget(DefaultTarget)});
-  if (emulated)
-    return planFor(target, *findHostCompiler());
-  return planFor(target, *(target.backend == Backend::Cuda ? findNvrtc() : findHiprtc()));
+  Site site =
+      signature.place.kind != Place::Kind::Host && !options.target
+          ? Site::of(gpuAt(signature.place))
+          : siteFor(requestedTarget(options).value_or(TargetChoice{lookupTarget(DefaultTarget)}));
+  return obtainPlan(definition, binding, options, site, nullptr);
 }
 
 } // namespace kgen

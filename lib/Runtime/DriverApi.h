@@ -23,6 +23,7 @@ constexpr unsigned NonBlockingStream = 1;
   X(deviceCount, cuDeviceGetCount, hipGetDeviceCount, (int *))                                     \
   X(deviceAt, cuDeviceGet, hipDeviceGet, (int *, int))                                             \
   X(deviceName, cuDeviceGetName, hipDeviceGetName, (char *, int, int))                             \
+  X(busAddress, cuDeviceGetPCIBusId, hipDeviceGetPCIBusId, (char *, int, int))                     \
   X(loadModule, cuModuleLoadData, hipModuleLoadData, (Handle *, const void *))                     \
   X(getFunction, cuModuleGetFunction, hipModuleGetFunction, (Handle *, Handle, const char *))      \
   X(allocate, cuMemAlloc_v2, hipMalloc, (void **, size_t))                                         \

@@ -105,6 +105,12 @@ std::string GpuDevice::model() const {
   return name.data();
 }
 
+std::string GpuDevice::busAddress() const {
+  std::array<char, 32> text{};
+  check(calls.busAddress(text.data(), text.size() - 1, handle), "give its PCI address");
+  return text.data();
+}
+
 void GpuDevice::checkGrid(const Launch &launch, int64_t mostBlocks) const {
   if (launch.blocks > mostBlocks)
     throw ValueError("this call needs " + std::to_string(launch.blocks) + " blocks of " +

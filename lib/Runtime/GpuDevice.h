@@ -14,6 +14,7 @@ class GpuDevice : public Device {
 public:
   Place place() const final { return where; }
   std::string model() const final;
+  std::string busAddress() const final;
   const Target &target() const final { return chip; }
   const void *load(const Kernel &kernel) final;
   std::shared_ptr<void> allocate(int64_t bytes) final;

@@ -4,6 +4,7 @@
 #include "Warnings.h"
 
 #include "kgen/Runtime/Environment.h"
+#include "kgen/Runtime/Workload.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/BLAKE3.h"
@@ -35,13 +36,11 @@ Memory &memory() {
 
 std::string keyOf(const KernelDraft &draft, const Op &op, const Target &target,
                   const std::string &compiler) {
-  llvm::BLAKE3 digest;
-  for (llvm::StringRef part : std::initializer_list<llvm::StringRef>{
-           draft.label, draft.identity, op.text(), target.architecture, buildId(), compiler}) {
-    digest.update(std::to_string(part.size()) + ":");
-    digest.update(part);
-  }
-  return draft.label + "-" + llvm::toHex(digest.final<16>(), /*LowerCase=*/true);
+  if (!draft.key.empty())
+    return draft.key;
+  return draft.label + "-" +
+         digestOf(
+             {draft.label, draft.identity, op.text(), target.architecture, buildId(), compiler});
 }
 
 /// A kernel that this call has undertaken to get.
@@ -88,6 +87,15 @@ void compileAll(std::vector<Job> &jobs, const Target &target, const KernelCompil
 
 } // namespace
 
+std::string digestOf(std::initializer_list<llvm::StringRef> parts) {
+  llvm::BLAKE3 digest;
+  for (llvm::StringRef part : parts) {
+    digest.update(std::to_string(part.size()) + ":");
+    digest.update(part);
+  }
+  return llvm::toHex(digest.final<16>(), /*LowerCase=*/true);
+}
+
 std::vector<KernelPointer> obtainKernels(const Op &op, const std::vector<KernelDraft> &drafts,
                                          const Target &target, const KernelCompiler &compiler) {
   std::string compilerIdentity = compiler.identity();
@@ -124,6 +132,8 @@ void countMemoryHits(size_t kernels) {
 }
 
 uint64_t resetCount() { return resets.load(std::memory_order_relaxed); }
+
+void forgetPlans() { ++resets; }
 
 CacheStats cacheStats() { return {compiles, diskHits, memoryHits}; }
 

@@ -5,7 +5,12 @@
 
 #include "kgen/Compiler/Compiler.h"
 
+#include "llvm/ADT/StringRef.h"
+
 namespace kgen {
+
+/// 32 hexadecimal digits.
+std::string digestOf(std::initializer_list<llvm::StringRef> parts);
 
 /// One kernel per draft. Those that must be compiled are, side by side.
 std::vector<std::shared_ptr<const Kernel>> obtainKernels(const Op &op,
@@ -16,7 +21,7 @@ std::vector<std::shared_ptr<const Kernel>> obtainKernels(const Op &op,
 /// Counts the kernels of a plan that was found ready.
 void countMemoryHits(size_t kernels);
 
-/// How many times `resetRuntime` has run. What was remembered before the last is not to be used.
+/// Counts calls of `resetRuntime` and `forgetPlans`. No plan from before the last is to be used.
 uint64_t resetCount();
 
 } // namespace kgen

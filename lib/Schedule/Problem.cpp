@@ -51,6 +51,8 @@ Kind kindOf(const Problems &problems, size_t index, const Schedule &schedule) {
 }
 
 void Contest::offer(const Schedule &schedule, double cost) {
+  if (wantsAll)
+    offers.emplace_back(cost, schedule);
   if (!best || cost < bestCost) {
     best = schedule;
     bestCost = cost;

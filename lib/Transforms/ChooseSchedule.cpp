@@ -68,6 +68,11 @@ public:
       if (Refusal refusal = parts.emplace_back().parse(text); !refusal.empty())
         return configError(refusal);
 
+    if (auto result = module->getAttrOfType<StringAttr>(TunedKey))
+      for (StringRef text : llvm::split(result.strref(), '+'))
+        if (Refusal refusal = tuned.emplace_back().parse(text); !refusal.empty())
+          return tunedError(refusal);
+
     // A split adds a group after the current one, which the loop then reaches.
     for (auto function : module.getOps<func::FuncOp>())
       for (auto group : function.getOps<kg::GroupOp>())
@@ -91,8 +96,34 @@ private:
            << "': " << reason;
   }
 
+  LogicalResult tunedError(const Refusal &reason) {
+    return emitError(UnknownLoc::get(module.getContext()))
+           << "the tuned config '" << module->getAttrOfType<StringAttr>(TunedKey).strref()
+           << "' is refused: " << reason;
+  }
+
+  /// The tuned part for the current kernel, unless `given` asks for another kind of schedule.
+  const Schedule *tunedPartFor(const Schedule &given) const {
+    if (count > tuned.size())
+      return nullptr;
+    const Schedule &part = tuned[count - 1];
+    Kind kind = part.kind.value_or(Kind::Plain);
+    bool agrees = given.kind.value_or(kind) == kind &&
+                  llvm::all_of(given.fields(), [&](Field field) { return hasField(kind, field); });
+    return agrees ? &part : nullptr;
+  }
+
+  void rank(Contest &contest) {
+    llvm::stable_sort(contest.offers, llvm::less_first());
+    llvm::SetVector<Attribute> texts;
+    for (const auto &[cost, schedule] : contest.offers)
+      texts.insert(StringAttr::get(module.getContext(), schedule.str()));
+    module->setAttr(CandidatesKey, ArrayAttr::get(module.getContext(), texts.getArrayRef()));
+  }
+
   Contest hold(const Problems &problems, const Schedule &given) {
     Contest contest;
+    contest.wantsAll = count == tuned.size() + 1 && module->hasAttr(CandidatesKey);
     Family family = problems[0]->structure.family;
     if (given.kind == Kind::Plain && needsSharedRows(problems[0]->nest, problems[0]->free)) {
       contest.refuse("plain cannot update a tensor in the kernel that reduces it");
@@ -145,7 +176,19 @@ private:
     given.inherit(restrictTo(family, clause));
     given = restrictTo(family, given);
 
+    const Schedule *tunedPart = tunedPartFor(given);
+    if (tunedPart) {
+      Schedule kept = restrictTo(family, *tunedPart);
+      if (std::string unused = unusedWords(*tunedPart, kept); !unused.empty())
+        return tunedError(formatv("{0} means nothing to kernel {1}", unused, count));
+      given.inherit(kept);
+    }
+
     Contest contest = hold(problems, given);
+    if (contest.wantsAll)
+      rank(contest);
+    if (!contest.best && tunedPart)
+      return tunedError(contest.refusal);
     if (!contest.best && !config.str().empty())
       return configError(contest.refusal);
     if (!contest.best)
@@ -163,7 +206,7 @@ private:
 
   ModuleOp module;
   Settings settings;
-  std::vector<Schedule> parts;
+  std::vector<Schedule> parts, tuned;
   /// What some kernel has taken from the config.
   Schedule used;
   size_t count = 0;

@@ -107,7 +107,7 @@ class Op(_core.Op):
         budget: float | None = None,
         **keywords: Any,
     ) -> Tuned:
-        """Finds the fastest schedule for such a call, which later ones use. It writes no argument."""
+        """Finds the fastest schedule for such a call, for later ones. It writes no argument."""
         from ._tune.call import tune
 
         return tune(self, arguments, keywords, exhaustive, budget)

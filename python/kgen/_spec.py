@@ -9,10 +9,14 @@ from ._dtypes import type_name
 class Spec:
     """An array's shape, element type and strides, with no data."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: str, strides: tuple[int, ...]) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], dtype: str, strides: tuple[int, ...], address: int = 0
+    ) -> None:
         self.shape = shape
         self.dtype = dtype
         self.strides = strides
+        # Only its alignment counts.
+        self._address = address
 
     @property
     def ndim(self) -> int:

@@ -33,7 +33,7 @@ def counts():
 
 
 def entries(folder):
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+    return sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".plan")
 
 
 def test_memory_then_disk(cache_folder):

@@ -21,6 +21,8 @@ struct CompileOptions {
   bool fp8FastAccumulate = false;
   /// Multiprocessors that schedules leave out of their plans.
   int smMargin = 0;
+  /// A tuned result, which ranks below the config and the clause. It may lack its later parts.
+  std::string tuned;
 };
 
 /// A kernel that is scheduled but not yet generated, so that a cache hit costs no code generation.
@@ -35,6 +37,8 @@ struct KernelDraft {
   Launch launch;
   /// Runs the rest of the pipeline. Safe to call on any thread, beside other kernels' calls.
   std::function<KernelSource()> generate;
+  /// Its cache entry's name, for a draft that comes from a stored plan and has no `identity`.
+  std::string key;
 };
 
 struct PlanDraft {
@@ -53,5 +57,10 @@ struct PlanDraft {
 /// Safe to call from several threads.
 PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
                     const CompileOptions &options);
+
+/// The schedules that the cost model considers for the first kernel that `options.tuned` has no
+/// part for, the cheapest first. Empty if there is no such kernel.
+std::vector<std::string> rankSchedules(const Op &op, const Binding &binding, const Target &target,
+                                       const CompileOptions &options);
 
 } // namespace kgen

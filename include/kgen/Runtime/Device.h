@@ -75,6 +75,8 @@ public:
   virtual Place place() const = 0;
   /// The product's name.
   virtual std::string model() const = 0;
+  /// Its PCI address, which unlike its index is the same in every tool. Empty for the emulator.
+  virtual std::string busAddress() const { return ""; }
   virtual const Target &target() const = 0;
   /// The compiler whose binaries this device can load.
   virtual std::shared_ptr<const KernelCompiler> compiler() const = 0;

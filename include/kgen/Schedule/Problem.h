@@ -33,6 +33,10 @@ using Layout = SmallVector<Dim, 4>;
 /// The `kg.tile` ops of a nest.
 Layout layoutOf(kg::NestOp nest);
 
+/// Attributes of a module: a tuned result, and an array in which `kgen-choose-schedule` is to rank
+/// the schedules for the first kernel that the result has no part for.
+constexpr llvm::StringLiteral TunedKey = "kg.tuned", CandidatesKey = "kg.candidates";
+
 /// What the attributes of the module around an op ask for.
 struct Settings {
   explicit Settings(Operation *op);
@@ -68,6 +72,8 @@ public:
 
   /// Set by a caller that wants every candidate, not just those that could win.
   bool wantsAll = false;
+  /// With `wantsAll`, every offer and its cost.
+  std::vector<std::pair<double, Schedule>> offers;
   std::optional<Schedule> best;
   Refusal refusal;
 

@@ -2,6 +2,7 @@
 // refuses what the real ones would, and appends each load and launch to a file as a line of JSON.
 //
 // MOCK_LOG names the file. MOCK_CHIP is "sm_90" or an AMD name, and MOCK_VERSION CUDA's version.
+// A launch of MOCK_HANG blocks never returns, and one of MOCK_CRASH blocks ends the process.
 // MOCK_ARGUMENTS is how many arguments of each launch to log.
 #include "DriverApi.h"
 
@@ -12,6 +13,7 @@
 #include <fstream>
 #include <mutex>
 #include <string>
+#include <unistd.h>
 #include <vector>
 
 using namespace kgen::driver;
@@ -70,6 +72,7 @@ Status unsafeCall() {
 
 /// The tests install this library under both vendors' names, and only one of the two has devices.
 Status init(unsigned) {
+  record("init", {});
   Dl_info self{};
   dladdr(&contexts, &self);
   return std::string(self.dli_fname).ends_with("libcuda.so.1") == isHip() ? InvalidValue : 0;
@@ -78,6 +81,9 @@ Status init(unsigned) {
 Status deviceCount(int *count) { return give(count, 2); }
 Status deviceAt(int *device, int index) { return give(device, index); }
 Status deviceName(char *name, int size, int) { return std::strncpy(name, "Mock", size), 0; }
+Status busAddress(char *text, int size, int device) {
+  return std::snprintf(text, size, "0000:%02x:00.0", device + 1), 0;
+}
 
 Status loadModule(Handle *module, const void *image) {
   if (Status status = unsafeCall())
@@ -121,6 +127,10 @@ Status launch(Handle handle, const cuda::LaunchConfig &config, void **arguments)
   const auto &function = *static_cast<Function *>(handle);
   if (function.device != current())
     return WrongContext;
+  while (setting("MOCK_HANG", "") == std::to_string(config.grid[0]))
+    pause();
+  if (setting("MOCK_CRASH", "") == std::to_string(config.grid[0]))
+    _exit(70);
   uint64_t cluster = 1, overlap = 0;
   for (unsigned index = 0; index < config.attributeCount; ++index) {
     auto [id, value] = config.attributes[index];

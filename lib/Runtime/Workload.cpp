@@ -1,0 +1,60 @@
+#include "kgen/Runtime/Workload.h"
+
+#include "PlanCache.h"
+
+#include "kgen/Support/Error.h"
+
+namespace kgen {
+namespace {
+
+Site siteAt(const Destination &destination) {
+  Site site = siteFor(parseTargetChoice(destination.target));
+  if (destination.model.empty())
+    return site;
+  site.model = destination.model;
+  site.target.multiprocessors = destination.multiprocessors;
+  // The newest NVRTC may be too new for the device's driver.
+  if (!site.emulated && site.target.backend == Backend::Cuda)
+    site.compiler = [wanted = destination.compiler] {
+      std::shared_ptr<const KernelCompiler> newest = findNvrtc();
+      return newest->identity() == wanted ? newest : findNvrtc(/*driverVersion=*/12000);
+    };
+  return site;
+}
+
+CompileOptions withSchedule(const Options &options, const std::string &schedule) {
+  CompileOptions settings = compileOptionsOf(options);
+  settings.tuned = schedule;
+  return settings;
+}
+
+} // namespace
+
+Destination Destination::of(Device &device) {
+  Site site = Site::of(device);
+  return {(site.emulated ? "emu:" : "") + site.target.name, site.target.multiprocessors, site.model,
+          site.compiler()->identity()};
+}
+
+std::vector<std::string> Workload::candidates(const std::string &schedule) const {
+  return rankSchedules(op, binding, siteAt(destination).target, withSchedule(options, schedule));
+}
+
+PlanDraft Workload::draft(const std::string &schedule) const {
+  return draftPlan(op, binding, siteAt(destination).target, withSchedule(options, schedule));
+}
+
+std::shared_ptr<const Plan> Workload::plan(const std::string &schedule, Device *device) const {
+  Site site = device ? Site::of(*device) : siteAt(destination);
+  return std::make_shared<Plan>(
+      op, binding, draftPlan(op, binding, site.target, withSchedule(options, schedule)),
+      site.target, *site.compiler(), device);
+}
+
+void Workload::storePlan() const { obtainPlan(op, binding, options, siteAt(destination), nullptr); }
+
+std::string Workload::key() const { return tunedKeyOf(op, binding, options, siteAt(destination)); }
+
+std::string Workload::describe() const { return describeCall(op, binding, options); }
+
+} // namespace kgen

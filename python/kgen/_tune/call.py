@@ -1,0 +1,46 @@
+"""`op.tune`."""
+
+import contextlib
+import os
+import threading
+from typing import Any
+
+from .._op import Op
+from .._spec import Spec
+from .case import Case
+from .farm import Farm
+from .progress import Bar
+from .search import Search, Tuned
+
+# Two searches on one GPU would spoil each other's times.
+_turn = threading.Lock()
+
+
+def tune(
+    op: Op,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    exhaustive: bool,
+    budget: float | None,
+) -> Tuned:
+    if budget is not None and not budget > 0:
+        raise ValueError(f"'budget' must be a positive number of seconds, not {budget}")
+    case, gpu = Case.of(op, arguments, keywords)
+    target = case.options["target"] or os.environ.get("KGEN_TARGET") or "sm_90"
+    only_specs = any(isinstance(it, Spec) for it in [*arguments, *keywords.values()])
+    place: int | str
+    if gpu is not None:
+        place = gpu
+    elif only_specs and not target.startswith("emu:"):
+        place = 0
+    else:
+        place = f"emu:{target.removeprefix('emu:')}"
+    with _turn, contextlib.closing(Farm([place])) as farm, Bar(op._name) as bar:
+        if isinstance(place, int):
+            check_target(case.options["target"], farm.destination.target)
+        return Search(farm, case, exhaustive, budget, bar.show).run()
+
+
+def check_target(wanted: str | None, own: str) -> None:
+    if wanted and wanted not in (own, own.partition(":")[0]):
+        raise ValueError(f"the target is {wanted}, but the GPU is {own}")

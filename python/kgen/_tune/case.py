@@ -1,0 +1,104 @@
+"""One call of an op as plain data, which another process or machine can take up."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tempfile
+from typing import Any, NamedTuple
+
+from .. import _core
+from .._dtypes import type_name
+from .._op import Op
+from .._options import make_options
+from .._spec import Spec
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int
+
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, self.strides, address=self.alignment)
+
+
+class Destination(NamedTuple):
+    """What compiling needs to know of a device. With only a target, there is no device."""
+
+    target: str
+    multiprocessors: int = 0
+    model: str = ""
+    compiler: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    origin: tuple[list[tuple[bytes, bytes]], str, list[str], list[str]]
+    # By slot: the parameters, then the results.
+    tensors: list[Tensor | None]
+    # Scalars, functions, sizes and types.
+    keywords: dict[str, Any]
+    options: dict[str, Any]
+    # Subscripts and bounds decide how much work a call is, so their values are the caller's.
+    integers: dict[int, bytes]
+    # How the other inputs are filled.
+    fill: str = "randn"
+    # What the sets of tensors add up to; None is enough to get past L2.
+    rotated_bytes: int | None = None
+    # Whether it is a @ b, plus a bias for each row if there is a third input.
+    is_product: bool = False
+
+    @staticmethod
+    def of(op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Case, int | None]:
+        """Also gives the index of the GPU that the arguments are on."""
+        workload, gpu, integers = op._workload(arguments, keywords)
+        kinds = {name: kind for name, kind, _, _ in op._parameters}
+        plain: dict[str, Any] = {}
+        for name, value in (dict(zip(kinds, arguments, strict=False)) | keywords).items():
+            if value is None or kinds.get(name, "tensor" if name == "out" else "") == "tensor":
+                continue
+            if kinds.get(name) == "fn":
+                plain[name] = str(value)
+            elif hasattr(type(value), "__index__"):
+                plain[name] = int(value)
+            else:
+                plain[name] = float(value) if name in kinds else type_name(value)
+        tensors = [it and Tensor(*it) for it in workload.tensors()]
+        return Case(workload.origin(), tensors, plain, workload.options(), integers), gpu
+
+    def with_options(self, **options: Any) -> Case:
+        return dataclasses.replace(self, options=self.options | options)
+
+    def op(self) -> Op:
+        files, name, wrt, saved = self.origin
+        with tempfile.TemporaryDirectory() as root:
+            # A folder each, since a file may import another of its own name.
+            folders = [os.fsencode(f"{root}/{index}") for index in range(1, len(files))]
+            for folder, (path, text) in zip(folders, files[1:], strict=True):
+                os.mkdir(folder)
+                with open(os.path.join(folder, os.path.basename(path)), "wb") as file:
+                    file.write(text)
+            op = next(
+                it for it in _core.parse(files[0][1], files[0][0], folders) if it._name == name
+            )
+        if wrt:
+            op = op._gradient(tuple(wrt), tuple(saved))
+        return Op(op, make_options(self.options))
+
+    def workload(self, destination: Destination) -> _core.Workload:
+        op = self.op()
+        specs = [it and it.spec() for it in self.tensors]
+        names = [name for name, *_ in op._parameters]
+        given: dict[str, Any] = {name: it for name, it in zip(names, specs, strict=False) if it}
+        if not self.origin[2]:  # A gradient takes no `out`.
+            given["out"] = specs[len(names) :]
+        # The options of an enclosing block are in `self.options` already.
+        token = _core.block_options.set(_core.Options())
+        try:
+            workload = op._workload((), given | self.keywords)[0]
+        finally:
+            _core.block_options.reset(token)
+        workload.aim(destination)
+        return workload
