@@ -126,7 +126,8 @@ def cold_compiles() -> None:
         op = product(SIZES[0]).op().with_options(config="BM{}_BN{}_BK{}_nW{}_nS{}".format(*tile))
         return ours(op, kgen.spec((4096, 4096), "f16"), kgen.spec((4096, 4096), "f16", (1, 4096)))
 
-    print(f"the first compile of a process, which loads the compiler: {rope(8)[0]:.0f} ms")
+    first = rope(8)[0]
+    print(f"RoPE as a process's first compile, which loads the compiler: {first:.0f} ms")
     found = {"RoPE": [rope(pairs) for pairs in (16, 32, 64)]}
     found |= {f"GEMM {tile}": [matmul(tile)] for tile in TILES}
     medians = {}
@@ -139,7 +140,11 @@ def cold_compiles() -> None:
 
     import triton_peers
 
-    print(f"Triton's first compile: {triton_peers.compile_rope(8):.0f} ms")
+    each = triton_peers.compile_rope(8)
+    print(
+        f"RoPE as the first: Triton {each:.0f} ms, {each / first:.1f}x kgen's:",
+        verdict(each >= 4 * first),
+    )
     theirs = {"RoPE": statistics.median(triton_peers.compile_rope(it) for it in (16, 32, 64))}
     theirs |= {f"GEMM {tile}": triton_peers.compile_gemm(*tile) for tile in TILES}
     for name, each in theirs.items():

@@ -114,10 +114,9 @@ def test_the_real_files_load_and_every_config_has_a_plan(shared_data):
 
 
 def test_the_database_compiles_for_gfx942(shared_data, hiprtc, tune, tmp_path):
-    lines = (shared_data / "tune_gemm" / "database.yaml").read_text().splitlines()
-    (tmp_path / "some.yaml").write_text("\n".join([it for it in lines if it[:1] == "-"][::6]))
-    printed = tune("--gemm_size_file some.yaml --benchmark --target gfx942")
-    assert printed.count("nConfigs: 1 compiled: ") == 3
+    (tmp_path / "database.yaml").symlink_to(shared_data / "tune_gemm" / "database.yaml")
+    printed = tune("--gemm_size_file database.yaml --benchmark --target gfx942")
+    assert printed.count("nConfigs: 1 compiled: ") == 13
     assert "the kernels for gfx942 are compiled and not run" in printed
 
 
@@ -125,6 +124,13 @@ def test_a_second_size_compiles_nothing_again(nvrtc, tune):
     words = "-n 512 -k 128 -col_b --target sm_80 --config BM64_BN64_BK32_nW4"
     assert "nConfigs: 3 compiled: 3" in tune(f"-m 512 {words}")
     assert "nConfigs: 3 compiled: 0" in tune(f"-m 1024 {words}")
+
+
+def test_unsplit_candidates_stay_when_the_model_splits(nvrtc, tune):
+    words = "-m 3 -n 96 -k 1024 -col_b --target sm_90 --config BM64_BN48_BK64_nW4_CL1"
+    listed = tune(f"{words} --dry-run").splitlines()
+    assert any("_SK2_" in line for line in listed) and any("_SK1_" in line for line in listed)
+    assert "did not compile" not in tune(words)
 
 
 def test_tune_benchmark_and_plot(tune, tmp_path):

@@ -95,7 +95,12 @@ class _Service:
         # Compilers give way to the processes that time.
         os.nice(max(5 - os.nice(0), 0))
         self._workload = case.workload(destination)
-        self._in_place = set(self._workload.draft("")[1])
+        # A split sum reads all before it writes, but no caller can count on the model to split.
+        config, pairs = self._workload.draft("")
+        self._in_place, kind = set(pairs), config.partition("+")[0].rpartition("_")[2]
+        for unsplit in (f"SK1_{kind}", f"SP1_{kind}"):
+            with contextlib.suppress(ValueError):
+                self._in_place &= set(self._workload.draft(unsplit)[1])
 
     def compile(self, schedule: str) -> tuple[str, int]:
         """The whole config, and how many kernels were not in the cache. It opens no GPU."""
