@@ -56,7 +56,8 @@ def Fuse : Kgen_Pass<"fuse"> {
   let description = [{
     Requires forwarded stores. Produces `kg.group`s whose nests each fit one schedule family. A
     reduction that its consumer's family refuses, or that two kernels would both compute, goes through
-    a new temporary; elementwise values are computed again wherever they are needed. Independent nests
+    a new temporary, and so does the end of a chain of some hundreds of operations, which keeps planning
+    linear. Other elementwise values are computed again wherever they are needed. Independent nests
     of one family share a group, and so a launch.
   }];
   let options = [Option<"explain", "explain", "bool", "false", "Give the reason for each cut as a remark">];
@@ -75,7 +76,8 @@ def StackReductions : Kgen_Pass<"stack-reductions"> {
 def ChooseSchedule : Kgen_Pass<"choose-schedule"> {
   let summary = "Gives each group a complete schedule";
   let description = [{
-    Each field comes from the first of: the module's `kg.config`, the nest's clause, the cost model.
+    Each field comes from the first of: the module's `kg.config`, the nest's clause, a tuned result in
+    `kg.tuned`, the cost model. With `kg.candidates`, it also lists all that the model considered.
     A schedule that cannot run on the module's `kg.target` is refused with the limit that it breaks.
     One that splits a reduction between launches leaves `kg.partial` in its group, and adds a group
     with `kg.merge` that gets a schedule of its own.

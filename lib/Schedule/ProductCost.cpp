@@ -105,7 +105,7 @@ private:
   double splitCost(const Schedule &s) const {
     if (s[Field::SK] == 1)
       return 0;
-    return 1900 + real(s[Field::SK] * countOf(problems[0]->structure.kept) * sums) * 8 / 1900;
+    return 1900 + real(s[Field::SK] * countOf(problems[0]->structure.kept) * sums) * 8 / 2200;
   }
 
   Refusal checkSplit(const Schedule &s) const {
@@ -232,6 +232,8 @@ private:
         s[Field::PP] ? waves * std::max(loop, (loop + store) / 2) + store : waves * (loop + store);
     double memory = (traffic + (height > s[Field::BM] * s[Field::CL] ? 0.3 * secondBytes : 0)) /
                     (18.0 * target.multiprocessors);
+    // L2 fetches 256 bytes at a time, which splits that step by less would each do.
+    memory *= s[Field::SK] > 1 && slices < 2 && height <= s[Field::BM] ? 1.12 : 1;
     double spills = shape.accumulators > 160 && !shape.promotes && loadsTiles ? 1.5 : 1;
     // With one tile each, there are no turns to take.
     if (s[Field::PP] && tiles <= units)
@@ -303,7 +305,8 @@ private:
                    1.0, 8.0);
     double perUnit = real(divideCeilSigned(tiles, target.multiprocessors));
 
-    double multiply = bm * bn * bytes / (s.kind == Kind::Fma ? 400 : 2048);
+    double rate = s.kind == Kind::Fma ? 400 : (target.matrixUnits & Cdna2) != 0 ? 1024 : 2048;
+    double multiply = bm * bn * bytes / rate;
     double shared = (bm * real(shape.warpsN) + bn * real(shape.warpsM) + bm + bn) * bytes / 128;
     double fetch = (std::min(bm, real(countOf(product.m))) + bn) * bytes / 32;
     double busy = std::max({multiply, shared, fetch}) + 0.2 * (shared + fetch);

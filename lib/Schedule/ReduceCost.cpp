@@ -25,6 +25,7 @@ struct Gathering {
   Gathering(const ReduceWork &work, const Schedule &s, int64_t threads, int64_t lanes) {
     if (s.kind == Kind::Rows) {
       shares = real(divideCeilSigned(work.shares, std::min(s[Field::TX], lanes)));
+      exchanged = real(s[Field::TY]);
       return;
     }
     auto steps = [&](int64_t inner, int64_t entries) {
@@ -33,6 +34,7 @@ struct Gathering {
           lanes, llvm::bit_floor<uint64_t>(std::max<int64_t>(threads / results, 1)));
       return real(divideCeilSigned(entries, team) * divideCeilSigned(results * team, threads));
     };
+    exchanged = real(s[Field::TX] * s[Field::V]) / real(work.isStacked ? 1 : work.inner);
     int64_t runs = work.inner / std::gcd(work.inner, s[Field::V]);
     shares = steps(work.inner, work.shares);
     if (work.reduceSweeps > 0)
@@ -42,6 +44,8 @@ struct Gathering {
   }
 
   double states = 0, shares = 0;
+  /// The states that a block of a cluster has for the others.
+  double exchanged = 0;
 };
 
 } // namespace
@@ -127,7 +131,7 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   double packed = real(std::max<int64_t>(work.elementBytes, 2)) / 4;
   double registers = (columns ? 12 + 12 * stores + 16 * loads : 24) +
                      held * (loads * (steps == 1 && stores ? 0.7 + 0.3 * packed : 1.1 * packed) +
-                             0.8 * packed * side);
+                             0.8 * packed * side + 0.6 * (work.isStacked && steps == 1));
   double most = std::min(255.0, real(target.registersPerMultiprocessor) / real(threads));
   double spills = std::max(1.0, registers / most / 1.25);
   registers = std::min(std::ceil(registers / 8), std::floor(most / 8)) * 8;
@@ -139,7 +143,7 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
 
   // Large clusters leave some multiprocessors out. A last, partial round costs most of a whole one.
   auto rounds = [](double exact) {
-    return std::max(1.0, exact + 0.9 * (std::ceil(exact) - exact));
+    return std::max(1.0, exact + 0.88 * (std::ceil(exact) - exact));
   };
   double each = real(blocks) / (target.multiprocessors * (s[Field::CL] > 2 ? 0.91 : 1));
   double waves = each / occupancy, filled = std::min(waves, 1.0);
@@ -147,32 +151,37 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   // Data that is read again comes from L2 if little else has passed through in between.
   double between = reduces ? (work.read + work.written) / std::max(waves, 1.0) : work.read;
   double again =
-      0.068 + (1 - 0.068) * std::clamp((between / real(target.l2Bytes) - 0.68) * 4, 0.0, 1.0);
+      0.071 + (1 - 0.071) * std::clamp((between / real(target.l2Bytes) - 0.68) * 5.5, 0.0, 1.0);
   double traffic = work.written + work.read * (reduces ? 1 + (passes - 1) * again : again);
   double run = real(s[Field::TX] * s[Field::V] * work.elementBytes);
   bool whole = columns ? s[Field::TX] * s[Field::V] >= work.slab : run >= 128 || depth == 1;
-  double memory = traffic * (whole ? 1 : 1 + 4.7 / run) / (39000 * target.multiprocessors);
-  double port = rounds(each) * (work.written + work.read * passes) / real(blocks) / 180000;
+  double memory = traffic * (whole ? 1 : 1 + 23 / run) / (39000 * target.multiprocessors);
+  double port = rounds(each) * (work.written + work.read * passes) / real(blocks) / 280000;
 
   Gathering gathering(work, s, threads, target.lanes);
   double issue = rounds(each) * real(threads) / 128 *
-                 (steps * held * (work.reduceOps + work.storeOps) + 25 + 18 * levels +
+                 (steps * held * (work.reduceOps + work.storeOps) + 26 + 20 * levels +
                   8 * (gathering.states + gathering.shares)) /
-                 4200;
+                 3500;
   // Without a reduction to wait for, the loads overlap the launch before.
-  double chain = (reduces ? 0.8 + 0.44 * (passes - 1) : 0.13) * steps +
-                 levels * (0.045 * gathering.states + 0.41 * (s[Field::CL] > 1)) +
-                 0.1 * gathering.shares;
+  double chain = (reduces ? 0.69 + 0.62 * (passes - 1) : 0.19) * steps +
+                 levels * (0.034 * gathering.states + 0.19 * (s[Field::CL] > 1)) +
+                 0.11 * gathering.shares;
+  if (double cluster = real(s[Field::CL]); cluster > 1)
+    chain += 0.001 * gathering.exchanged * std::pow(cluster, stores ? 1.5 : 0.5);
 
   double overlapped = 0;
   for (double term : {memory, port, issue, rounds(waves) * chain})
     overlapped += std::pow(term, 1.2);
   // Few and large blocks leave a multiprocessor idle at their barriers.
-  double stalls = 1 +
-                  ((reduces ? 0.049 : 0.043) + 0.078 * (s[Field::CL] > 1)) * filled / occupancy +
-                  0.062 * real(threads) / 256 + 0.11 * (unroll > 4) * (columns + side) +
-                  0.33 * (steps > 1 && !reduces);
-  return 1.1 + std::pow(overlapped, 1 / 1.2) * stalls * spills * spills;
+  double stalls = 1 + 0.074 * real(threads) / 256 + (reduces ? 0.051 : 0.055) * filled / occupancy;
+  if (s[Field::CL] > 1)
+    stalls += 0.03 * filled / occupancy + 0.028 * (threads > 512) + 0.14 * side * (steps == 1);
+  // So do loops, and unrolling beyond what the registers hold well.
+  stalls += 0.13 * (unroll > 4) * (columns + side);
+  if (steps > 1)
+    stalls += 0.37 * !reduces + 0.34 * (unroll > 2 && loads > 1);
+  return 1.2 + std::pow(overlapped, 1 / 1.2) * stalls * spills * spills;
 }
 
 } // namespace kgen

@@ -64,11 +64,13 @@ private:
     int64_t inner = countOf(shape.slabReduced), unit = std::lcm(inner, width) / width;
     int64_t vectors = std::max<int64_t>(divideCeilSigned(countOf(slab), width), 1);
     int64_t rows = std::max<int64_t>(work.length / inner, 1);
+    // A wider slab streams no better, and leaves each thread more results to gather.
+    constexpr int64_t WidestSlab = 48;
     SmallVector<int64_t> widths;
     for (int64_t tx = unit;
-         tx <= 1024 && (tx < std::min<int64_t>(2 * vectors, 65) || widths.empty()); tx *= 2)
+         tx <= 1024 && (tx < std::min(2 * vectors, WidestSlab) || widths.empty()); tx *= 2)
       widths.push_back(tx);
-    if (vectors <= 64 && vectors % unit == 0 && !llvm::is_contained(widths, vectors))
+    if (vectors < WidestSlab && vectors % unit == 0 && !llvm::is_contained(widths, vectors))
       widths.push_back(vectors);
     if (widths.empty())
       contest.refuse(llvm::formatv("a slab would need {0} threads; the limit is 1024", unit));

@@ -68,11 +68,15 @@ bool isMovable(kg::NestOp nest) {
 /// Blocks would have to exchange a sum for every column, which costs more than a second launch
 /// unless the registers of one or two of them hold a whole slab.
 bool pays(Problem &problem, const Target &target) {
-  constexpr int64_t Vector = 8, WidestSlab = 512, ElementsPerBlock = 20480;
+  constexpr int64_t Vector = 8, WidestSlab = 512, ElementsPerBlock = 20480, Line = 128;
   ReduceShape shape(problem);
   if (problem.structure.stacked.empty() || shape.slabKept.empty())
     return false;
   int64_t inner = countOf(shape.slabReduced), slab = std::lcm(inner, Vector);
+  // Slabs much narrower than a cache line waste bandwidth, which matters once the data outgrows L2.
+  if (slab * shape.dominant.type().getElementBytes() < Line &&
+      4 * shape.dominant.bytes() > target.l2Bytes)
+    return false;
   return slab <= WidestSlab &&
          shape.longest / inner <= ElementsPerBlock * std::min(target.clusterLimit, 2) / slab;
 }

@@ -1,8 +1,9 @@
 // How long a reduce schedule takes.
 //
 // The terms are physical: bytes over bandwidth, instructions over issue rate, and the latency of a
-// block times its waves. Their weights were fitted to timings of some thousands of schedules on an
-// H200, for the least loss from choosing by them, so they are not the chip's own figures.
+// block times its waves. Their weights were fitted to timings of some thousands of schedules on
+// an H100 and an H200, for the least loss from choosing by them, so they are not the chip's own
+// figures.
 #pragma once
 
 #include "kgen/Schedule/Reduce.h"
