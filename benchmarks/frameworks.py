@@ -92,21 +92,18 @@ def resnet(device: str, turn: Callable[[], Any] = lambda: None) -> None:
         leaves = [inputs[0], *block.parameters()]
         return lambda: torch.autograd.grad(block(*inputs), leaves, seed)
 
-    blocks = {"kgen": ours, "torch": theirs, "torch.compile": torch.compile(theirs)}
-    blocks["kgen in torch.compile"] = torch.compile(ours, fullgraph=True)
-    steps = {}
-    for name, block in blocks.items():
-        try:
-            (step := step_of(block))()
-            steps[name] = step
-        except Exception as error:
-            print(f"ResNet with {name} FAILED: {error}")
+    def compare(steps: dict[str, Callable[[], Any]]) -> None:
+        times = medians(steps, device, 10 if device == "cuda" else 1, wait=True)
+        for name, taken in times.items():
+            line = f"ResNet {list(shape)} bf16, forward and backward, {name}: {taken:.0f} us"
+            print(f"{line}: {verdict(taken < times['torch.compile'])}" if "kgen" in name else line)
+
+    rival = step_of(torch.compile(theirs))
+    rival()
     turn()
-    times = medians(steps, device, 10 if device == "cuda" else 1, wait=True)
-    for name, taken in times.items():
-        line = f"ResNet {list(shape)} bf16, forward and backward, {name}: {taken:.0f} us"
-        rival = times.get("torch.compile")
-        print(f"{line}: {verdict(taken < rival)}" if rival and "kgen" in name else line)
+    compare({"kgen": step_of(ours), "torch": step_of(theirs), "torch.compile": rival})
+    both = step_of(torch.compile(ours, fullgraph=True))
+    compare({"kgen in torch.compile": both, "torch.compile": rival})
 
 
 def llama(device: str) -> None:
@@ -128,9 +125,10 @@ def main() -> int:
     parser.add_argument("--part", choices=PARTS, help="run only this, in this process")
     parser.add_argument("--device", default="cuda", help="cpu tries the script on the emulator")
     parser.add_argument("--limit", type=float, default=68, help="seconds, for all of the parts")
+    parser.add_argument("--wait", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.part == "resnet":
-        resnet(args.device, turn=(lambda: None) if sys.stdin.isatty() else sys.stdin.read)
+    if args.part == "resnet" and args.wait:
+        resnet(args.device, turn=sys.stdin.read)
     elif args.part:
         PARTS[args.part](args.device)
     if args.part:
@@ -140,12 +138,13 @@ def main() -> int:
     # ResNet block is timed only when its input is closed, after the others have left the GPU.
     def start(part: str) -> Any:
         command = [sys.executable, "-u", __file__, "--part", part, "--device", args.device]
-        return subprocess.Popen(command, stdin=subprocess.PIPE)
+        return subprocess.Popen([*command, "--wait"], stdin=subprocess.PIPE)
 
     def finish(part: str, process: Any) -> bool:
         process.stdin.close()
+        spare = 0 if part == "resnet" else args.limit / 3
         try:
-            process.wait(max(deadline - time.monotonic(), 0.1))
+            process.wait(max(deadline - spare - time.monotonic(), 0.1))
         except subprocess.TimeoutExpired:
             process.kill()
         if process.wait() != 0:

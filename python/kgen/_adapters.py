@@ -88,6 +88,7 @@ class TorchAdapter(Adapter):
         self._torch = torch
         self.types = {name: getattr(torch, it, None) for name, it in FRAMEWORK_NAMES.items()}
         self.grad_enabled = torch.is_grad_enabled
+        self.autocast_enabled = torch._C._is_any_autocast_enabled
         self.mark_written = torch.autograd.graph.increment_version
         # Tracers work through dispatch modes, and through subclasses such as the fake tensors.
         self.count_modes = torch._C._len_torch_dispatch_stack
@@ -173,6 +174,26 @@ class CuPyAdapter(Adapter):
             return int(self._cupy.cuda.get_current_stream().ptr)
 
 
+class Placeholder:
+    """Stands for the argument at `source`, to find out which op a library function would call."""
+
+    __dlpack__ = None
+
+    def __init__(self, shape: Sizes, dtype: object, source: int) -> None:
+        self.shape, self.dtype, self.source = shape, dtype, source
+
+
+class Chosen(Exception):
+    """Holds the op that was called on placeholders, its arguments and its keywords."""
+
+
+class PlaceholderAdapter(ForeignAdapter):
+    intercepts = True
+
+    def call(self, op: _core.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        raise Chosen(op, arguments, keywords)
+
+
 def memory_order(strides: Sizes) -> list[int]:
     """The axes of a dense array, outermost first."""
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
@@ -181,6 +202,8 @@ def memory_order(strides: Sizes) -> list[int]:
 def adapter_for(kind: type) -> Adapter | None:
     """None for a type that is not an array."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if kind is Placeholder:
+        return PlaceholderAdapter()
     if issubclass(kind, Spec):
         return SpecAdapter()
     if issubclass(kind, _core.DeviceArray):

@@ -1,15 +1,11 @@
-"""Checks of the library's arguments, and what torch's compiler and autocast do to its calls."""
+"""Checks of the library's arguments, and what autocast does to them."""
 
-import functools
 import operator
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from . import _core
 from ._dtypes import name_of
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def whole_number(name: str, value: Any, lowest: int) -> int:
@@ -39,21 +35,6 @@ def shape_of(name: str, array: Any) -> tuple[int, ...]:
 
 def type_of(name: str, array: Any) -> str:
     return name_of(array.dtype) if hasattr(array, "dtype") else _describe(name, array)[1]
-
-
-def traceable(function: _Function) -> _Function:
-    """Makes torch.compile record a function of kgen.ops, rather than read it."""
-    name = function.__name__
-
-    @functools.wraps(function)
-    def entry(*arguments: Any, **keywords: Any) -> Any:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            from . import _dynamo
-
-            return _dynamo.call_library(name, *arguments, **keywords)
-        return function(*arguments, **keywords)
-
-    return cast(_Function, entry)
 
 
 def autocast(a: Any, b: Any) -> tuple[Any, Any]:

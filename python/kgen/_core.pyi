@@ -69,6 +69,11 @@ class Op:
         self, arguments: tuple[Any, ...], keywords: dict[str, Any], /
     ) -> tuple[list[Any], dict[str, Any]]: ...
 
+class Shortcut:
+    def __init__(self, function: Any, autocasts: bool, /) -> None: ...
+    @staticmethod
+    def skip_python_call(subclass: type[Shortcut], /) -> None: ...
+
 class CacheStats:
     compiles: int
     disk_hits: int

@@ -134,7 +134,8 @@ def _function(
 
     function = jax.custom_vjp(primal)
     function.defvjp(forward, backward, symbolic_zeros=True)
-    return jax.jit(function, inline=True)
+    compiled: Callable[..., Any] = jax.jit(function, inline=True)
+    return compiled
 
 
 def call(op: _core.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -146,10 +147,12 @@ def call(op: _core.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
     if packed:
         op = through(op._plain or op, tuple(it for it in op._views if it[0] not in packed))
 
-    arrays, constants = [], []
+    arrays: list[Any] = []
+    constants = []
     for (name, kind, *_), value in zip(op._parameters, parts.values, strict=True):
         is_array = kind == "tensor" and hasattr(value, "shape")
-        arrays.append(None if not is_array else value[None] if name in packed else value)
+        array: Any = value if is_array else None
+        arrays.append(array[None] if is_array and name in packed else array)
         constants.append(None if is_array or value is None else _constant(op, name, kind, value))
     sizes, options = tuple(parts.keywords.items()), tuple(op._all_options().items())
     results = list(_function(op, tuple(constants), sizes, options)(*arrays))

@@ -6,7 +6,7 @@ import functools as _functools
 import typing as _t
 from collections.abc import Mapping as _Mapping
 
-from . import _arguments, _dtypes, _op, _rope, _views
+from . import _arguments, _dtypes, _op, _rope, _shortcut, _views
 
 __all__ = [
     "group_norm",
@@ -140,7 +140,7 @@ def _rotation(
 _decide_once: _t.Any = _decide.__wrapped__
 
 
-@_arguments.traceable
+@_shortcut.library_function
 def rope(
     x: _Array,
     cos: _Array = None,
@@ -164,7 +164,7 @@ def rope(
     return op(x, *angles, A=outer, P=inner, out=out)
 
 
-@_arguments.traceable
+@_shortcut.library_function
 def rope_qk(
     q: _Array,
     k: _Array,
@@ -185,7 +185,7 @@ def rope_qk(
     return tuple(op(q, k, *angles, A=outer, P=inner, out=_outputs(out, 2)))
 
 
-@_arguments.traceable
+@_shortcut.library_product
 def qkv_rope(
     x: _Array,
     weight: _Array,
@@ -228,7 +228,7 @@ def qkv_rope(
     return tuple(op(x, weight, bias, *angles, out=_outputs(out, 3), **sizes))
 
 
-@_arguments.traceable
+@_shortcut.library_function
 def group_norm(
     x: _Array,
     num_groups: int,
@@ -274,7 +274,7 @@ def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(n if m == 1 else m for m, n in pairs)
 
 
-@_arguments.traceable
+@_shortcut.library_product
 def matmul(
     a: _Array,
     b: _Array,
@@ -345,7 +345,7 @@ def _number(name: str, value: _t.Any) -> float:
     return float(value)
 
 
-@_arguments.traceable
+@_shortcut.library_product
 def linear(
     x: _Array,
     weight: _Array,
@@ -360,25 +360,25 @@ def linear(
     return _find("matmul", "linear")(x, weight, bias, residual, _activation(act), out=out)
 
 
-@_arguments.traceable
+@_shortcut.library_product
 def swiglu(x: _Array, weight: _Array) -> _Array:
     """`silu(x @ gate.T) * (x @ up.T)`, where `weight` is [2N, K] with the gate's rows first."""
     return _find("matmul", "swiglu")(*_arguments.autocast(x, weight))
 
 
-@_arguments.traceable
+@_shortcut.library_function
 def rms_norm(x: _Array, weight: _Array = None, eps: float = 1e-5) -> _Array:
     """Divides by the root mean square of the last axis."""
     return _find("rows", "rms_norm")(x, weight, eps)
 
 
-@_arguments.traceable
+@_shortcut.library_function
 def layer_norm(x: _Array, weight: _Array = None, bias: _Array = None, eps: float = 1e-5) -> _Array:
     """Normalizes the last axis to mean 0 and variance 1."""
     return _find("rows", "layer_norm")(x, weight, bias, eps)
 
 
-@_arguments.traceable
+@_shortcut.library_function
 def softmax(x: _Array) -> _Array:
     """Over the last axis."""
     return _find("rows", "softmax")(x)

@@ -151,7 +151,8 @@ const Framework *makeFramework(py::handle type, const py::object &adapter) {
                       adapter.attr("intercepts").cast<bool>()};
   if (family == Family::Torch) {
     framework.torch = {adapter.attr("grad_enabled"), adapter.attr("count_modes"),
-                       adapter.attr("current_device"), adapter.attr("quick_empty")};
+                       adapter.attr("current_device"), adapter.attr("quick_empty"),
+                       adapter.attr("autocast_enabled")};
     for (DType each : AllDTypes)
       framework.torch.types[static_cast<size_t>(each)] =
           adapter.attr("types")[typeNameObject(each)];

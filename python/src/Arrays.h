@@ -24,7 +24,7 @@ struct Framework {
   bool intercepts = false;
   /// The attributes of kgen._adapters.TorchAdapter that a warm call uses.
   struct {
-    py::object gradEnabled, countModes, currentDevice, quickEmpty;
+    py::object gradEnabled, countModes, currentDevice, quickEmpty, autocastEnabled;
     std::array<py::object, AllDTypes.size()> types;
   } torch;
 

@@ -1,6 +1,7 @@
 // Defines kgen._core. Its types are in kgen/_core.pyi.
 #include "Calls.h"
 #include "DeviceArray.h"
+#include "Shortcut.h"
 #include "Tracing.h"
 #include "Tuning.h"
 #include "Xla.h"
@@ -299,6 +300,7 @@ PYBIND11_MODULE(_core, module) {
   defineOp(module);
   defineEnvironment(module);
   defineTuning(module);
+  defineShortcut(module);
   DeviceArray::define(module);
   Recording::define(module);
 }

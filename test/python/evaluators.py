@@ -33,6 +33,8 @@ def library(evaluator, monkeypatch):
         find = kgen.ops._find
         monkeypatch.setattr(kgen.ops, "_find", lambda *key: interpreted(find(*key)))
         monkeypatch.setattr(kgen.ops, "_decide", kgen.ops._decide_once)
+        for name in kgen.ops.__all__:
+            monkeypatch.setattr(kgen.ops, name, getattr(kgen.ops, name).__wrapped__)
     return kgen.ops
 
 

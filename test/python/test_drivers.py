@@ -226,3 +226,78 @@ def test_an_nvrtc_newer_than_the_driver_is_refused(on_mock, tmp_path):
             scale(kgen.to_device(ones), 2)
         """
     assert not on_mock(script, MOCK_VERSION="12040")("load")
+
+
+def test_cupy_gives_its_stream_and_memory_on_the_arrays_device(on_mock, nvrtc):
+    events = on_mock(
+        """
+        import fake_cupy as cupy
+        with cupy.Device(1):
+            x, row = cupy.empty((3, 4, 5), "float32"), cupy.empty((1 << 24,), "float32")
+        y = kgen.ops.softmax(x := x.transpose([1, 2, 0]))
+        assert (y.shape, y.strides, y.device.id) == (x.shape, x.strides, 1)
+        assert total(row).shape == () and cupy.made[-1].dtype == "int8" and cupy.current == 0
+        """
+    )
+    assert {(event["stream"], event["device"]) for event in events("launch")} == {(301, 1)}
+    assert not events("synchronize") + events("allocate")
+
+
+def test_a_producer_with_the_c_functions_gives_its_stream(on_mock, nvrtc):
+    events = on_mock(
+        """
+        import fake_torch
+        class Other:
+            __dlpack__ = None
+            __dlpack_c_exchange_api__ = fake_torch.Tensor.__dlpack_c_exchange_api__
+            __init__ = fake_torch.Tensor.__init__
+        fake_torch.stream = 100
+        assert scale(Other((4, 64), (64, 1), "float32"), 2).shape == (4, 64)
+        """
+    )
+    assert [event["stream"] for event in events("launch") + events("synchronize")] == [100, 100]
+
+
+def test_the_library_takes_views_of_arrays_that_have_none(on_mock, nvrtc):
+    events = on_mock(
+        """
+        x, table = kgen.to_device(ones.reshape(4, 2, 32)), kgen.to_device(ones[:, :16])
+        at = kgen.to_device(np.arange(4, dtype=np.int32))
+        assert kgen.ops.rope(x, table, table, positions=at).shape == (4, 2, 32)
+        """
+    )
+    assert len(events("launch")) == 1
+
+
+def test_xla_gives_the_device_the_stream_and_the_workspace(on_mock, nvrtc):
+    events = on_mock(
+        """
+        import fake_xla
+        from kgen._calls import describe
+        x = {"shape": [1 << 24], "strides": [1], "type": "f32"}
+        form = {"version": 1, "op": describe(total), "options": {}, "keywords": {}}
+        form["arguments"] = [x]
+        size = total._prepare_on((kgen.spec(x["shape"], "f32"),), {}, kgen._core.gpu(1))
+        buffers = [(1 << 40, 1 << 24)], [(2 << 40, 1), (3 << 40, size)]
+        assert size > 0 and fake_xla.call(form, *buffers, device=1, stream=400) is None
+        error = fake_xla.call({**form, "version": 2}, *buffers, device=1, stream=400)
+        assert error == "kgen: this program was made by another version of kgen; trace it again"
+        """
+    )
+    assert [(event["stream"], event["device"]) for event in events("launch")] == [(400, 1)] * 2
+    assert not events("synchronize") + events("allocate")
+
+
+def test_an_nvrtc_that_lacks_the_chip_names_those_it_has(on_mock, tmp_path):
+    source = """extern "C" {
+        int nvrtcVersion(int *major, int *minor) { *major = 13; *minor = 9; return 0; }
+        int nvrtcGetNumSupportedArchs(int *count) { *count = 1; return 0; }
+        int nvrtcGetSupportedArchs(int *list) { *list = 120; return 0; } }"""
+    command = [*CXX, "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libnvrtc.so.13"]
+    subprocess.run(command, input=source, text=True, check=True)
+    script = f"""
+        kgen._core.set_library_folders(["{tmp_path}"])
+        with pytest.raises(kgen.ToolchainError, match="13.9 .* for sm_80; it knows sm_120"):
+            scale(kgen.to_device(ones), 2)
+        """
+    assert not on_mock(script, "sm_80")("load")

@@ -1,5 +1,6 @@
 """The examples, each of which checks its own numbers, the C++ library, and `kgen doctor`."""
 
+import pickle
 import runpy
 import subprocess
 from pathlib import Path
@@ -90,3 +91,9 @@ def test_the_self_test_reports_a_wrong_answer(tmp_path, capsys, monkeypatch):
 
 def test_the_self_test_passes_on_a_gpu(gpu, tmp_path):
     assert _cli.main(["doctor", "--self-test", "--report", str(tmp_path / "report")]) == 0
+
+
+def test_an_op_and_its_options_are_pickled():
+    op = kgen.jit("import rows\nop f(x: T[N]) -> (y: T[N]) { y = softmax(x) }")
+    copy = pickle.loads(pickle.dumps(op.with_options(target="emu:gfx942")))
+    assert "gfx942" in copy.compile(kgen.spec((4,), "f32")).kernels[0].key

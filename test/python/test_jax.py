@@ -113,9 +113,11 @@ def test_mistakes_are_named_while_tracing(jax, normal):
 
 
 def test_an_exported_program_runs_in_another_process(jax, tmp_path, run_python):
-    check = jax.export.DisabledSafetyCheck.custom_call("kgen")
+    from jax import export
+
+    check = export.DisabledSafetyCheck.custom_call("kgen")
     step = jax.jit(jax.grad(lambda x: kgen.ops.rms_norm(x, eps=1.0).sum()))
-    text = jax.export.export(step, disabled_checks=[check])(np.zeros(4, np.float32)).mlir_module()
+    text = export.export(step, disabled_checks=[check])(np.zeros(4, np.float32)).mlir_module()
     (tmp_path / "step.mlir").write_text(text)
     script = f"""
 import jax, jax.extend, kgen

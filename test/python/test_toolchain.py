@@ -74,3 +74,14 @@ def test_a_broken_compiler_is_named_each_time(only_folder):
     for _ in range(2):
         with pytest.raises(kgen.ToolchainError, match=f"cannot load {only_folder}/libnvrtc.so.13"):
             compile_for("sm_90")
+
+
+def test_nvrtc_needs_no_variable_and_no_header(nvrtc, run_python):
+    script = f"""
+import kgen
+op = kgen.jit({SOURCE.replace("f32[", "T[")!r}).with_options(target="sm_90")
+for name in ("f16", "bf16"):
+    print("#include" in op.compile(kgen.spec((8, 64), name)).kernels[0].source)
+"""
+    blank = dict.fromkeys(["LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CPATH"], "")
+    assert run_python(script, **blank).split() == ["False", "False"]

@@ -152,3 +152,18 @@ def test_patch_keeps_the_activation_of_apexs_module(torch):
     vars(apex).update(num_groups=1, eps=0.0, weight=None, bias=None, act="swish")
     x = torch.tensor([[[1.0, -1.0]]])
     torch.testing.assert_close(kgen.nn.patch(apex)(x), torch.nn.functional.silu(x))
+
+
+def test_a_remembered_choice_serves_only_calls_like_the_first(torch, leaf):
+    x, (cos, sin) = leaf(1, 3, 2, 8).detach(), leaf(2, 4, 4).detach()
+    for a, b, y in ((cos, cos, x), (cos, sin, x), (sin, cos, x[:, :2]), (cos, sin, x)):
+        expected = rotated(torch, y, a[: y.shape[1], None], b[: y.shape[1], None])
+        torch.testing.assert_close(kgen.ops.rope(y, a, b), expected)
+        out = torch.empty_like(y)
+        assert kgen.ops.rope(y, sin=b, cos=a, out=out) is out
+        torch.testing.assert_close(out, expected)
+    for eps in (1.0, 3.0):
+        expected = torch.nn.functional.rms_norm(x, [8], eps=eps)
+        torch.testing.assert_close(kgen.ops.rms_norm(x, eps=eps), expected)
+    with pytest.raises(TypeError, match="'num_groups' must be an integer, not Tensor"):
+        kgen.ops.group_norm(x, x)

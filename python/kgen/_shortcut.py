@@ -1,0 +1,69 @@
+"""Wraps the functions of kgen.ops, so that a warm call on torch tensors runs none of their Python.
+
+python/src/Shortcut.cpp remembers the call of an op that each function ends in.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from . import _core
+from ._adapters import Chosen, Placeholder
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Shortcut(_core.Shortcut):
+    def __init__(self, function: Callable[..., Any], autocasts: bool) -> None:
+        super().__init__(function, autocasts)
+        self._function, self._name = function, function.__name__
+        functools.update_wrapper(self, function)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        # Only torch.compile comes here, and it is to record the function rather than read it.
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from . import _dynamo
+
+            return _dynamo.call_library(self._name, *arguments, **keywords)
+        return self._function(*arguments, **keywords)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"<function kgen.ops.{self._name}>"
+
+    def _learn(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """The op, its arguments and keywords, and which of each are the function's tensors."""
+        if keywords.get("mean_var_out") is not None:
+            return None  # The function returns only part of what its op does.
+        values = [
+            Placeholder(tuple(value.shape), value.dtype, at) if hasattr(value, "shape") else value
+            for at, value in enumerate((*arguments, *keywords.values()))
+        ]
+        count = len(arguments)
+        try:
+            self._function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        except Chosen as chosen:
+            op, positional, named = chosen.args
+            moves = (
+                [(where, value.source) for where, value in pairs if isinstance(value, Placeholder)]
+                for pairs in (enumerate(positional), named.items())
+            )
+            return op, positional, named, *moves
+        except (TypeError, ValueError):
+            pass  # The real call says it, in terms of the real arguments.
+        return None
+
+
+Shortcut.skip_python_call(Shortcut)
+
+
+def library_function(function: _Function) -> _Function:
+    return cast(_Function, Shortcut(function, False))
+
+
+def library_product(function: _Function) -> _Function:
+    """For a function that autocast affects."""
+    return cast(_Function, Shortcut(function, True))

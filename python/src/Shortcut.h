@@ -1,0 +1,11 @@
+// Spares a warm call of a library function its Python.
+#pragma once
+
+#include "Arrays.h"
+
+namespace kgen::python {
+
+/// Defines the base of kgen._shortcut.Shortcut.
+void defineShortcut(py::module_ &module);
+
+} // namespace kgen::python
