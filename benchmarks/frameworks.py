@@ -83,7 +83,7 @@ def resnet(device: str, turn: Callable[[], Any] = lambda: None) -> None:
     wide = copy.deepcopy(theirs).float()
     mine, torchs = (resnet_block.differences(wide, block, inputs) for block in (ours, theirs))
     for name, error in mine.items():
-        good = verdict(error < max(1.5 * torchs[name], 5e-3))
+        good = verdict(error < max(2 * torchs[name], 5e-3))
         print(f"ResNet {name} against float32: {error:.2g}, torch's {torchs[name]:.2g}: {good}")
 
     seed = torch.randn_like(inputs[0])

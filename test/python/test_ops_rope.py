@@ -213,7 +213,11 @@ def both(*shape):
         (both(4, 4), ValueError, "'cos' has 4 rows, but the sequence has 5 tokens"),
         (both(1, 5, 2, 8), ValueError, "[1, 5, 2, 8], which does not broadcast to [2, 5, 3, 8]"),
         ({**both(5, 4), "sin": zeros(5, 8)}, ValueError, "shape [5, 4], but 'sin' has [5, 8]"),
-        ({**both(5, 4), "cos": kgen.spec((5, 4), "f32")}, TypeError, "is a spec, which only compile() takes"),
+        (
+            {**both(5, 4), "cos": kgen.spec((5, 4), "f32")},
+            TypeError,
+            "is a spec, which only compile() takes",
+        ),
         ({**both(1, 5, 1, 4), "positions": np.arange(5)}, ValueError, "2 axes when there are"),
         ({**both(5, 4), "positions": zeros(5)}, TypeError, "'positions' is f32, but must hold"),
         ({"positions": np.arange(4)}, ValueError, "[4], which does not broadcast to [2, 5]"),
