@@ -1,0 +1,74 @@
+"""Runs one small case of every kind of schedule, for compute-sanitizer to watch.
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python benchmarks/sanitize.py
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import kgen
+from kgen import ops
+
+LIMITS = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
+PRODUCTS = [
+    "",
+    "BM128_BN256_CL2_PP0_SK1_wgmma",
+    "BM128_BN128_CL2_PP1_SK1_wgmma",
+    "BM64_BN64_SK3_wgmma",
+    "SK1_mma",
+    "SK2_nS1_mma",
+    "fma",
+]
+GROUPS = ["", "SP1_CL1_columns", "SP1_CL4_columns", "SP4_CL1_columns", "SP3_rows", "plain"]
+
+# A name, a config, the call, and its float64 result.
+Case = tuple[str, str, Callable[[], Any], torch.Tensor]
+
+
+def cases(dtype: torch.dtype) -> Iterator[Case]:
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device="cuda", dtype=dtype)
+
+    x, cos, sin = normal(3, 37, 5, 48), normal(37, 24), normal(37, 24)
+    (low, high), c, s = x.double().chunk(2, -1), cos.double()[:, None], sin.double()[:, None]
+    turned = torch.cat((low * c - high * s, high * c + low * s), -1)
+    yield "rope", "", lambda: ops.rope(x, cos, sin), turned
+
+    image, gain = normal(2, 9, 13, 120).permute(0, 3, 1, 2), normal(120)
+    normed = torch.nn.functional.group_norm(image.double(), 12, gain.double())
+    for config in GROUPS:
+        yield "group_norm", config, lambda: ops.group_norm(image, 12, gain), normed
+    rows = normal(7, 5000)
+    for config in ("", "TX128_CL2_rows", "SP4_rows"):
+        yield (
+            "layer_norm",
+            config,
+            lambda: ops.layer_norm(rows),
+            torch.layer_norm(rows.double(), [5000]),
+        )
+
+    a, b, odd = normal(200, 328), normal(328, 264), normal(77, 1001)
+    for config in PRODUCTS if dtype != torch.float32 else [""]:
+        yield "matmul", config, lambda: ops.matmul(a, b), a.double() @ b.double()
+    yield "matmul, unaligned", "", lambda: ops.matmul(odd, odd.T), odd.double() @ odd.double().T
+
+
+def main() -> int:
+    failed = False
+    for dtype, limit in LIMITS.items():
+        worst, count = 0.0, 0
+        for name, config, call, exact in cases(dtype):
+            with kgen.options(config=config or None):
+                error = float((call().double() - exact).norm() / exact.norm())
+            worst, count = max(worst, error), count + 1
+            if not error < limit:
+                failed = True
+                print(f"{name} {dtype} {config}: relative error {error:.1e}")
+        print(f"{dtype}: {count} cases, worst relative error {worst:.1e}")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
