@@ -147,9 +147,17 @@ Layout mapLayout(Problem &problem, const Schedule &schedule) {
     size_t place = llvm::find(order, shape.reuse) - order.begin();
     if (kg::SizeAttr extent = extentOf(shape.reuse); extent.isStatic() && extent.getFactor() > 0)
       unroll = llvm::divideCeil(extent.getFactor(), llvm::divideCeil(extent.getFactor(), unroll));
-    return {{.axes = Axes(order.take_front(place))},
-            {.axes = {shape.reuse}, .unroll = unroll},
-            {.axes = Axes(order.drop_front(place + 1)), .vector = vector}};
+    Layout layout = {{.axes = Axes(order.take_front(place))},
+                     {.axes = {shape.reuse}, .unroll = unroll},
+                     {.axes = Axes(order.drop_front(place + 1)), .vector = vector}};
+    // A large operand would leave L2 between its uses, so each piece of it gets all of them at
+    // once.
+    constexpr int64_t LargeVectors = 1 << 17, PieceThreads = 1024;
+    if (countOf(layout[2].axes) >= LargeVectors * vector) {
+      layout[2].threads = PieceThreads;
+      std::swap(layout[1], layout[2]);
+    }
+    return layout;
   }
   return {
       {.axes = shape.order, .unroll = unroll, .threads = unroll > 1 ? 64 : 1, .vector = vector}};

@@ -29,17 +29,17 @@ public:
            }))
         if (op->getNumResults() == 0 ||
             problem->free.of(op->getResult(0)).size() == problem->structure.kept.size())
-          operations += isa<math::ErfOp, math::TanhOp, math::PowFOp, math::LogOp>(op) ? 24
-                        : isa<kg::SigmoidOp, math::ExpOp, math::SinOp, math::CosOp, kg::LoadOp>(op)
-                            ? 8
-                            : 1;
+          operations += isa<math::ErfOp, math::TanhOp, math::PowFOp, math::LogOp>(op)   ? 24
+                        : isa<kg::SigmoidOp, math::ExpOp, math::SinOp, math::CosOp>(op) ? 8
+                                                                                        : 1;
       epilogue = std::max(epilogue, operations / real(std::ssize(own.b)));
       for (const Access &access : accessesOf(problem->nest)) {
         traffic += real(access.bytes());
         Axes moving =
             access.isIrregular() ? problem->free.of(access.subscripts) : access.memoryOrder();
         bool rows = !intersect(moving, own.m).empty(), columns = !intersect(moving, own.n).empty();
-        loadsTiles |= !access.writes() && rows && columns;
+        if (!access.writes() && rows && columns)
+          tileLoads.push_back({countOf(intersect(moving, own.n)), std::ssize(own.b)});
         secondBytes += !rows && columns ? real(access.bytes()) : 0;
       }
     }
@@ -226,6 +226,14 @@ private:
     double storing = s[Field::SK] > 1 ? 20 : s[Field::BN] % (32 * sums) == 0 ? 10 : 14;
     double store = 350 + bm * bn * (storing + epilogue) / 128 * (alone ? 0.5 : 1);
     double loop = real(steps) * step * (s[Field::Stages] < 4 ? 1.06 : 1);
+    // Each row of such a load takes a cycle of the port that feeds the matrix unit too.
+    for (auto [period, parts] : tileLoads) {
+      int64_t columns = s[Field::BN] / parts;
+      loop += bm * real(period > 0 && columns % period == 0 ? period : columns) / 8 /
+              real(std::ssize(problems));
+    }
+    // So does each row of a store that is too ragged for a box.
+    loop += s[Field::BN] % (16 * sums) == 0 ? 0 : bm * bn / real(sums) / 8;
     // A chip with idle units runs at a higher clock.
     waves -= 0.1 * (waves - std::max(real(tiles) / real(units), 1.0));
     double time =
@@ -234,7 +242,7 @@ private:
                     (18.0 * target.multiprocessors);
     // L2 fetches 256 bytes at a time, which splits that step by less would each do.
     memory *= s[Field::SK] > 1 && slices < 2 && height <= s[Field::BM] ? 1.12 : 1;
-    double spills = shape.accumulators > 160 && !shape.promotes && loadsTiles ? 1.5 : 1;
+    double spills = shape.accumulators > 160 && !shape.promotes && !tileLoads.empty() ? 1.5 : 1;
     // With one tile each, there are no turns to take.
     if (s[Field::PP] && tiles <= units)
       time *= 1.3;
@@ -299,6 +307,8 @@ private:
                        (bm + bn) * bytes / 4 / threads * (hasScatteredFactor() ? 3 : 1) +
                        (s.kind == Kind::Fma ? 80 : 0);
     double limit = std::min(250.0, target.registersPerMultiprocessor / threads);
+    // With more sums than this, AMD's compiler spills or moves them between its register files.
+    bool crowded = target.backend == Backend::Hip && bm * bn / (used * target.lanes) > 64;
     double resident =
         std::clamp(std::floor(std::min(target.registersPerMultiprocessor / (registers * threads),
                                        real(target.sharedBytesPerBlock) / real(shape.sharedBytes))),
@@ -313,7 +323,7 @@ private:
     double stall = 150 + 700 / real(std::max<int64_t>(shape.buffers - 1, 1));
     double time = perUnit * (real(steps) * (busy + stall / std::min(resident, perUnit) / 2) +
                              bm * bn * (4 + epilogue) / 128);
-    return time * (registers > limit ? 4 : 1) + splitCost(s);
+    return time * (registers > limit || crowded ? 4 : 1) + splitCost(s);
   }
 
   /// Whether some factor comes one element at a time, each in a register of its own.
@@ -335,8 +345,9 @@ private:
   const Schedule &given;
   Contest &contest;
   int64_t depth = 0, height = 0, sums = 1;
-  /// The epilogue loads something for each sum.
-  bool loadsTiles = false;
+  /// The epilogue's loads that vary along both M and N: after how many columns each repeats, and
+  /// among how many sums the tile's columns are shared.
+  SmallVector<std::pair<int64_t, int64_t>> tileLoads;
   /// Instructions per sum after the loop, and the bytes that must cross the memory bus.
   double epilogue = 0, traffic = 0;
   /// The part of those that all rows share.

@@ -143,7 +143,7 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
 
   // Large clusters leave some multiprocessors out. A last, partial round costs most of a whole one.
   auto rounds = [](double exact) {
-    return std::max(1.0, exact + 0.88 * (std::ceil(exact) - exact));
+    return std::max(1.0, exact + 0.97 * (std::ceil(exact) - exact));
   };
   double each = real(blocks) / (target.multiprocessors * (s[Field::CL] > 2 ? 0.91 : 1));
   double waves = each / occupancy, filled = std::min(waves, 1.0);
@@ -151,37 +151,37 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   // Data that is read again comes from L2 if little else has passed through in between.
   double between = reduces ? (work.read + work.written) / std::max(waves, 1.0) : work.read;
   double again =
-      0.071 + (1 - 0.071) * std::clamp((between / real(target.l2Bytes) - 0.68) * 5.5, 0.0, 1.0);
+      0.15 + (1 - 0.15) * std::clamp((between / real(target.l2Bytes) - 0.68) * 3.5, 0.0, 1.0);
   double traffic = work.written + work.read * (reduces ? 1 + (passes - 1) * again : again);
   double run = real(s[Field::TX] * s[Field::V] * work.elementBytes);
   bool whole = columns ? s[Field::TX] * s[Field::V] >= work.slab : run >= 128 || depth == 1;
-  double memory = traffic * (whole ? 1 : 1 + 23 / run) / (39000 * target.multiprocessors);
-  double port = rounds(each) * (work.written + work.read * passes) / real(blocks) / 280000;
+  double memory = traffic * (whole ? 1 : 1 + 20 / run) / (38000 * target.multiprocessors);
+  double port = rounds(each) * (work.written + work.read * passes) / real(blocks) / 170000;
 
   Gathering gathering(work, s, threads, target.lanes);
   double issue = rounds(each) * real(threads) / 128 *
-                 (steps * held * (work.reduceOps + work.storeOps) + 26 + 20 * levels +
+                 (steps * held * (work.reduceOps + work.storeOps) + 24 + 19 * levels +
                   8 * (gathering.states + gathering.shares)) /
-                 3500;
+                 3600;
   // Without a reduction to wait for, the loads overlap the launch before.
-  double chain = (reduces ? 0.69 + 0.62 * (passes - 1) : 0.19) * steps +
-                 levels * (0.034 * gathering.states + 0.19 * (s[Field::CL] > 1)) +
-                 0.11 * gathering.shares;
+  double chain = (reduces ? 0.69 + 0.6 * (passes - 1) : 0.18) * steps +
+                 levels * (0.039 * gathering.states + 0.2 * (s[Field::CL] > 1)) +
+                 0.12 * gathering.shares;
   if (double cluster = real(s[Field::CL]); cluster > 1)
-    chain += 0.001 * gathering.exchanged * std::pow(cluster, stores ? 1.5 : 0.5);
+    chain += 0.0012 * gathering.exchanged * std::pow(cluster, stores ? 1.5 : 0.5);
 
   double overlapped = 0;
   for (double term : {memory, port, issue, rounds(waves) * chain})
     overlapped += std::pow(term, 1.2);
   // Few and large blocks leave a multiprocessor idle at their barriers.
-  double stalls = 1 + 0.074 * real(threads) / 256 + (reduces ? 0.051 : 0.055) * filled / occupancy;
+  double stalls = 1 + 0.064 * real(threads) / 256 + (reduces ? 0.08 : 0.057) * filled / occupancy;
   if (s[Field::CL] > 1)
-    stalls += 0.03 * filled / occupancy + 0.028 * (threads > 512) + 0.14 * side * (steps == 1);
+    stalls += 0.036 * filled / occupancy + 0.026 * (threads > 512) + 0.19 * side * (steps == 1);
   // So do loops, and unrolling beyond what the registers hold well.
-  stalls += 0.13 * (unroll > 4) * (columns + side);
+  stalls += 0.062 * (unroll > 4) * (columns + side);
   if (steps > 1)
-    stalls += 0.37 * !reduces + 0.34 * (unroll > 2 && loads > 1);
-  return 1.2 + std::pow(overlapped, 1 / 1.2) * stalls * spills * spills;
+    stalls += 0.37 * !reduces + 0.31 * (unroll > 2 && loads > 1);
+  return 1.1 + std::pow(overlapped, 1 / 1.2) * stalls * spills * spills;
 }
 
 } // namespace kgen
