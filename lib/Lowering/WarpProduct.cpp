@@ -6,6 +6,8 @@
 #include "kgen/Lowering/Product.h"
 #include "kgen/Lowering/Scalars.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace kgen {
@@ -52,6 +54,8 @@ public:
         counts[0] * counts[1] * instruction.resultsPerLane(static_cast<int>(kernel.lanes));
     accumulators = b.emit<simt::RegistersOp>(
         b.getType<simt::RegistersType>(perSum * std::ssize(product.b), product.a.getType()));
+    // Left to itself, ptxas spills a few registers to make room for one more block.
+    kernel.lowered->setAttr(simt::ResidentKey, b.getI64IntegerAttr(1));
     kernel.waitForPredecessor();
     shape.buffers > 1 ? runRing() : runSingleBuffer();
 
@@ -111,8 +115,24 @@ private:
            k % perChunk;
   }
 
+  /// On AMD a masked load is a branch, and its registers must be cleared first.
+  bool avoidsMasks() const { return kernel.settings.target.backend == Backend::Hip; }
+
+  /// Row `within` of the block that starts at row `first` of the tile.
+  Coordinate rowOf(const Factor &factor, Index first, int64_t within, Value own) {
+    const Axes &axes = layout[factor.dim].axes;
+    Index at = tile.origin[factor.dim] + first + within, extent = kernel.extent(axes);
+    if (!avoidsMasks())
+      return {axes, at, b.both(own, at < extent)};
+    // The sums of rows past the end are never stored, so those may repeat the first rows.
+    int64_t rest = within % std::gcd(b.multipleOf(extent), factor.blockRows);
+    at = at + -rest;
+    return {axes, b.index(b.select(at < extent, at, b.index(0))) + rest, b.boolean(true)};
+  }
+
   /// Starts to bring step `step` of both factors to `buffer`. Returns what `put` has left to write.
-  SmallVector<Staged> fetch(Index step, Index buffer) {
+  /// A step that `isWhole` does not reach the end of the sum.
+  SmallVector<Staged> fetch(Index step, Index buffer, bool isWhole = false) {
     const Dim &along = layout[KDim];
     Index first = tile.origin[KDim] + step * (depth * along.blocks),
           end = kernel.extent(along.axes);
@@ -126,13 +146,13 @@ private:
         Index number = kernel.thread + from;
         Value own = number < blocks;
         for (int64_t i = 0; i < (factor.isDirect ? 1 : factor.blockRows * factor.blockDepth); ++i) {
-          Index row = number / across * factor.blockRows + i / factor.blockDepth;
+          Index top = number / across * factor.blockRows, row = top + i / factor.blockDepth;
           Index k = number % across * factor.blockDepth + i % factor.blockDepth;
-          const Axes &axes = layout[factor.dim].axes;
-          Index at = tile.origin[factor.dim] + row, offset = offsetOf(factor, buffer, row, k);
-          Point point = {{layout[BatchDim].axes, tile.origin[BatchDim], b.boolean(true)},
-                         {axes, at, b.both(own, at < kernel.extent(axes))},
-                         {along.axes, first + k, first + k < end, true}};
+          Index offset = offsetOf(factor, buffer, row, k);
+          Point point = {
+              {layout[BatchDim].axes, tile.origin[BatchDim], b.boolean(true)},
+              rowOf(factor, top, i / factor.blockDepth, own),
+              {along.axes, first + k, isWhole ? b.boolean(true) : first + k < end, true}};
           if (factor.isDirect) {
             Evaluator::Place place = evaluator.locate(load->tensor, load->subscripts, point);
             b.when(own, [&] {
@@ -163,15 +183,25 @@ private:
       b.store(element.value, element.memory, element.offset, element.live);
   }
 
+  /// Runs `body` on each step, and tells it if the step that is `ahead` of that one is whole.
+  void forEachStep(int64_t ahead, function_ref<void(Index, bool)> body) {
+    Index whole = b.index(0);
+    if (avoidsMasks()) {
+      whole = tile.steps - minimum(tile.steps, b.index(ahead + 1));
+      b.loop(b.index(0), whole, b.index(1), [&](Index step) { body(step, true); });
+    }
+    b.loop(whole, tile.steps, b.index(1), [&](Index step) { body(step, false); });
+  }
+
   void runRing() {
     int64_t ahead = shape.buffers - 1;
     for (int64_t step = 0; step < ahead; ++step)
       put(fetch(b.index(step), b.index(step)));
-    b.loop(b.index(0), tile.steps, b.index(1), [&](Index step) {
+    forEachStep(ahead, [&](Index step, bool isWhole) {
       if (usesCopies())
         b.emit<simt::CopyWaitOp>(ahead - 1);
       b.emit<simt::BarrierOp>();
-      SmallVector<Staged> staged = fetch(step + ahead, (step + ahead) % shape.buffers);
+      SmallVector<Staged> staged = fetch(step + ahead, (step + ahead) % shape.buffers, isWhole);
       multiply(step % shape.buffers);
       put(staged);
     });
@@ -183,14 +213,17 @@ private:
     Index only = b.index(0);
     if (shape.prefetches)
       put(fetch(only, only));
-    b.loop(b.index(0), tile.steps, b.index(1), [&](Index step) {
+    int64_t ahead = shape.prefetches ? 1 : 0;
+    forEachStep(ahead, [&](Index step, bool isWhole) {
+      // Before the barrier, or the compiler would move the loads down to their use.
+      SmallVector<Staged> staged = fetch(step + ahead, only, isWhole);
       if (!shape.prefetches)
-        put(fetch(step, only));
+        put(staged);
       b.emit<simt::BarrierOp>();
-      SmallVector<Staged> staged = shape.prefetches ? fetch(step + 1, only) : SmallVector<Staged>();
       multiply(only);
       b.emit<simt::BarrierOp>();
-      put(staged);
+      if (shape.prefetches)
+        put(staged);
     });
   }
 

@@ -304,8 +304,12 @@ private:
     // Sums, fragments, and the next tile on its way through registers.
     double registers = 40 + bm * bn / (used * target.lanes) +
                        (bm / real(shape.warpsM) + bn / real(shape.warpsN)) * 16 / target.lanes +
-                       (bm + bn) * bytes / 4 / threads * (hasScatteredFactor() ? 3 : 1) +
+                       (bm + bn) * bytes / 4 / threads * stagingRegisters() +
                        (s.kind == Kind::Fma ? 80 : 0);
+    // Hopper's mma.sync widens fp8 fragments to f16 first.
+    if (DType type = shape.instruction.a;
+        (target.matrixUnits & Wgmma) != 0 && bytesOf(type) == 1 && !isInteger(type))
+      registers += 80;
     double limit = std::min(250.0, target.registersPerMultiprocessor / threads);
     // With more sums than this, AMD's compiler spills or moves them between its register files.
     bool crowded = target.backend == Backend::Hip && bm * bn / (used * target.lanes) > 64;
@@ -326,16 +330,18 @@ private:
     return time * (registers > limit || crowded ? 4 : 1) + splitCost(s);
   }
 
-  /// Whether some factor comes one element at a time, each in a register of its own.
-  bool hasScatteredFactor() const {
-    auto scattered = [&](Value factor, ArrayRef<Value> rows) {
+  /// Registers for each word of a tile on its way to shared memory. A factor takes more if it must
+  /// be turned over, and most if it comes one element at a time.
+  double stagingRegisters() const {
+    auto needed = [&](Value factor, ArrayRef<Value> rows) {
       std::optional<Access> load = Access::of(factor);
-      return !load || std::max(vectorWidth(*load, sortLike(*load, product.k)),
-                               vectorWidth(*load, sortLike(*load, rows))) == 1;
+      if (load && vectorWidth(*load, sortLike(*load, product.k)) > 1)
+        return 1.0;
+      return load && vectorWidth(*load, sortLike(*load, rows)) > 1 ? 2.25 : 3.0;
     };
-    if (!scatters)
-      scatters = scattered(product.a, product.m) || scattered(product.b[0], product.n);
-    return *scatters;
+    if (!staging)
+      staging = std::max(needed(product.a, product.m), needed(product.b[0], product.n));
+    return *staging;
   }
 
   const Problems &problems;
@@ -354,7 +360,7 @@ private:
   double secondBytes = 0;
   /// For each nest: batches, rows, columns and sums.
   std::map<Kind, SmallVector<std::array<int64_t, 4>>> layouts;
-  mutable std::optional<bool> scatters;
+  mutable std::optional<double> staging;
 };
 
 } // namespace

@@ -19,14 +19,21 @@ template <class T> KG_DEVICE T *kg_shared(int bytes) {
 template <class T, int N> using kg_native = T __attribute__((ext_vector_type(N)));
 template <class V> struct kg_moved {
   using type = V;
+  static constexpr bool isSixteenBytes = false;
 };
 template <class T, int N> struct kg_moved<kg_vec<T, N>> {
   using type = kg_native<unsigned, sizeof(T) * N / 4>;
+  static constexpr bool isSixteenBytes = sizeof(T) == 1 && N == 16;
 };
+__attribute__((device, const)) bool kg_is_shared(const void *) asm("llvm.amdgcn.is.shared");
 template <class V> KG_DEVICE V kg_load(const void *from, bool live) {
   typename kg_moved<V>::type value = {};
   if (live)
     value = *static_cast<const decltype(value) *>(from);
+  // The compiler would read each 8-byte operand of an mfma by itself, with bank conflicts.
+  if constexpr (kg_moved<V>::isSixteenBytes)
+    if (kg_is_shared(from))
+      asm("" : "+v"(value));
   return __builtin_bit_cast(V, value);
 }
 template <class V> KG_DEVICE void kg_store(void *to, V value, bool live) {
@@ -34,6 +41,12 @@ template <class V> KG_DEVICE void kg_store(void *to, V value, bool live) {
   if (live)
     *static_cast<Moved *>(to) = __builtin_bit_cast(Moved, value);
 }
+
+// As vectors these take one v_perm_b32, where shifts and masks take two instructions.
+KG_DEVICE unsigned kg_word(kg_f16 a, kg_f16 b) {
+  return __builtin_bit_cast(unsigned, kg_native<unsigned short, 2>{a.bits, b.bits});
+}
+KG_DEVICE unsigned kg_word(kg_bf16 a, kg_bf16 b) { return kg_word(kg_f16{a.bits}, kg_f16{b.bits}); }
 
 KG_DEVICE float kg_widen(kg_f16 value) { return __builtin_bit_cast(_Float16, value.bits); }
 template <class T> KG_DEVICE unsigned kg_narrow_pair(float low, float high);
@@ -65,8 +78,10 @@ KG_LIBRARY(sqrt)
 KG_LIBRARY(rsqrt)
 KG_LIBRARY(exp)
 KG_LIBRARY(log)
-KG_LIBRARY(sin) KG_LIBRARY(cos) KG_LIBRARY(tanh) KG_LIBRARY(erf) extern "C"
-    __attribute__((device, const)) float __ocml_pow_f32(float, float);
+KG_LIBRARY(sin)
+KG_LIBRARY(cos)
+KG_LIBRARY(tanh)
+KG_LIBRARY(erf) extern "C" __attribute__((device, const)) float __ocml_pow_f32(float, float);
 KG_DEVICE float kg_pow(float x, float y) { return __ocml_pow_f32(x, y); }
 KG_DEVICE float kg_abs(float x) { return __builtin_fabsf(x); }
 KG_DEVICE float kg_fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
