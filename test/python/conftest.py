@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from evaluators import AMD, select
 
 import kgen
 
@@ -34,6 +35,11 @@ def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("KGEN_TARGET", "emu:sm_90")
     kgen._core.reset()
     return folder
+
+
+@pytest.fixture(params=["emulator", *AMD])
+def every_emulator(request, monkeypatch):
+    select(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -2,7 +2,11 @@
 
 import numpy as np
 
+import kgen
+
 EVALUATORS = ["reference", "emulator"]
+AMD = ["gfx90a", "gfx942"]
+LIBRARY_EVALUATORS = EVALUATORS + AMD
 # The error allowed, as a share of the largest expected value.
 TOLERANCES = {"float64": 2e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
@@ -25,10 +29,17 @@ def interpreted(op):
     return call
 
 
+def select(evaluator, monkeypatch):
+    """An evaluator that names a chip is the emulator of that chip."""
+    if evaluator in AMD:
+        monkeypatch.setenv("KGEN_TARGET", f"emu:{evaluator}")
+        kgen._core.reset()
+    return evaluator
+
+
 def library(evaluator, monkeypatch):
     """`kgen.ops`, running on `evaluator`."""
-    import kgen
-
+    select(evaluator, monkeypatch)
     if evaluator == "reference":
         find = kgen.ops._find
         monkeypatch.setattr(kgen.ops, "_find", lambda *key: interpreted(find(*key)))

@@ -138,10 +138,11 @@ def test_runs_where_the_arrays_are_from_any_thread(on_mock, chip):
     assert [event["device"] for event in events("load")] == [1, 0]
 
 
-def test_torch_calls_take_the_current_stream_even_during_a_capture(on_mock, nvrtc):
+def test_torch_calls_take_the_current_stream_even_during_a_capture(on_mock, chip):
     events = on_mock(
         """
         import fake_torch as torch
+        torch.device_type = 10 if os.environ["MOCK_CHIP"].startswith("gfx") else 2
         mock.mockSetCapturing(1)
         x = torch.Tensor((4, 64), (1, 4), "float32")
         torch.stream = 100
@@ -151,8 +152,10 @@ def test_torch_calls_take_the_current_stream_even_during_a_capture(on_mock, nvrt
         assert scale(x, 2, out=y) is y and (x.version, y.version) == (0, 1)
         assert scale(torch.Tensor((4, 64), (1, 4), "float32", device=1), 2).device == 1
         scale(torch.Tensor((0, 64), (64, 1), "float32"), 2)
-        """
+        """,
+        chip,
     )
+    assert {event["machine"] for event in events("load")} == {224 if chip == AMD else 190}
     launches = [(event["stream"], event["device"]) for event in events("launch")]
     assert launches == [(100, 0), (200, 0), (201, 1)]
     assert not events("synchronize") + events("allocate")

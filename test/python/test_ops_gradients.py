@@ -3,8 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from evaluators import EVALUATORS, assert_close, wide
+from evaluators import LIBRARY_EVALUATORS, assert_close, select, wide
 from gradients import (
+    as_tuple,
     assert_all_close,
     assert_gradients,
     group_norm_gradients,
@@ -45,9 +46,9 @@ COMPOSED = {
 }
 
 
-@pytest.fixture(params=EVALUATORS)
-def evaluator(request):
-    return request.param
+@pytest.fixture(params=LIBRARY_EVALUATORS)
+def evaluator(request, monkeypatch):
+    return select(request.param, monkeypatch)
 
 
 def draw(rng, dtype, *shapes):
@@ -56,12 +57,33 @@ def draw(rng, dtype, *shapes):
 
 @pytest.mark.parametrize(
     ("name", "evaluator"),
-    [*((name, "reference") for name in CALLS | COMPOSED), *((name, "emulator") for name in CALLS)],
+    [(name, each) for name in CALLS for each in LIBRARY_EVALUATORS]
+    + [(name, "reference") for name in COMPOSED],
+    indirect=["evaluator"],
 )
 def test_against_differences(name, evaluator, rng):
     arguments, keywords = (CALLS | COMPOSED)[name]
     inputs = [draw(rng, np.float32, x)[0] if isinstance(x, tuple) else x for x in arguments]
     assert_gradients(library_op(*name.split(".")), evaluator, rng, inputs, **keywords)
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("gfx90a", "f16"), ("gfx942", "bf16")])
+@pytest.mark.parametrize("name", CALLS | COMPOSED)
+def test_hiprtc_compiles_forward_and_backward(hiprtc, name, chip, dtype):
+    arguments, keywords = (CALLS | COMPOSED)[name]
+    op = library_op(*name.split(".")).with_options(target=chip)
+    inputs = [np.ones(x, np.float32) if isinstance(x, tuple) else x for x in arguments]
+    results = as_tuple(op.reference(*inputs, **keywords))
+    types = op._slots.result_types
+    seeds = [
+        kgen.spec(y.shape, "f32" if "f32" in (kind, keywords.get(kind)) else dtype)
+        for y, kind in zip(results, types, strict=True)
+    ]
+    specs = [kgen.spec(x, dtype) if isinstance(x, tuple) else x for x in arguments]
+    for plan in op.compile(*specs, **keywords), op.vjp.compile(*specs, *seeds, **keywords):
+        assert plan.kernels
+        for kernel in plan.kernels:
+            assert f"amdgcn-amd-amdhsa--{chip}".encode() in kernel.binary
 
 
 def channels_last(x):
@@ -123,6 +145,7 @@ def test_an_expanded_gradient_and_a_table_with_one_entry_per_pair(evaluator, rng
     assert_close(dcos, wide(x).reshape(dcos.shape))
 
 
+@pytest.mark.usefixtures("every_emulator")
 def test_misaligned_tensors_after_aligned_ones(rng):
     op = library_op("rows", "rms_norm")
     aligned = draw(rng, np.float16, (4, 64), 64, (4, 64))

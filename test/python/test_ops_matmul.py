@@ -5,12 +5,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from evaluators import EVALUATORS, assert_close, library, wide
+from evaluators import LIBRARY_EVALUATORS, assert_close, library, wide
 
 import kgen
 
 
-@pytest.fixture(params=EVALUATORS)
+@pytest.fixture(params=LIBRARY_EVALUATORS)
 def ops(request, monkeypatch):
     return library(request.param, monkeypatch)
 
@@ -32,6 +32,23 @@ def normal(rng, *shape, dtype=np.float16):
 def test_matmul(ops, rng, left, right, dtype):
     a, b = normal(rng, *left, dtype=dtype), normal(rng, *right, dtype=dtype)
     assert_close(ops.matmul(a, b), wide(a) @ wide(b))
+
+
+def test_one_row_of_odd_length(ops, rng):
+    """No row of either factor but the first is aligned."""
+    a, b = (normal(rng, *shape, dtype=ml_dtypes.bfloat16) for shape in [(1, 1001), (1001, 273)])
+    assert_close(ops.matmul(a, b), wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_row_of_odd_length_times_a_vocabulary(torch_gpu, transposed):
+    torch = torch_gpu
+    a, b = (torch.randn(shape, device="cuda").bfloat16() for shape in [(1, 1001), (1001, 50257)])
+    b = b.t().contiguous().t() if transposed else b
+    found = kgen.ops.matmul(a, b)
+    assert found.dtype == torch.bfloat16
+    expected = (a.double() @ b.double()).cpu().numpy()
+    assert_close(found.double().cpu().numpy(), expected, ml_dtypes.bfloat16)
 
 
 def test_a_wider_result_into_a_transposed_view(ops, rng):

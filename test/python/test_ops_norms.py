@@ -5,12 +5,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from evaluators import EVALUATORS, assert_close, library, wide
+from evaluators import LIBRARY_EVALUATORS, assert_close, library, wide
 
 import kgen
 
 
-@pytest.fixture(params=EVALUATORS)
+@pytest.fixture(params=LIBRARY_EVALUATORS)
 def ops(request, monkeypatch):
     return library(request.param, monkeypatch)
 
@@ -43,6 +43,7 @@ def test_group_norm_with_silu(ops, rng, shape, layout, dtype):
     assert_close(ops.group_norm(x, 4, weight, bias, act="Swish"), z / (1 + np.exp(-z)), dtype)
 
 
+@pytest.mark.usefixtures("every_emulator")
 def test_group_norm_keeps_the_layout(rng):
     x = channels_last(rng.random((2, 8, 3, 4), np.float32))
     y = kgen.ops.group_norm(x, 2, act="", sm_margin=32)
@@ -63,6 +64,7 @@ def test_variance_does_not_cancel(ops):
     np.testing.assert_allclose(ops.group_norm(x, 1), by_group(x, 1), atol=1e-3)
 
 
+@pytest.mark.usefixtures("every_emulator")
 def test_a_long_sum_does_not_drift(rng):
     x = rng.random((1, 8, 64, 64, 18), np.float32)
     np.testing.assert_allclose(kgen.ops.group_norm(x, 1), by_group(x, 1), atol=2e-6)

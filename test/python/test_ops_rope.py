@@ -5,12 +5,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from evaluators import EVALUATORS, assert_close, library, wide
+from evaluators import LIBRARY_EVALUATORS, assert_close, library, wide
 
 import kgen
 
 
-@pytest.fixture(params=EVALUATORS)
+@pytest.fixture(params=LIBRARY_EVALUATORS)
 def ops(request, monkeypatch):
     return library(request.param, monkeypatch)
 
@@ -90,12 +90,14 @@ def test_partial_rotary_keeps_the_tail(ops, rng, size, width):
 
 
 @pytest.mark.parametrize("position", [4095, 131071, 1048575])
+@pytest.mark.usefixtures("every_emulator")
 def test_the_error_of_an_angle_is_in_proportion_to_the_position(position):
     x = np.repeat(np.array([1, 0], np.float32), 64).reshape(1, 1, 128)
     y = kgen.ops.rope(x, positions=np.array([position]))
     assert np.abs(y - rotated(x, *tables([position], frequencies(128)))).max() < 1.2e-7 * position
 
 
+@pytest.mark.usefixtures("every_emulator")
 def test_a_token_stride_of_2_to_the_30(rng):
     # Pages that are never touched take no memory.
     x = np.lib.stride_tricks.as_strided(np.empty(2**31 + 64, np.float16), (3, 1, 64), (2**31, 0, 2))

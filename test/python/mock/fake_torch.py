@@ -7,6 +7,8 @@ import types
 import numpy as np
 
 stream = 0
+# DLPack's number for the device: 2 for CUDA and 10 for ROCm.
+device_type = 2
 allocations = []
 
 
@@ -26,13 +28,14 @@ class DLTensor(C.Structure):
 def describe(tensor, out):
     code = {"float32": (2, 32, 1), "float16": (2, 16, 1), "int8": (0, 8, 1)}[tensor.dtype]
     shape, strides = tensor.shape.ctypes.data, tensor.strides.ctypes.data
-    out[0] = DLTensor(tensor.address, (2, tensor.device), len(tensor.shape), code, shape, strides)
+    device = device_type, tensor.device
+    out[0] = DLTensor(tensor.address, device, len(tensor.shape), code, shape, strides)
     return 0
 
 
 @C.CFUNCTYPE(C.c_int, C.c_int, C.c_int, C.POINTER(C.c_void_p))
 def current_stream(kind, index, out):
-    out[0] = stream + index
+    out[0] = stream + index if kind == device_type else 0
     return 0
 
 

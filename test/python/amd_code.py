@@ -1,0 +1,83 @@
+"""Reads AMD code objects. As a script, prints the main loops of the default products."""
+
+import collections
+import itertools
+import re
+import shutil
+import subprocess
+
+from gradients import library_op
+
+import kgen
+
+OBJDUMP = shutil.which("llvm-objdump-22") or shutil.which("llvm-objdump")
+LAYOUTS = ["TN", "TT", "NN", "NT"]
+PRODUCTS = [
+    (chip, dtype, layout)
+    for chip in ("gfx942", "gfx90a")
+    for dtype in ("f16", "bf16", "f32", "i8", "f8e4m3fnuz")[: 5 if chip == "gfx942" else 4]
+    for layout in (LAYOUTS if dtype == "f16" else LAYOUTS[:1])
+]
+KINDS = {
+    "mfma": "v_mfma",
+    "global loads": "global_load",
+    "LDS reads": "ds_read",
+    "LDS writes": "ds_write",
+    "other vector": "v_(?!mfma)",
+    "s_waitcnt": "s_waitcnt",
+    "s_nop": "s_nop",
+    "scratch": "scratch_|buffer_",
+    "branches": "s_c?branch",
+}
+
+
+def compile_product(target, dtype, layout="TN", shape=(4096, 4096, 4096), **options):
+    """What `kgen.ops.matmul` compiles. T is row-major and N column-major."""
+    m, n, k = shape
+    a = kgen.spec((m, k), dtype, strides=(k, 1) if layout[0] == "T" else (1, m))
+    b = kgen.spec((k, n), dtype, strides=(n, 1) if layout[1] == "T" else (1, k))
+    name, keywords = "gemm", {}
+    if dtype == "i8" or dtype.startswith("f8"):
+        name, keywords = "gemm_batched", {"O": "i32" if dtype == "i8" else "f32"}
+    op = library_op("matmul", name).with_options(target=target, **options)
+    return op.compile(a, b, **keywords)
+
+
+def disassemble(kernel):
+    """The instructions, by address."""
+    command = [OBJDUMP, "-d", "-"]
+    text = subprocess.run(command, input=kernel.binary, capture_output=True, check=True).stdout
+    found = re.findall(r"^\t(.*?)\s*// ([0-9A-F]+):", text.decode(), re.MULTILINE)
+    return {int(address, 16): line for line, address in found}
+
+
+def main_loop(code):
+    """The instructions of the loop around the first mfma."""
+    product = next(at for at, line in code.items() if line.startswith("v_mfma"))
+    loops = [
+        (at + 4 + 4 * (int(line.split()[1]) - 65536), at)
+        for at, line in code.items()
+        if re.match("s_c?branch", line) and int(line.split()[1]) >= 32768
+    ]
+    first, last = next((first, last) for first, last in loops if first <= product < last)
+    return [line for at, line in code.items() if first <= at <= last]
+
+
+def mnemonics(lines, pattern=""):
+    return collections.Counter(line.split()[0] for line in lines if re.match(pattern, line))
+
+
+def main():
+    print("| chip | type | layout | tile | registers |", " | ".join(KINDS), "|")
+    print("|---" * (5 + len(KINDS)) + "|")
+    for product in PRODUCTS:
+        plan = compile_product(*product)
+        loop = main_loop(disassemble(plan.kernels[0]))
+        counts = (mnemonics(loop, pattern).total() for pattern in KINDS.values())
+        tile = "x".join(re.findall(r"B[MNK](\d+)", plan.config))
+        cells = itertools.chain(product, [tile, plan.kernels[0].registers], counts)
+        print("|", " | ".join(map(str, cells)), "|")
+
+
+if __name__ == "__main__":
+    main()
