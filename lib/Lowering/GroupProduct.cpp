@@ -66,12 +66,12 @@ public:
         warp < 4 * shape.groups,
         [&] {
           if (trades)
-            b.emit<simt::RegistersAcquireOp>(232);
+            b.emit<simt::RegistersAcquireOp>(240);
           consume();
         },
         [&] {
           if (trades)
-            b.emit<simt::RegistersReleaseOp>(40);
+            b.emit<simt::RegistersReleaseOp>(24);
           b.when(b.equal(kernel.thread, b.index(shape.groups * GroupThreads)), [&] { produce(); });
         });
   }

@@ -53,6 +53,9 @@ void storeAt(Kernel &kernel, Problem &problem, ArrayRef<Operation *> stores,
 } // namespace
 
 Section lowerMap(Kernel &kernel, Problem &problem) {
+  // Left to itself, the assembler would rather spill the shares than lower the occupancy.
+  if (!problem.nest.getOps<kg::MergeOp>().empty())
+    kernel.lowered->setAttr(simt::ResidentKey, kernel.b.getI64IntegerAttr(1));
   Layout layout = layoutOf(problem.nest);
   Index count = kernel.b.index(1);
   for (const Dim &dim : layout)

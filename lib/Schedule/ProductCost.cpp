@@ -33,6 +33,8 @@ public:
                         : isa<kg::SigmoidOp, math::ExpOp, math::SinOp, math::CosOp>(op) ? 8
                                                                                         : 1;
       epilogue = std::max(epilogue, operations / real(std::ssize(own.b)));
+      hasLongFunctions |= llvm::any_of(*problem->nest.getBody(),
+                                       llvm::IsaPred<math::PowFOp, math::SinOp, math::CosOp>);
       for (const Access &access : accessesOf(problem->nest)) {
         traffic += real(access.bytes());
         Axes moving =
@@ -242,7 +244,8 @@ private:
                     (18.0 * target.multiprocessors);
     // L2 fetches 256 bytes at a time, which splits that step by less would each do.
     memory *= s[Field::SK] > 1 && slices < 2 && height <= s[Field::BM] ? 1.12 : 1;
-    double spills = shape.accumulators > 160 && !shape.promotes && !tileLoads.empty() ? 1.5 : 1;
+    int64_t room = hasLongFunctions ? 96 : tileLoads.empty() ? 192 : 160;
+    double spills = shape.accumulators > room && !shape.promotes ? 1.5 : 1;
     // With one tile each, there are no turns to take.
     if (s[Field::PP] && tiles <= units)
       time *= 1.3;
@@ -354,6 +357,8 @@ private:
   /// The epilogue's loads that vary along both M and N: after how many columns each repeats, and
   /// among how many sums the tile's columns are shared.
   SmallVector<std::pair<int64_t, int64_t>> tileLoads;
+  /// The epilogue calls functions that need many registers.
+  bool hasLongFunctions = false;
   /// Instructions per sum after the loop, and the bytes that must cross the memory bus.
   double epilogue = 0, traffic = 0;
   /// The part of those that all rows share.

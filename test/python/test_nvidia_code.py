@@ -24,11 +24,6 @@ SHAPES = [
     (256, 256, 32768),
 ]
 SHARED_KIB = {"sm_90": 227, "sm_80": 163, "sm_86": 99, "sm_89": 99}
-KNOWN_SPILLS = {
-    ("linear", "sm_90"): "128 x 128 tiles with PP1 spill 4 bytes",
-    ("qkv_rope_theta", "sm_90"): "128 x 128 tiles with PP1 spill 392 bytes",
-    ("linear", "sm_89"): "the map that merges 32 splits spills 8 bytes",
-}
 
 
 def fused(name, target, shape):
@@ -81,9 +76,7 @@ def test_matmul(nvrtc, target, dtype):
 
 @pytest.mark.parametrize("target", SHARED_KIB)
 @pytest.mark.parametrize("name", ["linear", "swiglu", "qkv_rope", "qkv_rope_theta"])
-def test_epilogues(nvrtc, request, target, name):
-    if reason := KNOWN_SPILLS.get((name, target)):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
+def test_epilogues(nvrtc, target, name):
     shapes = [(32768, 2816, 1024), (4096, 4096, 4096), (16, 8192, 8192)]
     plans = [fused(name, target, shape) for shape in (SHAPES if name == "linear" else shapes)]
     assert_clean(plans, target, unit_of(target))
