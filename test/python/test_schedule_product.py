@@ -188,3 +188,11 @@ def test_batch_invariance(rng, dtype):
 @pytest.mark.parametrize("k", [1, 20, 24])
 def test_the_tail_of_k_counts(k):
     assert (GEMM(np.ones((64, k), F16), np.ones((k, 64), F16), O="f16") == k).all()
+
+
+def test_a_split_sum_repeats_its_bits(torch_gpu):
+    a, b = (torch_gpu.randn(shape).bfloat16().cuda() for shape in [(64, 16384), (16384, 128)])
+    split, invariant = GEMM.with_options(config="SK8"), GEMM.with_options(batch_invariant=True)
+    first = split(a[:1], b, O="f32")
+    assert all(split(a[:1], b, O="f32").equal(first) for _ in range(100))
+    assert invariant(a[:1], b, O="f32").equal(invariant(a, b, O="f32")[:1])

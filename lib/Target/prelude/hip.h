@@ -81,7 +81,9 @@ KG_LIBRARY(log)
 KG_LIBRARY(sin)
 KG_LIBRARY(cos)
 KG_LIBRARY(tanh)
-KG_LIBRARY(erf) extern "C" __attribute__((device, const)) float __ocml_pow_f32(float, float);
+KG_LIBRARY(erf)
+#undef KG_LIBRARY
+extern "C" __attribute__((device, const)) float __ocml_pow_f32(float, float);
 KG_DEVICE float kg_pow(float x, float y) { return __ocml_pow_f32(x, y); }
 KG_DEVICE float kg_abs(float x) { return __builtin_fabsf(x); }
 KG_DEVICE float kg_fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
