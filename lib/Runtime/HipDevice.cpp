@@ -8,6 +8,11 @@
 
 #include "llvm/ADT/SmallVector.h"
 
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Path.h"
+
+#include <algorithm>
+
 namespace kgen {
 namespace {
 
@@ -20,7 +25,22 @@ SharedLibrary openRuntime() {
   if (found.empty())
     throw ToolchainError("the HIP runtime was not found; ROCm 6 or later has it. kgen " +
                          describeSearch(names));
-  return SharedLibrary(found.front());
+  // LD_LIBRARY_PATH is the user's own choice. A Python environment may hold a runtime only because
+  // HIPRTC came with it, and that one may need a newer C++ library than the process has.
+  const char *chosen = std::getenv("LD_LIBRARY_PATH");
+  std::ranges::stable_partition(found, [&](const std::string &path) {
+    return chosen &&
+           llvm::is_contained(llvm::split(chosen, ':'), llvm::sys::path::parent_path(path));
+  });
+  std::string failures;
+  for (const std::string &path : found) {
+    try {
+      return SharedLibrary(path);
+    } catch (const ToolchainError &error) {
+      failures += (failures.empty() ? "" : "\n") + std::string(error.what());
+    }
+  }
+  throw ToolchainError(failures);
 }
 
 const driver::HipCalls &hipCalls() {

@@ -93,12 +93,16 @@ void Plan::checkScalars(std::span<const Scalar> scalars) const {
   }
 }
 
-void Plan::run(std::span<void *const> tensors, std::span<const Scalar> scalars, void *workspace,
-               void *stream) const {
+void Plan::check(std::span<void *const> tensors, std::span<const Scalar> scalars) const {
   if (!runner)
     throw ValueError(op.name() + ": this plan was compiled for no device, so it cannot run");
   checkScalars(scalars);
   checkOverlaps(tensors);
+}
+
+void Plan::run(std::span<void *const> tensors, std::span<const Scalar> scalars, void *workspace,
+               void *stream) const {
+  check(tensors, scalars);
   Frame frame{tensors, scalars, accesses, workspace, scratchBytes, stream};
   for (size_t index = 0; index < launches.size(); ++index)
     runner->launch(loaded[index], launches[index], frame);

@@ -5,7 +5,7 @@ import typing as _typing
 
 from . import _core, _toolchain, cache
 from ._core import CompileError, ToolchainError
-from ._device import to_device
+from ._device import record, to_device
 from ._op import jit, load
 from ._options import options
 from ._spec import spec
@@ -30,6 +30,7 @@ __all__ = [
     "load",
     "ops",
     "options",
+    "record",
     "spec",
     "to_device",
 ]

@@ -112,11 +112,11 @@ def _bench(op: Op, inputs: Inputs, args: argparse.Namespace) -> int:
     count = max(2, min(_MOST_SETS, math.ceil(_ROTATED_BYTES / max(moved, 1))))
     sets += [new_set() for _ in range(count - 1)]
     calls = sets * math.ceil(_FEWEST_CALLS / count)
-    with _core.Recording(gpu) as graph:
+    with _core.Recording() as graph:
         for call in calls:
             op(**call)
-    graph.replay()
-    seconds = statistics.median(graph.replay() for _ in range(_ROUNDS)) / len(calls)
+    graph._timed_replay()
+    seconds = statistics.median(graph._timed_replay() for _ in range(_ROUNDS)) / len(calls)
     print(f"{op._name} on {gpu.model} ({gpu.target}): {op.compile(**sets[0]).config}")
     print(f"{seconds * 1e6:.2f} us a call, {moved / max(seconds, 1e-12) / 1e9:.0f} GB/s")
     return 0

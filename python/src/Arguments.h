@@ -27,6 +27,7 @@ public:
             std::span<const View> lenses = {}, bool mayIntercept = false);
 
   Signature signature(const Options *options) const { return {views, named, place, options}; }
+  const Op &definition() const { return op; }
   size_t parameterCount() const { return op.parameters().size(); }
   bool isWritten(size_t slot) const {
     return slot >= parameterCount() || op.parameters()[slot].inout;

@@ -244,7 +244,7 @@ void *currentStream(const Framework &framework, py::handle like, Place place) {
   if (place.kind == Place::Kind::Host)
     return nullptr;
   if (!framework.hasStreams() && !framework.exchange)
-    return Recording::currentStream(place);
+    return nullptr;
   if (!framework.exchange)
     return PyLong_AsVoidPtr(py::int_(framework.adapter.attr("stream")(like)).ptr());
   void *stream = nullptr;

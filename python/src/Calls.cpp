@@ -1,6 +1,6 @@
 #include "Calls.h"
 
-#include "DeviceArray.h"
+#include "Recording.h"
 
 #include "kgen/Frontend/Reference.h"
 #include "kgen/Runtime/Environment.h"
@@ -74,11 +74,9 @@ void launch(const Plan &plan, std::span<void *const> tensors, const Arguments &a
 
   py::gil_scoped_release release;
   std::shared_ptr<void> workspace = device.allocate(plan.workspaceBytes());
-  Recording::keep(workspace);
   plan.run(tensors, arguments.scalars, workspace.get(), stream);
   // Neither the workspace nor another framework's arrays may be reused under a running kernel.
-  bool recorded = stream && !framework.exchange;
-  if (!recorded && (workspace || framework.family == Family::Foreign))
+  if (workspace || framework.family == Family::Foreign)
     device.synchronize(stream);
 }
 
@@ -123,7 +121,10 @@ py::object run(Dispatcher &dispatcher, Arguments &arguments, const Options *opti
                                                    : allocate(spec));
   }
 
-  launch(*plan, tensors, arguments, framework, like);
+  if (Recording *recording = Recording::current())
+    recording->add(plan, arguments, tensors, results);
+  else
+    launch(*plan, tensors, arguments, framework, like);
   markWritten(arguments);
 
   if (framework.family == Family::Foreign)

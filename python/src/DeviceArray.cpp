@@ -7,8 +7,6 @@
 namespace kgen::python {
 namespace {
 
-thread_local Recording *openRecording = nullptr;
-
 /// A capsule whose tensor holds its own copy of `array`.
 template <typename Managed> py::capsule makeCapsule(DeviceArray &array) {
   constexpr bool Versioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
@@ -47,7 +45,6 @@ int64_t DeviceArray::bytes() const {
 }
 
 DLTensor DeviceArray::tensor() {
-  Recording::keep(memory);
   return {.data = memory.get(),
           .device = toDLPack(device->place()),
           .ndim = static_cast<int32_t>(spec.shape.size()),
@@ -55,6 +52,28 @@ DLTensor DeviceArray::tensor() {
           .shape = spec.shape.data(),
           .strides = spec.strides.data(),
           .byte_offset = 0};
+}
+
+py::object DeviceArray::hostTwin(void *&data) const {
+  py::object sample = py::module_::import("numpy").attr("empty")(0);
+  return allocateArray(*frameworkOf(sample), sample, *device, spec, data);
+}
+
+void DeviceArray::write(const py::object &source) {
+  void *data = nullptr;
+  py::object twin = hostTwin(data), given = py::module_::import("numpy").attr("asarray")(source);
+  auto differs = [](const char *what, const py::object &theirs, const py::object &ours) {
+    return std::string(py::str("write: the host array has {} {}, but the device array has {}")
+                           .format(what, theirs, ours));
+  };
+  py::object theirs = given.attr("dtype").attr("name"), ours = twin.attr("dtype").attr("name");
+  if (theirs.not_equal(ours))
+    throw TypeError(differs("type", theirs, ours));
+  if (given.attr("shape").not_equal(twin.attr("shape")))
+    throw ValueError(differs("shape", given.attr("shape"), twin.attr("shape")));
+  twin[py::ellipsis()] = given;
+  py::gil_scoped_release release;
+  device->upload(memory.get(), data, bytes());
 }
 
 py::capsule DeviceArray::exportCapsule(bool versioned) {
@@ -77,10 +96,8 @@ void DeviceArray::define(py::module_ &module) {
       .def(
           "numpy",
           [](DeviceArray &self) {
-            py::object sample = py::module_::import("numpy").attr("empty")(0);
             void *data = nullptr;
-            py::object copy =
-                allocateArray(*frameworkOf(sample), sample, *self.device, self.spec, data);
+            py::object copy = self.hostTwin(data);
             {
               py::gil_scoped_release release;
               self.device->download(data, self.memory.get(), self.bytes());
@@ -88,6 +105,8 @@ void DeviceArray::define(py::module_ &module) {
             return copy;
           },
           "A copy in host memory.")
+      .def("write", &DeviceArray::write, "host_array"_a,
+           "Copies in a NumPy array of the same shape and type.")
       .def("__dlpack_device__", deviceOf)
       .def(
           "__dlpack__",
@@ -114,51 +133,6 @@ void DeviceArray::define(py::module_ &module) {
     device.upload(array.memory.get(), host.data, array.bytes());
     return array;
   });
-}
-
-Recording::~Recording() {
-  if (openRecording == this)
-    openRecording = nullptr;
-}
-
-void *Recording::currentStream(Place place) {
-  bool open = openRecording && openRecording->device.place() == place;
-  return open ? openRecording->graph->stream() : nullptr;
-}
-
-void Recording::keep(const std::shared_ptr<void> &memory) {
-  if (openRecording)
-    openRecording->kept.push_back(memory);
-}
-
-void Recording::define(py::module_ &module) {
-  py::class_<Recording>(module, "Recording")
-      .def(py::init<Device &>())
-      .def(
-          "__enter__",
-          [](Recording &self) -> Recording & {
-            self.device.synchronize(nullptr);
-            self.graph = self.device.beginCapture();
-            openRecording = &self;
-            return self;
-          },
-          py::return_value_policy::reference)
-      .def("__exit__",
-           [](Recording &self, const py::object &error, const py::args &) {
-             openRecording = nullptr;
-             if (error.is_none())
-               self.graph->endCapture();
-             else
-               self.graph.reset();
-           })
-      .def(
-          "replay",
-          [](Recording &self) {
-            if (!self.graph)
-              throw ValueError("nothing was recorded");
-            return self.graph->replay();
-          },
-          py::call_guard<py::gil_scoped_release>());
 }
 
 } // namespace kgen::python

@@ -1,6 +1,7 @@
 // Defines kgen._core. Its types are in kgen/_core.pyi.
 #include "Calls.h"
 #include "DeviceArray.h"
+#include "Recording.h"
 #include "Shortcut.h"
 #include "Tracing.h"
 #include "Tuning.h"
@@ -66,6 +67,7 @@ PyObject *callOp(PyObject *object, PyObject *positional, PyObject *keywords) {
     auto &self = py::handle(object).cast<PythonOp &>();
     Arguments arguments(*self.shared, positional, keywords, self.views, true);
     if (const Framework *framework = interceptorOf(*self.shared, arguments)) {
+      Recording::refuseFramework(self.op());
       auto named = keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict();
       return framework->adapter.attr("call")(py::handle(object), py::handle(positional), named)
           .release()

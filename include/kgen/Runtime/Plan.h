@@ -30,6 +30,8 @@ public:
   /// before any launch, for a scalar that does not fit and for tensors that overlap.
   void run(std::span<void *const> tensors, std::span<const Scalar> scalars, void *workspace,
            void *stream) const;
+  /// Throws what `run` would for these arguments, and launches nothing.
+  void check(std::span<void *const> tensors, std::span<const Scalar> scalars) const;
 
 private:
   const TensorSpec *specAt(size_t slot) const;
