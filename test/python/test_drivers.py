@@ -304,3 +304,58 @@ def test_an_nvrtc_that_lacks_the_chip_names_those_it_has(on_mock, tmp_path):
             scale(kgen.to_device(ones), 2)
         """
     assert not on_mock(script, "sm_80")("load")
+
+
+def test_a_recording_is_one_graph_that_keeps_its_memory(on_mock, chip):
+    events = on_mock(
+        """
+        split = total.with_options(config="SP2")
+        with kgen.record() as step:
+            scale(scale(kgen.to_device(ones), 2), 3)
+            split(kgen.to_device(np.ones(4096, np.float32)))
+            with pytest.raises(ValueError, match="call is on cpu, but the recording is on ....:0"):
+                scale(ones, 2)
+        later = [kgen.to_device(ones) for _ in range(8)]
+        step()
+        step()
+        """,
+        chip,
+    )
+    [capture] = events("capture")
+    assert [launch["stream"] for launch in events("launch")] == [capture["stream"]] * 4
+    assert len(events("replay")) == 2
+    # Five arrays and a workspace. The mock would hand out again any that had been freed.
+    addresses = [event["address"] for event in events("allocate")]
+    assert len(set(addresses)) == len(addresses) == 6 + 8
+
+
+def test_writing_into_a_device_array(on_mock):
+    events = on_mock("""
+        x, values = kgen.to_device(ones.T), np.arange(256, dtype=">f4").reshape(64, 4)
+        x.write(values)
+        assert (x.numpy() == values).all()
+        with pytest.raises(ValueError, match=r"shape .4, 64., but the device array has .64, 4."):
+            x.write(ones)
+        with pytest.raises(TypeError, match="has type float64, but the device array has float32"):
+            x.write(np.ones((64, 4)))
+        """)
+    assert len(events("allocate")) == 1
+
+
+def test_a_step_of_the_llama_example_is_one_replay(on_mock, chip):
+    events = on_mock(
+        """
+        sys.path.append(os.environ["EXAMPLE"])
+        import checkpoint, model
+        sizes = checkpoint.Sizes(64, 172, 2, 4, 2, 512, 64)
+        llama = model.Model(sizes, {k: np.ones(v) for k, v in sizes.shapes(False).items()}, "f16")
+        # The mock runs no kernel, so the token stays as it was written.
+        assert [llama.step(token) for token in (1, 9, 4)] == [1, 9, 4]
+        """,
+        chip,
+        EXAMPLE=str(MOCK.parents[2] / "examples" / "llama2"),
+        KGEN_TARGET="",
+    )
+    [capture] = events("capture")
+    assert {launch["stream"] for launch in events("launch")} == {capture["stream"]}
+    assert len(events("replay")) == 3
