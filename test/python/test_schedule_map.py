@@ -80,3 +80,9 @@ def test_different_domains_share_a_launch(rng):
       y[n, k] = b[n, k] * k
     }""")
     assert len(check(op, normal(rng, 1500), normal(rng, 70, 24)).kernels) == 1
+
+
+def test_a_large_table_is_walked_in_pieces(rng):
+    op = kgen.jit("op scale(x: T[B, N], t: T[N]) -> (y: T[B, N]) { y[b, n] = x[b, n] * t[n] }")
+    plan = check(op, normal(rng, 3, 131075), normal(rng, 131075))
+    assert "threads = 1024" in plan.ir
