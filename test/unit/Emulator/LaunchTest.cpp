@@ -44,7 +44,8 @@ TEST(HostPrelude, HasEveryOperationOfTheGpuPreludes) {
   auto read = [](const std::filesystem::path &path) {
     return (std::stringstream() << std::ifstream(path).rdbuf()).str();
   };
-  std::string host = read(KGEN_SOURCE_DIR "/lib/Emulator/prelude/host.h");
+  std::string host = read(KGEN_SOURCE_DIR "/lib/Emulator/prelude/host.h") +
+                     read(KGEN_SOURCE_DIR "/lib/Target/prelude/common.h");
   std::regex declaration(R"(KG_DEVICE [^(;]*?\b(kg_\w+\())");
   int checked = 0;
   for (const char *name : {"cuda.h", "hopper.h", "hip.h"}) {
