@@ -154,4 +154,24 @@ int64_t vectorWidth(const Access &access, ArrayRef<Value> axes) {
   return std::max<int64_t>(aligned / step, 1);
 }
 
+void eraseUnreadStores(func::FuncOp function) {
+  DenseSet<Value> read;
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front()))) {
+    auto nest = dyn_cast<kg::NestOp>(op);
+    if (!nest) {
+      if (isa<kg::AllocOp, kg::ViewOp>(op) && op.use_empty())
+        op.erase();
+      continue;
+    }
+    for (auto store : llvm::to_vector(nest.getOps<kg::StoreOp>()))
+      if (Value root = kg::rootOf(store.getTensor()); root.getDefiningOp() && !read.contains(root))
+        store.erase();
+    eraseDeadOps(nest);
+    for (auto load : nest.getOps<kg::LoadOp>())
+      read.insert(kg::rootOf(load.getTensor()));
+    if (nest.getBody()->empty())
+      nest.erase();
+  }
+}
+
 } // namespace kgen

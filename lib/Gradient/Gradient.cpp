@@ -116,28 +116,12 @@ private:
 
   /// Drops the marks, and all that no gradient depends on.
   void sweep() {
-    DenseSet<Value> read;
-    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front()))) {
-      auto nest = dyn_cast<kg::NestOp>(op);
-      if (!nest) {
-        if (isa<kg::AllocOp, kg::ViewOp>(op) && op.use_empty())
-          op.erase();
-        continue;
+    eraseUnreadStores(function);
+    for (auto nest : function.getOps<kg::NestOp>())
+      for (Operation &op : nest.getOps()) {
+        op.removeDiscardableAttr(GradientKey);
+        op.removeDiscardableAttr(SavedKey);
       }
-      for (auto store : llvm::to_vector(nest.getOps<kg::StoreOp>()))
-        if (Value root = kg::rootOf(store.getTensor());
-            root.getDefiningOp() && !read.contains(root))
-          store.erase();
-      eraseDeadOps(nest);
-      for (Operation &inner : nest.getOps()) {
-        inner.removeDiscardableAttr(GradientKey);
-        inner.removeDiscardableAttr(SavedKey);
-        if (auto load = dyn_cast<kg::LoadOp>(inner))
-          read.insert(kg::rootOf(load.getTensor()));
-      }
-      if (nest.getBody()->empty())
-        nest.erase();
-    }
   }
 
   func::FuncOp function;

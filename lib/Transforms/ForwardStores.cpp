@@ -267,27 +267,6 @@ private:
   std::map<std::vector<const void *>, Value> rebuilt, interned;
 };
 
-/// Going backwards, drops the stores to temporaries that nothing reads.
-void eraseUnreadStores(func::FuncOp function) {
-  DenseSet<Value> read;
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front()))) {
-    auto nest = dyn_cast<kg::NestOp>(op);
-    if (!nest) {
-      if (isa<kg::AllocOp, kg::ViewOp>(op) && op.use_empty())
-        op.erase();
-      continue;
-    }
-    for (auto store : llvm::to_vector(nest.getOps<kg::StoreOp>()))
-      if (Value root = kg::rootOf(store.getTensor()); root.getDefiningOp() && !read.contains(root))
-        store.erase();
-    eraseDeadOps(nest);
-    for (auto load : nest.getOps<kg::LoadOp>())
-      read.insert(kg::rootOf(load.getTensor()));
-    if (nest.getBody()->empty())
-      nest.erase();
-  }
-}
-
 struct ForwardStores : impl::ForwardStoresBase<ForwardStores> {
   void runOnOperation() override {
     for (auto function : getOperation().getOps<func::FuncOp>()) {

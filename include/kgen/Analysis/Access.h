@@ -64,4 +64,7 @@ Axes sortLike(const Access &access, ArrayRef<Value> axes);
 /// that constant subscripts interleave count too: pairs of f16 give 4.
 int64_t vectorWidth(const Access &access, ArrayRef<Value> axes);
 
+/// Drops the stores to temporaries that nothing reads, and all that only they need.
+void eraseUnreadStores(mlir::func::FuncOp function);
+
 } // namespace kgen
