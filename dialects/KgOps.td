@@ -136,6 +136,17 @@ def Kg_ReduceOp : Kg_Op<"reduce", [Pure, AttrSizedOperandSegments, InferTypeOpAd
 
 //===--- Kernels and their schedules ---===//
 
+def Kg_NeededOp : Kg_Op<"needed", [Pure, AllTypesMatch<["value", "result"]>, HasParent<"NestOp">]> {
+  let summary = "`value` where `axis` is below `bound`, and anything elsewhere";
+  let description = [{
+    `kgen-fuse` marks a temporary so when only bounded reductions read it. A `rows` kernel that stores
+    nothing else skips the other points. The bound does not depend on the axis, or on a reduction.
+  }];
+  let arguments = (ins Kg_Number:$value, Index:$axis, I64:$bound);
+  let results = (outs Kg_Number:$result);
+  let assemblyFormat = "$value `where` $axis `below` $bound attr-dict `:` type($value)";
+}
+
 def Kg_GroupOp : Kg_Op<"group", [NoTerminator, SingleBlock, RecursiveMemoryEffects]> {
   let summary = "Independent nests that share one launch";
   let description = [{

@@ -58,7 +58,8 @@ def Fuse : Kgen_Pass<"fuse"> {
     reduction that its consumer's family refuses, or that two kernels would both compute, goes through
     a new temporary, and so does the end of a chain of some hundreds of operations, which keeps planning
     linear. Other elementwise values are computed again wherever they are needed. Independent nests
-    of one family share a group, and so a launch.
+    of one family share a group, and so a launch. A temporary that is read only below a bound is marked
+    with `kg.needed`.
   }];
   let options = [Option<"explain", "explain", "bool", "false", "Give the reason for each cut as a remark">];
 }

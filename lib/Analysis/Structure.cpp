@@ -59,6 +59,23 @@ bool isMajor(Operation *op) {
   return !extent.isStatic() || extent.getFactor() > LongestUnrolled;
 }
 
+bool ridesAlong(Operation *op, Operation *host, FreeAxes &free) {
+  auto small = dyn_cast<kg::ReduceOp>(op), large = dyn_cast<kg::ReduceOp>(host);
+  if (!small || !large)
+    return false;
+  Axes fewer(free.of(small.getResult())), more(free.of(large.getResult())), swept(small.getAxes());
+  if (fewer.size() >= more.size() || !subtract(fewer, more).empty() ||
+      !sameSet(swept, Axes(large.getAxes())) || llvm::any_of(swept, [&](Value axis) {
+        return boundAlong(small, axis) != boundAlong(large, axis);
+      }))
+    return false;
+  SmallVector<Operation *> needed = sliceOf(op), present = sliceOf(host);
+  return llvm::count_if(needed, isMajor) == 1 && llvm::count_if(present, isMajor) == 1 &&
+         llvm::all_of(needed, [&](Operation *each) {
+           return !isa<kg::LoadOp>(each) || llvm::is_contained(present, each);
+         });
+}
+
 Type storageTypeOf(Value factor) {
   if (auto load = factor.getDefiningOp<kg::LoadOp>())
     return load.getTensor().getType().getElementType();
@@ -128,9 +145,12 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
   if (result.stores.empty())
     return result;
 
-  result.kept = result.major.empty() ? free.domainOf(result.stores[0])
-                                     : Axes(free.of(result.major[0]->getResult(0)));
-  for (Operation *op : result.major) {
+  auto hosts = llvm::filter_to_vector(result.major, [&](Operation *op) {
+    return llvm::none_of(result.major, [&](Operation *host) { return ridesAlong(op, host, free); });
+  });
+  result.kept =
+      hosts.empty() ? free.domainOf(result.stores[0]) : Axes(free.of(hosts[0]->getResult(0)));
+  for (Operation *op : hosts) {
     result.stacked = unite(result.stacked, free.of(op->getResult(0)));
     result.kept = intersect(result.kept, free.of(op->getResult(0)));
   }
@@ -141,7 +161,7 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
     result.family = exact ? Family::Map : Family::Plain;
     return result;
   }
-  bool alike = llvm::all_of(result.major, [&](Operation *op) {
+  bool alike = llvm::all_of(hosts, [&](Operation *op) {
     return sameSet(free.of(op->getResult(0)), result.kept) ||
            sameSet(free.of(op->getResult(0)), widest);
   });

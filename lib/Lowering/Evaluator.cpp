@@ -76,6 +76,7 @@ Value Evaluator::compute(Operation *op, const Point &point) {
       .Case([&](kg::ExtentOp extent) { return Value(kernel.size(extent.getSize())); })
       .Case([&](kg::LoadOp access) { return load(access, point); })
       .Case([&](kg::ReduceOp reduce) { return reduceSerially(reduce, point); })
+      .Case([&](kg::NeededOp needed) { return at(needed.getValue(), point); })
       .Case([&](kg::MergeOp merge) { return mergeSerially(merge, point); })
       .Default([&](Operation *) {
         return applyScalarOp(
@@ -230,7 +231,7 @@ void Evaluator::applyBounds(kg::ReduceOp reduce, Point &point, size_t coordinate
   Value live = point[coordinate].live;
   for (auto [place, axis] : llvm::enumerate(point[coordinate].axes))
     if (Value bound = boundAlong(reduce, axis); bound && place > 0)
-      live = b.both(live, positionAlong(axis, point) < clampedBound(bound, axis, point));
+      live = b.both(live, isBelow(bound, axis, point));
   point[coordinate].live = live;
 }
 

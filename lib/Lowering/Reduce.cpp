@@ -69,8 +69,14 @@ public:
   void run() {
     if (cluster > 1)
       setUpCluster();
-    prefetch(true);
-    kernel.waitForPredecessor();
+    if (std::optional<Need> need = skippedBy(problem, kernel.schedule)) {
+      // `lowerReduce` has waited.
+      Value &live = origins[0][0].live;
+      live = b.both(live, evaluator.isBelow(need->bound, need->axis, origins[0]));
+    } else {
+      prefetch(true);
+      kernel.waitForPredecessor();
+    }
     prefetch(false);
     for (const Sweep &sweep : sweeps)
       sweep.stores() ? store(sweep) : reduce(sweep);
@@ -469,6 +475,22 @@ private:
   SmallVector<Reducer> reducers;
 };
 
+/// Runs the blocks from `first` on, a grid apart, that have a needed point.
+void takeTurns(Kernel &kernel, Problem &problem, const Need &need, Index first) {
+  Builder &b = kernel.b;
+  Dim kept = layoutOf(problem.nest).front();
+  Index limit = Evaluator(kernel, problem.free).clampedBound(need.bound, need.axis, {});
+  Index points = kept.axes.front() == need.axis
+                     ? limit * kernel.extent(ArrayRef(kept.axes).drop_front())
+                     : kernel.extent(kept.axes);
+  b.loop(first, divideCeil(points, kept.tile()) * kernel.schedule[Field::SP],
+         b.index(b.pure<simt::BlockCountOp>()), [&](Index block) {
+           ReduceLowering(kernel, problem, block).run();
+           if (b.sharedBytes() > 0)
+             b.emit<simt::BarrierOp>();
+         });
+}
+
 } // namespace
 
 Section lowerReduce(Kernel &kernel, Problem &problem) {
@@ -477,8 +499,15 @@ Section lowerReduce(Kernel &kernel, Problem &problem) {
                  (kernel.schedule[Field::SP] * kernel.schedule[Field::CL]);
   if (layout.back().role == kg::Role::Slab)
     blocks = blocks * kernel.blocksAlong(layout.back());
-  return {blocks,
-          [&kernel, &problem](Index block) { ReduceLowering(kernel, problem, block).run(); }};
+  return {blocks, [&kernel, &problem](Index block) {
+            std::optional<Need> need = skippedBy(problem, kernel.schedule);
+            // The kernel before may be writing the bound.
+            if (need)
+              kernel.waitForPredecessor();
+            if (takesTurns(problem, kernel.schedule))
+              return takeTurns(kernel, problem, *need, block);
+            ReduceLowering(kernel, problem, block).run();
+          }};
 }
 
 } // namespace kgen

@@ -82,6 +82,8 @@ Layout reduceLayout(Problem &problem, const Schedule &schedule) {
   Kind kind = schedule.kind.value_or(Kind::Rows);
   bool columns = kind == Kind::Columns;
   Axes kept = sortLike(shape.dominant, problem.structure.kept);
+  if (takesTurns(problem, schedule))
+    kept = unite(skippedBy(problem, schedule)->axis, kept);
   Layout layout = {columns ? Dim{.axes = subtract(kept, shape.slabKept)}
                            : Dim{.axes = kept, .threads = schedule[Field::TY]}};
 
@@ -108,6 +110,20 @@ Layout reduceLayout(Problem &problem, const Schedule &schedule) {
                       .threads = schedule[Field::TX],
                       .vector = schedule[Field::V]});
   return layout;
+}
+
+std::optional<Need> skippedBy(Problem &problem, const Schedule &schedule) {
+  std::optional<Need> need = needOf(problem.structure.stores);
+  bool isKept =
+      need &&
+      subtract(unite(need->axis, problem.free.of(need->bound)), problem.structure.kept).empty();
+  return isKept && schedule.kind == Kind::Rows ? need : std::nullopt;
+}
+
+bool takesTurns(Problem &problem, const Schedule &schedule) {
+  std::optional<Need> need = skippedBy(problem, schedule);
+  return need && problem.free.of(need->bound).empty() && schedule[Field::CL] == 1 &&
+         llvm::hasSingleElement(*problem.nest->getBlock());
 }
 
 SmallVector<Type> stateOf(kg::Reduction kind, Type operand) {

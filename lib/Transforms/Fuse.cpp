@@ -9,6 +9,7 @@
 // use is the store of an earlier cut. Each rule sweeps the nest once and makes all the cuts that it
 // can, and slices are kept shallow, so the time grows about as the program does.
 #include "Packing.h"
+#include "kgen/Analysis/Needed.h"
 #include "kgen/Transforms/Passes.h"
 
 #include <set>
@@ -23,7 +24,10 @@ namespace {
 
 class Cutter {
 public:
-  Cutter(kg::NestOp nest, bool explain) : nest(nest), explain(explain) {}
+  Cutter(kg::NestOp nest, bool explain)
+      : nest(nest), explain(explain),
+        hasBounds(llvm::any_of(nest.getOps<kg::ReduceOp>(),
+                               [](kg::ReduceOp op) { return !op.getBounds().empty(); })) {}
 
   std::vector<Group> run() {
     cutAlongTheWay();
@@ -61,12 +65,28 @@ private:
         storageTypeOf(value), llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); }));
     Value temporary = kg::AllocOp::create(builder, loc, type, "cut");
     builder.setInsertionPointAfterValue(value);
-    auto store = kg::StoreOp::create(builder, loc, value, temporary, axes);
+    Value stored = hasBounds && !user ? markNeeded(builder, value) : value;
+    Operation *store = kg::StoreOp::create(builder, loc, stored, temporary, axes);
+    Operation *reader = stored == value ? store : stored.getDefiningOp();
     value.replaceUsesWithIf(kg::LoadOp::create(builder, loc, temporary, axes), [&](OpOperand &use) {
-      return use.getOwner() != store && (!user || use.getOwner() == user);
+      return use.getOwner() != reader && (!user || use.getOwner() == user);
     });
     ++cuts;
     return true;
+  }
+
+  /// `value`, or if it comes from a major reduction and only a part is read, a `kg.needed` of it.
+  Value markNeeded(OpBuilder &builder, Value value) {
+    Operation *source = value.getDefiningOp();
+    std::optional<Need> need =
+        llvm::any_of(sliceOf(source), isMajor) ? needOf(value, free) : std::nullopt;
+    if (!need)
+      return value;
+    for (Operation *op : sliceOf(need->bound.getDefiningOp()))
+      if (source->isBeforeInBlock(op))
+        op->moveBefore(source);
+    builder.setInsertionPointAfter(source);
+    return kg::NeededOp::create(builder, value.getLoc(), value, need->axis, need->bound);
   }
 
   /// Cuts at a reduction, or at a later rounding to a narrow type that all its uses pass through.
@@ -161,6 +181,8 @@ private:
       if (op == anchor)
         continue;
       std::optional<Contraction> other = Contraction::match(op, free);
+      if (!product && !other && ridesAlong(op, anchor, free))
+        continue;
       if (!sameSet(free.of(op->getResult(0)), kept))
         return cutAfter(op, "its kernel's other reductions keep different axes");
       if (product ? !other || !product->absorb(*other) : other.has_value())
@@ -201,7 +223,7 @@ private:
   }
 
   kg::NestOp nest;
-  bool explain;
+  bool explain, hasBounds;
   FreeAxes free;
   size_t cuts = 0;
 };

@@ -69,7 +69,10 @@ private:
         continue;
       std::optional<Contraction> product = Contraction::match(op, free);
       bundle.family = product ? Family::Contraction : Family::Reduce;
-      bundle.kept = Axes(free.of(op->getResult(0)));
+      // One that keeps fewer axes rides along with another.
+      if (ArrayRef<Value> kept = free.of(op->getResult(0));
+          bundle.major.empty() || kept.size() >= bundle.kept.size())
+        bundle.kept = Axes(kept);
       bundle.work = std::max(bundle.work, workOf(op, free));
       if (product && bundle.major.empty())
         bundle.contraction = *product;

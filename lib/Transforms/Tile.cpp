@@ -58,6 +58,9 @@ private:
       layout = reduceLayout(problem, schedule);
       int64_t slabs = own == Kind::Columns ? layout.back().blockCount() : 1;
       blocks += layout.front().blockCount() * slabs * schedule[Field::SP] * schedule[Field::CL];
+      if (takesTurns(problem, schedule))
+        blocks =
+            std::min(blocks, target.multiprocessors * target.threadsPerMultiprocessor / threads);
     }
     if (own == Kind::Wgmma)
       addTensorMaps(problem, layout);

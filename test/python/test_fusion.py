@@ -1,5 +1,7 @@
 """Fusion keeps the meaning of statements that share memory, and the library's launch counts."""
 
+import re
+
 import numpy as np
 import pytest
 from checking import F32, check, normal
@@ -116,3 +118,59 @@ def test_library_ops_are_one_launch(target, name, arguments, keywords):
     # Each kernel of a new plan is either compiled or found.
     stats = kgen.cache.stats()
     assert (stats.compiles, stats.memory_hits, stats.disk_hits) == (1, 0, 0)
+
+
+NORMED = """op normed(x: f32[M, K], w: f32[N, K]) -> (y: f32[M, N]) {
+  y[m, n] = sum(k: w[n, k] * x[m, k]) * rsqrt(mean(k: square(x[m, k])))
+}"""
+AVERAGED = """op averaged(p: f32[H, L], v: f32[H, L, S], at: i32[]) -> (y: f32[H, S]) {
+  y[h, s] = sum(t < at[]: exp(p[h, t]) * v[h, t, s]) / sum(t < at[]: exp(p[h, t]))
+}"""
+
+
+@pytest.mark.parametrize(
+    ("config", "launches"),
+    [
+        *[(config, 1) for config in (None, "plain", "rows", "columns", "CL2_rows", "CL2_columns")],
+        ("SP3_rows", 2),
+        ("SP3_columns", 2),
+    ],
+)
+def test_a_reduction_that_reads_nothing_more_rides_along(rng, config, launches):
+    w = normal(rng, 700, 37, dtype=F32).T
+    calls = [(NORMED, normal(rng, rows, 700, dtype=F32), w) for rows in (1, 3)]
+    p, v = normal(rng, 3, 700, dtype=F32), normal(rng, 3, 700, 10, dtype=F32)
+    v[:, 601:] = np.nan
+    for source, *arguments in [*calls, (AVERAGED, p, v, np.array(601, np.int32))]:
+        assert len(check(kgen.jit(source), *arguments, config=config).kernels) == launches
+
+
+ATTEND = """op attend(q: f32[H, S], k: f32[H, L, S], v: f32[H, L, S], at: i32[{}])
+    -> (y: f32[H, S]) {{
+  score[h, t] = sum(s: q[h, s] * k[h, t, s])
+  weight[h, t] = exp(score[h, t] - max(u < at[{axis}]: score[h, u]))
+  y[h, s] = sum(t < at[{axis}]: weight[h, t] * v[h, t, s]) / sum(t < at[{axis}]: weight[h, t])
+}}"""
+
+
+@pytest.mark.parametrize("bounds", [0, 37, 200, 999, [5, 200, 61]], ids=str)
+@pytest.mark.parametrize(
+    "first", ["", "plain", "TX64_TY2_rows", "TX8_TY5_rows", "CL2_rows", "SP2_rows+", "columns"]
+)
+def test_a_reduction_that_is_read_below_a_bound(rng, bounds, first):
+    at = np.array(bounds, np.int32)
+    op = kgen.jit(ATTEND.format("H" * at.ndim, axis="h" * at.ndim))
+    q, k, v = (normal(rng, *shape, dtype=F32) for shape in [(3, 72), (3, 200, 72), (3, 200, 72)])
+    # With one multiprocessor, each block takes several turns.
+    plan = check(op, q / 8, k, v, at, config=f"{first}++", options={"sm_margin": 1000})
+    assert "kg.needed" in plan.ir
+
+
+def test_the_grids_do_not_grow_with_the_capacity():
+    def grids(capacity):
+        op, cache = kgen.jit(ATTEND.format("", axis="")), kgen.spec((32, capacity, 128), "f32")
+        op = op.with_options(config="V4_U1_TX32_TY4_SP1_CL1_rows+SP1_CL1_TY1_rows+SP1_CL1_TX8_V4")
+        plan = op.compile(kgen.spec((32, 128), "f32"), cache, cache, kgen.spec((), "i32"))
+        return re.findall(r"blocks (\d+)\(", plan.ir)
+
+    assert grids(1 << 12) == grids(1 << 18) == ["2112", "32", "128"]

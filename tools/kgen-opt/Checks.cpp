@@ -1,6 +1,6 @@
 #include "Checks.h"
 
-#include "kgen/Analysis/Access.h"
+#include "kgen/Analysis/Needed.h"
 #include "kgen/Dialect/Simt.h"
 #include "kgen/Schedule/Reduce.h"
 
@@ -40,7 +40,7 @@ bool belongs(Operation *op, Stage stage) {
   if (isa<kg::GroupOp>(parent))
     return isa<kg::NestOp>(op);
   if (isa<kg::NestOp>(parent)) {
-    if (isa<kg::PartialOp, kg::MergeOp, kg::TileOp>(op))
+    if (isa<kg::PartialOp, kg::MergeOp, kg::NeededOp, kg::TileOp>(op))
       return isa<kg::TileOp>(op) ? inKernel : stage != Stage::Statements;
     return isa<kg::AxisOp, kg::ExtentOp, kg::LiteralOp, kg::LoadOp, kg::StoreOp, kg::RoundOp,
                kg::SigmoidOp, kg::ReduceOp>(op) ||
@@ -138,6 +138,10 @@ LogicalResult checkOp(Operation *op, FreeAxes &free) {
         !intersect(axes, free.of(reduce.getBounds())).empty())
       return op->emitOpError("must run over different axes, on which its bounds do not depend");
   }
+  if (auto needed = dyn_cast<kg::NeededOp>(op))
+    if (!needed.getAxis().getDefiningOp<kg::AxisOp>() ||
+        !canBound(needed.getBound(), needed.getAxis(), needed.getValue(), free))
+      return op->emitOpError("needs an axis of its value, and a bound that is known beforehand");
   if (auto pack = dyn_cast<simt::PackOp>(op)) {
     int64_t count = pack.getType().getNumElements(), bits = pack.getType().getElementTypeBitWidth();
     if (std::ssize(pack.getElements()) != count || bits > 32 || count * bits % 32 != 0)

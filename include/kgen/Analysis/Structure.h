@@ -6,7 +6,8 @@
 //   map          no major reduction; all stores have the same domain
 //   contraction  sums of a[m, k] * b[k, n] that share `a`; stores over exactly (m, n)
 //   reduce       major reductions that all keep the same axes; stores over at least those
-//                (some may keep further axes, the same for all, that the others then reduce)
+//                (some may keep further axes, the same for all, that the others then reduce,
+//                and some may keep fewer and be repeated: see `ridesAlong`)
 //   plain        anything else: one thread per stored element, looping over every reduction
 #pragma once
 
@@ -18,6 +19,10 @@ enum class Family : uint8_t { Plain, Map, Reduce, Contraction };
 
 /// A `kg.reduce` that is too long to unroll, or a `kg.merge` whose shares lie side by side.
 bool isMajor(Operation *op);
+
+/// Whether `op` keeps only some of the axes that `host` keeps, but reads nothing more, in the same
+/// sweep. Repeating it at each of the host's points then costs no memory traffic.
+bool ridesAlong(Operation *op, Operation *host, FreeAxes &free);
 
 /// Sums of products that share their first factor.
 struct Contraction {

@@ -61,6 +61,11 @@ public:
   SmallVector<Value> invariantsOf(ValueRange roots, ArrayRef<Value> axes);
   void evaluate(ArrayRef<Value> values, ArrayRef<Point> points);
 
+  /// A bound at a point, brought within its axis.
+  Index clampedBound(Value bound, Value axis, const Point &point);
+  Value isBelow(Value bound, Value axis, const Point &point) {
+    return positionAlong(axis, point) < clampedBound(bound, axis, point);
+  }
   /// Where a sweep of `reduce` over flattened `axes` ends, given a bound on the outermost.
   Index limitOf(kg::ReduceOp reduce, ArrayRef<Value> axes, const Point &point);
   /// Masks a swept coordinate of a point with the bounds on its inner axes.
@@ -77,7 +82,6 @@ public:
 private:
   Value compute(Operation *op, const Point &point);
   Index positionAlong(Value axis, const Point &point);
-  Index clampedBound(Value bound, Value axis, const Point &point);
   Value load(kg::LoadOp op, const Point &point);
   Value reduceSerially(kg::ReduceOp op, const Point &point);
   Value mergeSerially(kg::MergeOp op, const Point &point);

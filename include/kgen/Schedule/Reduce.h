@@ -11,6 +11,7 @@
 // from there. A sweep that takes one step keeps its data in registers for the next.
 #pragma once
 
+#include "kgen/Analysis/Needed.h"
 #include "kgen/Schedule/Problem.h"
 
 namespace kgen {
@@ -43,6 +44,12 @@ void offerReduce(Problem &problem, const Settings &settings, const Schedule &giv
 
 /// A parallel dimension, a swept one for each sweep, and for `columns` the slab.
 Layout reduceLayout(Problem &problem, const Schedule &schedule);
+
+/// Under `rows`, the bound beyond which a nest's results are not needed, if there is one.
+std::optional<Need> skippedBy(Problem &problem, const Schedule &schedule);
+/// Whether a fixed number of blocks take the needed points in turn, so that a large extent costs
+/// nothing. That takes one bound for the whole kernel, and no cluster.
+bool takesTurns(Problem &problem, const Schedule &schedule);
 
 /// The types of the values that make up a reduction's state, as it passes between threads.
 SmallVector<Type> stateOf(kg::Reduction kind, Type operand);
