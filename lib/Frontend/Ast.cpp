@@ -14,7 +14,7 @@ void fail(Loc loc, const std::string &cause) {
     size_t end = rest.find('\n');
     rest.remove_prefix(end == std::string_view::npos ? rest.size() : end + 1);
   }
-  rest = rest.substr(0, rest.find_first_of("\r\n"));
+  rest = rest.substr(0, rest.find('\n'));
 
   // Only a window of a very long line is quoted. Tabs are kept so that the caret lines up.
   constexpr int Window = 120;

@@ -224,6 +224,7 @@ struct Op : Definition {
 struct File {
   std::string path, text;
   std::vector<Name> imports;
+  std::vector<const File *> imported;
   std::deque<Fn> fns;
   std::deque<Op> ops;
   /// What its names refer to: its own definitions, which hide those that it imports.
@@ -233,7 +234,7 @@ struct File {
   Op *findOp(const std::string &name) const;
 };
 
-/// A file, which comes first, and all that it imports.
+/// A file and all that it imports.
 struct Module {
   std::deque<File> files;
 };

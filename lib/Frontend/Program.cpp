@@ -1,7 +1,11 @@
 // Loads a file with its imports.
 #include "Checker.h"
+#include "OpText.h"
 #include "Parser.h"
 
+#include "kgen/Support/Error.h"
+
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/ConvertUTF.h"
 
 #include <algorithm>
@@ -11,18 +15,27 @@
 namespace kgen {
 namespace {
 
-using ast::count, ast::Declaration, ast::Definition, ast::File, ast::Fn, ast::isReduction, ast::Loc,
-    ast::MaxCallDepth, ast::MaxSourceBytes, ast::Module, ast::Name, ast::quote;
+using ast::count, ast::File, ast::isReduction, ast::Loc, ast::MaxCallDepth, ast::MaxSourceBytes,
+    ast::Module, ast::Name, ast::quote;
 namespace fs = std::filesystem;
 
-/// Drops a byte order mark, and refuses text that is too long or is not UTF-8.
+/// Leaves UTF-8 with line feeds and no byte order mark. Refuses text that is too long or is
+/// invalid.
 void prepareText(File &file) {
-  if (file.text.starts_with("\xEF\xBB\xBF"))
-    file.text.erase(0, 3);
-  if (file.text.size() > MaxSourceBytes) {
-    file.text.clear();
+  std::string saved = std::exchange(file.text, "");
+  if (saved.starts_with("\xEF\xBB\xBF"))
+    saved.erase(0, 3);
+  if (saved.size() > MaxSourceBytes)
     ast::fail({&file}, "a file may have at most " + count(MaxSourceBytes, "byte"));
+  if (llvm::ArrayRef<char> bytes(saved.data(), saved.size()); llvm::hasUTF16ByteOrderMark(bytes)) {
+    std::string narrow;
+    if (!llvm::convertUTF16ToUTF8String(bytes, narrow))
+      ast::fail({&file}, "the text is not valid UTF-16");
+    saved = std::move(narrow);
   }
+  for (size_t at = 0; at < saved.size(); ++at)
+    if (saved[at] != '\r' || saved[at + 1] != '\n')
+      file.text += saved[at] == '\r' ? '\n' : saved[at];
   const auto *start = reinterpret_cast<const llvm::UTF8 *>(file.text.data()), *end = start;
   if (llvm::isLegalUTF8String(&end, start + file.text.size()))
     return;
@@ -47,7 +60,7 @@ public:
     parse(file);
     chain.push_back(&file);
     for (const Name &name : file.imports)
-      for (const auto &[key, definition] : loadImport(name).scope)
+      for (const auto &[key, definition] : file.imported.emplace_back(&loadImport(name))->scope)
         file.scope[key] = definition;
     chain.pop_back();
 
@@ -67,8 +80,17 @@ public:
     return file;
   }
 
+  /// Later files import it by `name`, and no folder is searched for that.
+  const File &loadPart(const std::string &name, std::string text) {
+    const File &file = load("<string>", std::move(text));
+    parts[name] = &file;
+    return file;
+  }
+
 private:
   const File &loadImport(const Name &name) {
+    if (auto part = parts.find(name.text); part != parts.end())
+      return *part->second;
     fs::path path = find(name);
     std::error_code error;
     auto same = [&](const File *file) { return fs::equivalent(file->path, path, error); };
@@ -110,36 +132,8 @@ private:
   Module &module;
   const std::vector<std::string> &folders;
   std::vector<const File *> chain;
+  std::map<std::string, const File *> parts;
 };
-
-void appendText(const Definition &definition, std::set<const Definition *> &seen,
-                std::string &text) {
-  if (!seen.insert(&definition).second)
-    return;
-  for (const Definition *callee : definition.callees)
-    appendText(*callee, seen, text);
-  text.append(definition.source).push_back('\n');
-}
-
-std::string textOf(const ast::Op &op) {
-  std::string text;
-  if (op.forward) {
-    for (const auto *list : {&op.inputs, &op.results}) {
-      text += list == &op.inputs ? "# vjp of" : " ->";
-      for (const Declaration &declared : *list)
-        text += " " + declared.name.text;
-    }
-    return text + "\n" + textOf(*op.forward);
-  }
-  std::set<const Definition *> seen;
-  // A caller may pass any function that the file can name.
-  if (std::ranges::count(op.inputs, Parameter::Kind::Function, &Declaration::kind))
-    for (const auto &[name, definition] : op.name.loc.file->scope)
-      if (Fn *const *fn = std::get_if<Fn *>(&definition))
-        appendText(**fn, seen, text);
-  appendText(op, seen, text);
-  return text;
-}
 
 } // namespace
 
@@ -163,6 +157,18 @@ std::vector<Op> parseProgram(const std::string &text, const std::string &path,
   for (const ast::Op &op : Loader(*module, importFolders).load(path, text).ops)
     ops.emplace_back(module, &op);
   return ops;
+}
+
+Op parseOpText(const std::string &text) {
+  auto module = std::make_shared<Module>();
+  const std::vector<std::string> noFolders;
+  Loader loader(*module, noFolders);
+  const File *last = nullptr;
+  for (auto [index, part] : llvm::enumerate(ast::filesOf(text)))
+    last = &loader.loadPart(ast::partName(index), part);
+  if (!last || last->ops.empty())
+    throw ValueError("the stored text of an op defines none");
+  return {module, &last->ops.back()};
 }
 
 void throwCompileError(const Op &op, const std::string &path, int line, int column,

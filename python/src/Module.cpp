@@ -240,6 +240,9 @@ void defineOp(py::module_ &module) {
       ops.emplace_back(std::make_shared<SharedOp>(std::move(op)), intern(Options{}));
     return ops;
   });
+  module.def("parse_op_text", [](const std::string &text) {
+    return PythonOp(std::make_shared<SharedOp>(parseOpText(text)), intern(Options{}));
+  });
 }
 
 void definePlan(py::module_ &module) {
