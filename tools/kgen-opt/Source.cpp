@@ -56,18 +56,27 @@ std::map<std::string, std::vector<int64_t>> numbersOf(const Words &words) {
   std::map<std::string, std::vector<int64_t>> numbers;
   for (const auto &[name, values] : assignmentsOf(words))
     for (StringRef value : values)
-      if (value.getAsInteger(10, numbers[name].emplace_back()))
-        throw ValueError(formatv("--{0}: '{1}' is not an integer", words.ArgStr, value));
+      for (StringRef part : split(value, 'x'))
+        if (part.getAsInteger(10, numbers[name].emplace_back()))
+          throw ValueError(formatv("--{0}: '{1}' is not an integer", words.ArgStr, value));
   return numbers;
 }
 
+/// The spellings are those of the `kgen` command.
 DType typeNamed(StringRef name) {
-  name = StringSwitch<StringRef>(name)
-             .Cases({"fp16", "float16", "half"}, "f16")
-             .Cases({"fp32", "float32", "float"}, "f32")
-             .Case("bfloat16", "bf16")
-             .Default(name);
-  if (std::optional<DType> type = parseDType(name))
+  std::string lower = name.lower();
+  if (std::optional<DType> type = parseDType(StringSwitch<StringRef>(lower)
+                                                 .Cases({"fp16", "float16", "half"}, "f16")
+                                                 .Cases({"fp32", "float32", "float"}, "f32")
+                                                 .Case("bfloat16", "bf16")
+                                                 .Case("float8_e4m3fn", "f8e4m3")
+                                                 .Case("float8_e5m2", "f8e5m2")
+                                                 .Case("float8_e4m3fnuz", "f8e4m3fnuz")
+                                                 .Case("float8_e5m2fnuz", "f8e5m2fnuz")
+                                                 .Case("int8", "i8")
+                                                 .Case("int32", "i32")
+                                                 .Case("int64", "i64")
+                                                 .Default(lower)))
     return *type;
   throw ValueError(formatv("--type: '{0}' is not a type", name));
 }
