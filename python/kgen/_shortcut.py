@@ -57,7 +57,7 @@ class Shortcut(_core.Shortcut):
         return None
 
 
-Shortcut.skip_python_call(Shortcut)
+Shortcut._skip_python_call(Shortcut)
 
 
 def library_function(function: _Function) -> _Function:

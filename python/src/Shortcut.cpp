@@ -154,7 +154,7 @@ void defineShortcut(py::module_ &module) {
   py::class_<Shortcut>(module, "Shortcut")
       .def(py::init<py::object, bool>())
       // The subclass's `__call__` is then only for tracers that read Python.
-      .def_static("skip_python_call", [](const py::type &subclass) {
+      .def_static("_skip_python_call", [](const py::type &subclass) {
         reinterpret_cast<PyTypeObject *>(subclass.ptr())->tp_call = callShortcut;
       });
 }
