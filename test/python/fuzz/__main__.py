@@ -1,42 +1,67 @@
-"""Runs each seed in a process of its own, so that a crash or a hang is reported like a mismatch."""
+"""Runs seeds in child processes, so that a crash or a hang is reported like a mismatch."""
 
 import argparse
+import multiprocessing.connection
 import os
 import signal
 import sys
 import tempfile
 
+import kgen
+
 from .trials import Trial
 
+# A process keeps its kernels loaded, so it is replaced now and then.
+SEEDS_PER_PROCESS = 100
 
-def passes(seed, seconds):
-    child = os.fork()
-    if child:
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status < 0:
-            print(f"seed {seed}: {signal.Signals(-status).name}\n{Trial(seed)}\n", flush=True)
-        return status == 0
-    signal.alarm(seconds)
-    trial = Trial(seed)
-    try:
-        trial.run()
-    except Exception as error:
-        print(f"seed {seed}: {type(error).__name__}: {error}\n{trial}\n", flush=True)
-        os._exit(1)
-    os._exit(0)
+
+def work(seeds, current, flags):
+    """Stops at the first failure, since a GPU may be unusable after one."""
+    with tempfile.TemporaryDirectory(dir=flags.scratch) as cache:
+        os.environ["KGEN_CACHE_DIR"] = cache
+        for current.value in seeds:
+            signal.alarm(flags.seconds)
+            trial = Trial(current.value, kgen._core.gpu() if flags.gpu else None)
+            try:
+                trial.run()
+            except Exception as error:
+                print(f"seed {current.value}: {type(error).__name__}: {error}\n{trial}\n")
+                sys.exit(1)
+
+
+def failures(flags):
+    context, running = multiprocessing.get_context("fork"), {}
+    seeds = range(flags.first, flags.last + 1)
+    share = max(min(SEEDS_PER_PROCESS, len(seeds) // flags.jobs), 1)
+    waiting = [seeds[start : start + share] for start in range(0, len(seeds), share)]
+    while waiting or running:
+        while waiting and len(running) < flags.jobs:
+            own = waiting.pop(0)
+            current = context.Value("q", own[0], lock=False)
+            child = context.Process(target=work, args=(own, current, flags))
+            child.start()
+            running[child.sentinel] = child, own, current
+        for sentinel in multiprocessing.connection.wait(running):
+            child, own, current = running.pop(sentinel)
+            child.join()
+            if child.exitcode < 0:
+                print(f"seed {current.value}: {signal.Signals(-child.exitcode).name}\n", flush=True)
+            if child.exitcode:
+                yield current.value
+                waiting += filter(None, [range(current.value + 1, own.stop)])
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz")
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
+    parser.add_argument("--gpu", action="store_true", help="run on the first GPU")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seconds", type=int, default=120, help="the limit for one seed")
     flags = parser.parse_args()
-    seeds = range(flags.first, flags.last + 1)
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["KGEN_CACHE_DIR"] = cache
-        failed = [seed for seed in seeds if not passes(seed, flags.seconds)]
-    print(f"{len(failed)} of {len(seeds)} seeds failed", *failed)
+    with tempfile.TemporaryDirectory() as flags.scratch:
+        failed = sorted(failures(flags))
+    print(f"{len(failed)} of {flags.last - flags.first + 1} seeds failed", *failed)
     return int(bool(failed))
 
 

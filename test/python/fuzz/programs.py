@@ -72,6 +72,7 @@ class Program:
         self.tensors, self.lines, self.callees = [], [], []
         self.domain = ""
         self.smooth = pick.random() < 0.4
+        self.bounded = pick.choice([0.1, 0.1, 0.1, 0.9])
         # With few types and sizes, statements meet in memory, and results can take that of inputs.
         crowded = not self.matrices and self.chance(0.4)
         if crowded:
@@ -168,6 +169,13 @@ class Program:
         tensor.content = replace(tensor.content, size=self.count(used) + self.sizes[size] + 2)
         return self.read(tensor, tensor.name, used, scope)
 
+    def bound(self, size, scope):
+        """Reductions often stop at the same place."""
+        earlier = [t for t in self.tensors if t.points_into == size and not t.axes]
+        if earlier and self.chance(0.7):
+            return f"{earlier[0].name}[]"
+        return self.pointer(size, scope if self.chance(0.5) else []).text
+
     def subscript(self, size, scope, gathers):
         fitting = [each for each in scope if size_of(each) == size]
         if fitting and (size == "S" or self.chance(0.88)):
@@ -262,8 +270,8 @@ class Program:
         kept = [each for each in scope if each not in own and self.chance(0.8)]
         x = self.covering(kept + own, own, self.random.randrange(depth), exact or name == "argmax")
         header = [
-            f"{v} < {self.pointer(size_of(v), kept).text}"
-            if v[0] != "s" and self.chance(0.15)
+            f"{v} < {self.bound(size_of(v), kept)}"
+            if v[0] != "s" and self.chance(self.bounded)
             else v
             for v in own
         ]

@@ -5,6 +5,7 @@ import numpy as np
 
 import kgen
 
+from .mirror import Mirror
 from .programs import Program
 
 TARGETS = ["sm_90", "sm_90", "sm_90", "sm_80", "gfx942", "gfx942", "gfx90a"]
@@ -34,12 +35,14 @@ FILLER = 7
 
 
 class Trial:
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-        self.target = str(self.rng.choice(TARGETS))
+    def __init__(self, seed, device=None):
+        """With a device, the arrays are copied to it, and it decides the target."""
+        self.rng, self.device = np.random.default_rng(seed), device
+        drawn = str(self.rng.choice(TARGETS))
+        self.target = device.target if device else drawn
         self.program = Program(seed, "f8e4m3fnuz" if "gfx" in self.target else "f8e4m3")
         self.sizes = {name: self.program.sizes[name] for name in self.program.declared_sizes()}
-        self.config = None
+        self.config, self.margin = None, 0
         self.arrays = {}
         # Each array that may be written, with the whole allocation that it is a view of.
         self.padded = []
@@ -50,7 +53,7 @@ class Trial:
             f" at {array.ctypes.data % 16}"
             for name, array in self.arrays.items()
         ]
-        call = f"{self.target}, config {self.config}, {self.sizes}"
+        call = f"{self.target}, config {self.config}, sm_margin {self.margin}, {self.sizes}"
         return "\n".join([self.program.source + call, *layouts])
 
     def allocate(self, tensor):
@@ -94,15 +97,24 @@ class Trial:
         yield None
 
     def call(self, op, arguments, out):
+        if not self.device:
+            return self.try_configs(op.with_options(target=f"emu:{self.target}"), arguments, out)
+        mirror = Mirror(self.device, [memory for _, memory in self.padded])
+        self.try_configs(op, *([mirror.view(it) for it in arrays] for arrays in (arguments, out)))
+        return mirror.copy_back()
+
+    def try_configs(self, op, arguments, out):
+        # Blocks that stay resident take several turns only on a small chip.
+        self.margin = int(self.rng.choice([0, 0, 1000]))
         for config in self.configs():
             self.config = config
-            chosen = op.with_options(target=f"emu:{self.target}", config=self.config)
+            chosen = op.with_options(config=config, sm_margin=self.margin)
             try:
-                return chosen(*arguments, **self.sizes, **({"out": tuple(out)} if out else {}))
+                chosen(*arguments, **self.sizes, **({"out": tuple(out)} if out else {}))
+                return
             except ValueError as error:
-                if not str(error).startswith("config '"):
+                if config is None or not str(error).startswith("config '"):
                     raise
-        return None
 
     def run(self):
         program = self.program
