@@ -5,6 +5,7 @@
 #include "ChainRule.h"
 #include "Saved.h"
 #include "Shares.h"
+#include "kgen/Analysis/Access.h"
 
 using namespace mlir;
 
