@@ -59,7 +59,7 @@ LogicalResult write(ModuleOp module, const Flags &flags, raw_ostream &out) {
 LogicalResult transform(MLIRContext &context, llvm::SourceMgr &sources, const Flags &flags,
                         raw_ostream &out) {
   StringRef text = sources.getMemoryBuffer(sources.getMainFileID())->getBuffer();
-  OwningOpRef<ModuleOp> module = StringRef(flags.input).ends_with(".kg")
+  OwningOpRef<ModuleOp> module = StringRef(flags.input).ends_with_insensitive(".kg")
                                      ? kgen::readSource(context, text, flags.input)
                                      : parseSourceFile<ModuleOp>(sources, &context);
   if (!module || failed(verify(*module)))
@@ -144,8 +144,8 @@ int main(int argc, char **argv) {
   }
   SmallVector<StringRef> parts = {input->getBuffer()};
   if (flags.split)
-    parts.pop_back_val().split(parts,
-                               StringRef(flags.input).ends_with(".kg") ? "# -----" : "// -----");
+    parts.pop_back_val().split(
+        parts, StringRef(flags.input).ends_with_insensitive(".kg") ? "# -----" : "// -----");
   bool ok = true;
   for (StringRef part : parts)
     ok &= succeeded(process(part, flags, output->os()));
