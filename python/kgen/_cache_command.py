@@ -119,7 +119,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     def command(action: Callable[[argparse.Namespace], int], summary: str) -> Callable[..., Any]:
         sub = commands.add_parser(action.__name__[1:], help=summary, description=summary)
-        sub.set_defaults(standalone=action)
+        sub.set_defaults(action=action)
         return sub.add_argument
 
     add = command(_list, "list the entries, the least recently used first")

@@ -1,13 +1,15 @@
 """A call taken apart for a framework that differentiates or traces it, and ops as plain data."""
 
+import json
 import operator
 from typing import Any
 
 from . import _core
 from ._dtypes import find_type, type_name
-from ._op import Op, jit
+from ._op import Op
+from ._options import make_options
 
-# Of the descriptions that end up in traced programs. python/src/Xla.cpp has it too.
+# Of the forms that end up in traced programs and pickles. python/src/Xla.cpp has it too.
 FORMAT_VERSION = 1
 
 
@@ -63,8 +65,19 @@ def describe(op: Op) -> dict[str, Any]:
     return {"text": op._text.decode(), "wrt": wrt, "saved": saved}
 
 
-def rebuild(description: dict[str, Any], options: dict[str, Any]) -> Op:
-    op = jit(description["text"]).with_options(**options)
+def form_of(op: Op, **more: Any) -> str:
+    """The op and its options as JSON, with what else a traced call needs."""
+    fields = {"version": FORMAT_VERSION, "op": describe(op), "options": op._own_options()}
+    return json.dumps(fields | more)
+
+
+def rebuild(form: str) -> Op:
+    """Pickles name this function, so it must stay where it is."""
+    fields = json.loads(form)
+    if fields.get("version") != FORMAT_VERSION:
+        raise ValueError("this op was saved by another version of kgen; trace or pickle it again")
+    description = fields["op"]
+    op = Op(_core.parse_op_text(description["text"]), make_options(fields["options"]))
     if description["wrt"]:
         return op._derivative(tuple(description["wrt"]), tuple(description["saved"]))
     return op

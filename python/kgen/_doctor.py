@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _core, ops
+from ._accuracy import relative_error, tolerance
+from ._calls import as_tuple
 from ._device import upload
-from ._inputs import Inputs, relative_error, tolerance
+from ._inputs import Inputs
 from ._op import jit
 from ._spec import spec
 
@@ -43,14 +45,13 @@ _CASES = [
 ]
 
 
-def add_command(commands: Any) -> None:
-    summary = "say what kgen finds here, and what to install"
-    sub = commands.add_parser("doctor", help=summary, description=summary)
-    sub.set_defaults(standalone=doctor)
-    sub.add_argument("--self-test", action="store_true", help="check every library operator")
-    sub.add_argument("--target", help="emu:sm_90 or the like, to test on the emulator")
-    sub.add_argument("--op", metavar="NAME", help="test only this op")
-    sub.add_argument("--report", metavar="FILE", default="kgen-report.txt", help="where to write")
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(action=_doctor)
+    add = parser.add_argument
+    add("--self-test", action="store_true", help="check every library operator")
+    add("--target", help="emu:sm_90 or the like, to test on the emulator")
+    add("--op", metavar="NAME", help="test only this op")
+    add("--report", metavar="FILE", default="kgen-report.txt", help="where to write")
 
 
 def _probe(target: str) -> str | None:
@@ -100,10 +101,6 @@ def _survey(say: Callable[[str], None]) -> bool:
     return usable
 
 
-def _listed(results: Any) -> list[Any]:
-    return list(results) if isinstance(results, tuple) else [results]
-
-
 def _check(case: tuple[str, ...], gpu: _core.Device | None, target: str) -> Iterator[Any]:
     """For the op and then its gradient: a name, the worst error over its bound, the schedule."""
     file, name, sizes, types, values = case
@@ -118,8 +115,8 @@ def _check(case: tuple[str, ...], gpu: _core.Device | None, target: str) -> Iter
     for direction, function in (("forward", op), ("backward", op.vjp)):
         placed = {key: place(array) for key, array in arrays.items()} | inputs.keywords
         given = [place(seed) for seed in seeds]
-        found = [it.numpy() if gpu else it for it in _listed(function(*given, **placed))]
-        expected = _listed(function.reference(*seeds, **arrays, **inputs.keywords))
+        found = [it.numpy() if gpu else it for it in as_tuple(function(*given, **placed))]
+        expected = as_tuple(function.reference(*seeds, **arrays, **inputs.keywords))
         # A gradient rounds twice: the incoming one for the matrix unit, and its own.
         slack = 2 if seeds else 1
         errors = [
@@ -160,8 +157,7 @@ def _self_test(args: argparse.Namespace, say: Callable[[str], None]) -> bool:
     return all(verdicts)
 
 
-def doctor(args: argparse.Namespace) -> int:
-    _core.Options(target=args.target)  # Names an unknown target.
+def _doctor(args: argparse.Namespace) -> int:
     if not args.self_test:
         return int(not _survey(print))
     # Written line by line, so that it is of use even if the driver takes the process down.

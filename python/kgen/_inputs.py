@@ -1,18 +1,32 @@
-"""The arguments that a command line describes, and the comparison of results."""
+"""The arguments that a command line describes."""
 
-import math
-from collections.abc import Iterable
+import argparse
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ._adapters import numpy_type
-from ._dtypes import find_type, type_name
-from ._op import Op
+from ._dtypes import FRAMEWORK_NAMES, type_name
+from ._op import Op, choose, load
 from ._spec import spec
 
-_TOLERANCES = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}
-_FP8_TOLERANCE = 0.125
+
+def add_call_flags(add: Callable[..., Any]) -> None:
+    """The flags that say which op of a file to call, and with what."""
+    add("--op", metavar="NAME", help="default: the last op in the file")
+    for flag, form, summary in [
+        ("--size", "B=4,S=32x32", "sizes; x joins the axes of a * size"),
+        ("--type", "T=f16", "type variables; the default is f16"),
+        ("--input", "NAME=VALUE", "a tensor's .npy file, a scalar or a function"),
+    ]:
+        add(flag, action="append", default=[], metavar=form, help=summary)
+
+
+def read_call(args: argparse.Namespace) -> tuple[Op, "Inputs"]:
+    """What `args.file` and those flags describe."""
+    op = choose(vars(load(args.file)), args.op)
+    return op, Inputs(op, args.size, args.type, args.input)
 
 
 def assignments(flag: str, words: list[str], split: bool = True) -> dict[str, str]:
@@ -49,6 +63,25 @@ def _read(path: str) -> Any:
             raise ValueError(f"{path} is not a .npy file of numbers: {error}") from None
 
 
+def _converted(name: str, array: Any, wanted: str | None) -> Any:
+    """A file's values in this machine's byte order, and in the type `wanted` if there is one."""
+    native = (
+        np.dtype(np.float32) if array.dtype.name == "float64" else array.dtype.newbyteorder("=")
+    )
+    dtype = numpy_type(wanted) if wanted else native
+    if array.dtype.kind == "V" and not array.dtype.names and array.itemsize == dtype.itemsize:
+        if not wanted:
+            raise ValueError(f"--input: the file of {name} does not say its type; give --type")
+        return array.view(dtype)  # how NumPy saves ml_dtypes' arrays
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"--input: the file of {name} holds {array.dtype}, not real numbers")
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(dtype)
+    if dtype.kind == "i" and (lost := array[converted != array]).size:
+        raise ValueError(f"--input: {name} is {wanted}, which cannot hold {lost[0]}")
+    return converted
+
+
 def save(path: str, array: Any) -> None:
     """The .npy format has no bf16 or fp8, so those are widened to float32, which is exact."""
     with open(path, "wb") as file:
@@ -80,19 +113,12 @@ class Inputs:
         else:
             self._made, keywords = op._example(extents, variables)
             self.keywords |= keywords
+        declared = dict(zip(kinds, op._types, strict=False))
         for name, array in self._files.items():
-            self._files[name] = self._converted(array, self._made.pop(name, ((), None))[1])
-
-    @staticmethod
-    def _converted(array: Any, wanted: str | None) -> Any:
-        """A file's values, in the type that the made-up tensors beside it need, if any."""
-        if wanted and array.dtype.kind == "V" and array.itemsize == numpy_type(wanted).itemsize:
-            return array.view(numpy_type(wanted))  # how NumPy saves ml_dtypes' arrays
-        if wanted and array.dtype.kind in "iuf":
-            return array.astype(numpy_type(wanted))
-        if array.dtype.name == "float64":
-            return array.astype(np.float32)
-        return array.astype(array.dtype.newbyteorder("="))
+            stated = variables.get(declared[name]) or declared[name]
+            made = self._made.pop(name, None)
+            wanted = made[1] if made else stated if stated in FRAMEWORK_NAMES else None
+            self._files[name] = _converted(name, array, wanted)
 
     def specs(self) -> dict[str, Any]:
         return {name: spec(*it) for name, it in self._made.items()} | self._files
@@ -110,22 +136,3 @@ class Inputs:
             return np.asarray(values).astype(numpy_type(name))
 
         return {name: random(*it) for name, it in self._made.items()} | self._files
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """In the 2-norm. It is infinite unless the two have the same NaNs and infinities."""
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(expected) & np.isfinite(actual)
-    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    error = float(np.linalg.norm(actual[finite] - expected[finite]))
-    return error and error / max(float(np.linalg.norm(expected[finite])), 1e-300)
-
-
-def tolerance(result: Any, inputs: Iterable[Any]) -> float:
-    """That of the coarsest float type in the call, since an op may round to it on the way."""
-    name = type_name(result.dtype)
-    if name.startswith("i"):
-        return 0.0
-    bounds = [_TOLERANCES.get(find_type(array.dtype) or "", 0.0) for array in inputs]
-    return max([_TOLERANCES.get(name, _FP8_TOLERANCE), *bounds])

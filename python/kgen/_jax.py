@@ -1,7 +1,6 @@
 """Calls on JAX arrays, as custom calls of XLA. python/src/Xla.cpp runs them."""
 
 import functools
-import json
 import numbers
 import struct
 from collections.abc import Callable, Sequence
@@ -66,8 +65,7 @@ def _custom_call(
         else constant
         for slot, constant in zip(slots, constants, strict=False)
     ]
-    fields = {"op": _calls.describe(op), "options": op._own_options(), "keywords": keywords}
-    form = json.dumps({"version": _calls.FORMAT_VERSION, **fields, "arguments": arguments})
+    form = _calls.form_of(op, keywords=keywords, arguments=arguments)
     op._offer_to_xla()
 
     # XLA's buffers are row-major, so a result is declared with its axes in memory order.

@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _core
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from ._tune.search import Tuned
 
 LIBRARY = os.path.join(os.path.dirname(__file__), "library")
+# Enough for the parser to see that a file is too long, should it be a checkpoint or endless.
+_READ_BYTES = 4 << 20
 
 # torch.compile's graphs refer to an op by a constant.
 by_key: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
@@ -74,7 +77,7 @@ class Op(_core.Op):
     def __reduce__(self) -> tuple[Any, ...]:
         from . import _calls
 
-        return _calls.rebuild, (_calls.describe(self), self._own_options())
+        return _calls.rebuild, (_calls.form_of(self),)
 
     @functools.cached_property
     def _slots(self) -> Slots:
@@ -90,6 +93,10 @@ class Op(_core.Op):
             saved = tuple(self._results[at] for at in self._slots.saved)
             self._derivatives[wanted] = self._derivative(wrt, saved)
         return self._derivatives[wanted]
+
+    def _out_keyword(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        """The keyword for arrays to write results to, unless a parameter has taken its name."""
+        return {} if "out" in self._slots.parameters else {"out": arrays}
 
     def with_options(self, **options: Any) -> Op:
         """The same op with other options; see `kgen.options`."""
@@ -192,4 +199,4 @@ def load(path: str | os.PathLike[str]) -> Ops:
     """The ops of a `.kg` file. Its imports are sought beside it, then in the built-in library."""
     path = os.fsdecode(path)
     with open(path, "rb") as file:
-        return Ops(_parse(file.read(), path, [os.path.dirname(path) or "."]))
+        return Ops(_parse(file.read(_READ_BYTES), path, [os.path.dirname(path) or "."]))

@@ -1,6 +1,7 @@
 """The options of a call."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,11 @@ def make_options(given: dict[str, Any]) -> _core.Options:
         if isinstance(value, int) and abs(value) >= 2**31:
             raise ValueError(f"the option '{name}' is out of range: {value}")
     return _core.Options(**given)
+
+
+def wanted_target(given: str | None) -> str:
+    """The target that an option or else the environment asks for, or nothing."""
+    return given or os.environ.get("KGEN_TARGET", "")
 
 
 @contextlib.contextmanager

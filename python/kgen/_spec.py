@@ -18,10 +18,6 @@ class Spec:
         # Only its alignment counts.
         self._address = address
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
     def __repr__(self) -> str:
         return f"kgen.spec({self.shape}, {self.dtype!r}, strides={self.strides})"
 

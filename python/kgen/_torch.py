@@ -125,7 +125,7 @@ def call(op: _core.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
         for each in tensors
     )
     if not (differentiated or traced):
-        return op._run(tuple(values), {**parts.keywords, "out": parts.outs})
+        return op._run(tuple(values), parts.keywords | op._out_keyword(parts.outs))
 
     if outs:
         if not all(isinstance(out, torch.Tensor) for out in outs):

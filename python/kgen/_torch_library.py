@@ -54,18 +54,14 @@ def encode(op: Op, values: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any
             raise TypeError(f"{op._name}: '{name}' must be {wanted[kind]}, not {found}")
         sources.append([source, len(lists[source])])
         lists[source].append(value)
-    fields = {"op": _calls.describe(op), "options": op._own_options(), "keywords": keywords}
-    form = json.dumps({"version": _calls.FORMAT_VERSION, **fields, "arguments": sources})
+    form = _calls.form_of(op, keywords=keywords, arguments=sources)
     _traced.setdefault(form, op)
     return form, *lists.values()
 
 
 @functools.cache
 def _read(form: str) -> tuple[Op, list[Any], dict[str, Any]]:
-    fields = json.loads(form)
-    if fields.get("version") != _calls.FORMAT_VERSION:
-        raise ValueError("this graph was made by another version of kgen; trace it again")
-    op = _traced.get(form) or _calls.rebuild(fields["op"], fields["options"])
+    op, fields = _traced.get(form) or _calls.rebuild(form), json.loads(form)
     return op, fields["arguments"], fields["keywords"]
 
 
@@ -123,8 +119,11 @@ def _run(form: str, *lists: Sequence[Any]) -> list[Any]:
 
 def _update(form: str, *lists: Sequence[Any]) -> None:
     op, values, keywords = _decode(form, *lists)
-    written = lists[-1]
-    op._run(values, {**keywords, "out": written[len(written) - len(op._slots.results) :]})
+    outs = lists[-1][len(lists[-1]) - len(op._slots.results) :]
+    results = _calls.as_tuple(op._run(values, keywords | op._out_keyword(outs)))
+    for out, result in zip(outs, results, strict=True):
+        if result is not out:
+            out.copy_(result)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:

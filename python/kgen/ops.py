@@ -1,7 +1,5 @@
 """The built-in operators. Each checks its arguments, takes views, and calls an op of library/."""
 
-from __future__ import annotations
-
 import functools as _functools
 import typing as _t
 from collections.abc import Mapping as _Mapping

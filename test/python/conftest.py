@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from evaluators import AMD, select
+from mock_driver import chip, mock_folder, on_mock  # noqa: F401
 
 import kgen
 

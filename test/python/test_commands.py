@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kgen._accuracy import relative_error
 from kgen._cli import main
-from kgen._inputs import relative_error
 
 DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 PROGRAM = """

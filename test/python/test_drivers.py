@@ -2,72 +2,11 @@
 
 import glob
 import importlib.util
-import json
-import os
-import shutil
 import struct
 import subprocess
-import textwrap
-from pathlib import Path
 
 import pytest
-
-MOCK = Path(__file__).with_name("mock")
-CXX = ["c++", "-std=c++20", f"-I{MOCK.parents[2] / 'lib/Runtime'}"]
-AMD = "gfx942:sramecc+:xnack-"
-
-PREAMBLE = """
-import ctypes, json, os, sys, threading
-import numpy as np, pytest, kgen
-from kgen._device import upload
-mock = ctypes.CDLL(os.environ["MOCK_LIBRARY"])
-sys.path.append(os.environ["MOCK_SOURCES"])
-scale = kgen.jit("op scale(x: T[M, N], s: f32) -> (y: T[M, N]) dynamic(M) {"
-                 " y[m, n] = x[m, n] * s }")
-gemm = kgen.jit("op gemm(a: T[M, K], b: T[K, N]) -> (c: T[M, N]) {"
-                " c[m, n] = sum(k: a[m, k] * b[k, n]) }")
-total = kgen.jit("op total(x: T[N]) -> (y: T[]) { y[] = sum(n: x[n]) }")
-ones = np.ones((4, 64), np.float32)
-"""
-
-
-@pytest.fixture(scope="session")
-def mock_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mock")
-    library = folder / "libcuda.so.1"
-    flags = ["-shared", "-fPIC", "-w", "-fpermissive", "-Wno-narrowing"]
-    subprocess.run([*CXX, *flags, MOCK / "driver.cpp", "-o", library], check=True)
-    shutil.copy(library, folder / "libamdhip64.so.6")
-    return folder
-
-
-@pytest.fixture
-def on_mock(mock_folder, run_python, tmp_path):
-    """Runs a script on the mock, and returns a function from an event's name to its records."""
-
-    def run(script, chip="sm_90", **variables):
-        log = tmp_path / "events"
-        log.write_text("")
-        library = "libamdhip64.so.6" if chip.startswith("gfx") else "libcuda.so.1"
-        run_python(
-            PREAMBLE + textwrap.dedent(script),
-            LD_LIBRARY_PATH=f"{mock_folder}:{os.environ.get('LD_LIBRARY_PATH', '')}",
-            MOCK_LIBRARY=str(mock_folder / library),
-            MOCK_SOURCES=str(MOCK),
-            MOCK_LOG=str(log),
-            MOCK_CHIP=chip,
-            **variables,
-        )
-        events = [json.loads(line) for line in log.read_text().splitlines()]
-        return lambda name: [event for event in events if event["event"] == name]
-
-    return run
-
-
-@pytest.fixture(params=["sm_90", AMD])
-def chip(request):
-    request.getfixturevalue("hiprtc" if request.param == AMD else "nvrtc")
-    return request.param
+from mock_driver import AMD, CXX, MOCK
 
 
 def package_folder(name):
@@ -212,7 +151,7 @@ def test_bench_times_a_graph(on_mock, chip, tmp_path):
     ("chip", "version", "message"),
     [
         ("sm_90", "11040", "the NVIDIA driver runs CUDA 11.4, but kgen needs 12.0 or later"),
-        ("sm_61", "13000", "cuda:0 .Mock. is not supported: unknown target 'sm_61'"),
+        ("sm_61", "13000", "cuda:0 .Mock. is not supported: unknown target 'sm_61'.* sm_80"),
         ("gfx1100", "0", "rocm:0 .Mock. is not supported: unknown target 'gfx1100'"),
     ],
 )
@@ -359,3 +298,71 @@ def test_a_step_of_the_llama_example_is_one_replay(on_mock, chip):
     [capture] = events("capture")
     assert {launch["stream"] for launch in events("launch")} == {capture["stream"]}
     assert len(events("replay")) == 3
+
+
+def test_a_cold_call_in_a_capture_stores_no_tuning_and_its_kernel_outlives_it(on_mock, chip):
+    events = on_mock(
+        """
+        import fake_torch as torch, gc, glob
+        torch.device_type = 10 if os.environ["MOCK_CHIP"].startswith("gfx") else 2
+        mock.mockSetCapturing(1)
+        scale(torch.Tensor((4, 64), (64, 1), "float32"), 2)
+        del scale
+        kgen._core.reset()
+        gc.collect()
+        assert not glob.glob(os.environ["KGEN_CACHE_DIR"] + "/tuned*/*")
+        """,
+        chip,
+    )
+    assert len(events("launch")) == 1 and not events("unload") + events("synchronize")
+
+
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_thread_with_no_context_or_anothers_loads_cold_and_warm(on_mock, nvrtc, bound):
+    script = f"""
+        import fake_torch as torch
+        from concurrent.futures import ThreadPoolExecutor
+        def work():
+            {bound} and mock.mockSetDevice(0)
+            before = mock.mockCurrentDevice()
+            scale(torch.Tensor((1, 1), (1, 1), "float32", device=1), 2)
+            assert mock.mockCurrentDevice() == before
+        ThreadPoolExecutor(1).submit(work).result()
+        assert kgen.cache.stats().disk_hits == int(os.environ["WARM"])
+        """
+    for warm in "01":
+        events = on_mock(script, WARM=warm)
+        assert [event["device"] for event in events("load") + events("launch")] == [1, 1]
+
+
+def test_importing_and_compiling_leave_the_driver_to_a_forked_child(on_mock, nvrtc):
+    events = on_mock("""
+        scale.with_options(target="sm_90").compile(ones, 2)
+        assert mock.mockCount(b"init") == 0
+        if os.fork() == 0:
+            scale(kgen.to_device(ones), 2)
+            os._exit(0)
+        assert os.wait()[1] == 0
+        """)
+    assert len(events("launch")) == 1
+
+
+def test_a_small_launch_never_lowers_a_large_ones_shared_memory(on_mock, nvrtc):
+    events = on_mock("""
+        from concurrent.futures import ThreadPoolExecutor
+        a = kgen.to_device(np.ones((256, 256), np.float16))
+        def work(config):
+            op = gemm.with_options(config=config + "_SK1_mma")
+            for _ in range(100):
+                op(a, a)
+        list(ThreadPoolExecutor(2).map(work, ["BM16_BN16_BK32_nS2", "BM128_BN128_BK64_nS2"]))
+        """)
+    small, large = sorted({event["shared"] for event in events("launch")})
+    assert len(events("launch")) == 200 and small < 8 << 10 and large >= 64 << 10
+    # Once for each kernel, as it is loaded. The mock refuses a launch above its kernel's limit.
+    assert sorted(event["shared"] for event in events("limit")) == [small, large]
+
+
+def test_the_xla_handler_asks_for_the_first_version_of_the_interface(on_mock):
+    """A JAX drops, without a word, a handler that was built for a newer one than its own."""
+    on_mock("import fake_xla\nassert fake_xla.version() == (0, 1)")

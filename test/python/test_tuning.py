@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from test_drivers import AMD, chip, mock_folder, on_mock  # noqa: F401
+from mock_driver import AMD
 
 import kgen
 from kgen._cli import main
@@ -183,7 +184,14 @@ def test_a_gradient_of_an_op_with_imports_crosses_to_a_worker():
     x = kgen.spec((4, 8), "f32")
     own = gradient._workload((x, x), {})[0]
     own.aim(EMULATOR)
-    assert Case.of(gradient, (x, x), {})[0].workload(EMULATOR).key() == own.key()
+    crossed = pickle.loads(pickle.dumps(Case.of(gradient, (x, x), {})[0]))
+    assert crossed.workload(EMULATOR).key() == own.key()
+
+
+def test_a_mistake_that_shows_only_when_planning_is_placed_in_the_users_file(tmp_path, capsys):
+    (tmp_path / "a.kg").write_text("\n\nop f(x: f32[N]) -> (y: f32[]) { y[] = x[9] }")
+    assert main(["tune", str(tmp_path / "a.kg"), "--size", "N=4", "--dry-run"]) == 1
+    assert f"{tmp_path}/a.kg:3:" in capsys.readouterr().err
 
 
 def test_what_cannot_be_tuned():
@@ -194,7 +202,7 @@ def test_what_cannot_be_tuned():
         Search(Table(bowl), product_case().with_options(batch_invariant=True))
 
 
-def test_gpus_share_the_work_and_compilers_open_none(on_mock, chip, tmp_path):  # noqa: F811
+def test_gpus_share_the_work_and_compilers_open_none(on_mock, chip, tmp_path):
     events = on_mock(
         f"""
         from kgen._cli import main
@@ -222,7 +230,7 @@ def test_gpus_share_the_work_and_compilers_open_none(on_mock, chip, tmp_path):  
 
 
 @pytest.mark.usefixtures("nvrtc")
-def test_a_hang_or_a_crash_costs_only_itself(on_mock, tmp_path):  # noqa: F811
+def test_a_hang_or_a_crash_costs_only_itself(on_mock, tmp_path):
     (tmp_path / "scale.kg").write_text(SCALE)
     on_mock(
         f"""

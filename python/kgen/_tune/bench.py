@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._inputs import relative_error, tolerance
+from .._accuracy import relative_error, tolerance
 from .buffers import Buffer
 from .case import Case, Destination
 

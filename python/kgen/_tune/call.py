@@ -1,11 +1,11 @@
 """`op.tune`."""
 
 import contextlib
-import os
 import threading
 from typing import Any
 
 from .._op import Op
+from .._options import wanted_target
 from .._spec import Spec
 from .case import Case
 from .farm import Farm
@@ -26,7 +26,7 @@ def tune(
     if budget is not None and not budget > 0:
         raise ValueError(f"'budget' must be a positive number of seconds, not {budget}")
     case, gpu = Case.of(op, arguments, keywords)
-    target = case.options["target"] or os.environ.get("KGEN_TARGET") or "sm_90"
+    target = wanted_target(case.options["target"]) or "sm_90"
     only_specs = any(isinstance(it, Spec) for it in [*arguments, *keywords.values()])
     place: int | str
     if gpu is not None:
@@ -36,11 +36,7 @@ def tune(
     else:
         place = f"emu:{target.removeprefix('emu:')}"
     with _turn, contextlib.closing(Farm([place])) as farm, Bar(op._name) as bar:
-        if isinstance(place, int):
-            check_target(case.options["target"], farm.destination.target)
+        wanted, found = case.options["target"], farm.destination
+        if isinstance(place, int) and not found.serves(wanted):
+            raise ValueError(f"the target is {wanted}, but the GPU is {found.target}")
         return Search(farm, case, exhaustive, budget, bar.show).run()
-
-
-def check_target(wanted: str | None, own: str) -> None:
-    if wanted and wanted not in (own, own.partition(":")[0]):
-        raise ValueError(f"the target is {wanted}, but the GPU is {own}")

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import tempfile
 from typing import Any, NamedTuple
 
 from .. import _core
@@ -32,10 +30,16 @@ class Destination(NamedTuple):
     model: str = ""
     compiler: str = ""
 
+    def serves(self, wanted: str | None) -> bool:
+        """An AMD device's name may go on with features that `wanted` leaves out."""
+        return not wanted or wanted in (self.target, self.target.partition(":")[0])
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    origin: tuple[list[tuple[bytes, bytes]], str, list[str], list[str]]
+    # Another process gets a copy, so cases are told apart by its text.
+    base: Op = dataclasses.field(compare=False)
+    text: bytes
     # By slot: the parameters, then the results.
     tensors: list[Tensor | None]
     # Scalars, functions, sizes and types.
@@ -66,34 +70,21 @@ class Case:
             else:
                 plain[name] = float(value) if name in kinds else type_name(value)
         tensors = [it and Tensor(*it) for it in workload.tensors()]
-        return Case(workload.origin(), tensors, plain, workload.options(), integers), gpu
+        return Case(op._plain or op, op._text, tensors, plain, workload.options(), integers), gpu
 
     def with_options(self, **options: Any) -> Case:
         return dataclasses.replace(self, options=self.options | options)
 
     def op(self) -> Op:
-        files, name, wrt, saved = self.origin
-        with tempfile.TemporaryDirectory() as root:
-            # A folder each, since a file may import another of its own name.
-            folders = [os.fsencode(f"{root}/{index}") for index in range(1, len(files))]
-            for folder, (path, text) in zip(folders, files[1:], strict=True):
-                os.mkdir(folder)
-                with open(os.path.join(folder, os.path.basename(path)), "wb") as file:
-                    file.write(text)
-            op = next(
-                it for it in _core.parse(files[0][1], files[0][0], folders) if it._name == name
-            )
-        if wrt:
-            op = op._gradient(tuple(wrt), tuple(saved))
-        return Op(op, make_options(self.options))
+        return Op(self.base, make_options(self.options))
 
     def workload(self, destination: Destination) -> _core.Workload:
         op = self.op()
         specs = [it and it.spec() for it in self.tensors]
         names = [name for name, *_ in op._parameters]
         given: dict[str, Any] = {name: it for name, it in zip(names, specs, strict=False) if it}
-        if not self.origin[2]:  # A gradient takes no `out`.
-            given["out"] = specs[len(names) :]
+        if not op._name.endswith(".vjp"):  # A gradient takes no `out`.
+            given |= op._out_keyword(specs[len(names) :])
         # The options of an enclosing block are in `self.options` already.
         token = _core.block_options.set(_core.Options())
         try:

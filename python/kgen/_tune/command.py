@@ -12,8 +12,8 @@ import sys
 import time
 
 from .. import _core
-from .._inputs import Inputs
-from .._op import choose, load
+from .._inputs import read_call
+from .._options import wanted_target
 from . import gemm, plot
 from .case import Case, Destination
 from .cluster import Cluster
@@ -66,8 +66,7 @@ class _Command:
         self._fixed = self._benchmarks or args.compare_wo_tuning
         self._bars: list[tuple[str, dict[str, float]]] = []
         self._output: Appender | None = None
-        _core.Options(target=args.target)  # Names an unknown target before a missing GPU.
-        self._target = args.target or os.environ.get("KGEN_TARGET") or ""
+        self._target = wanted_target(args.target)
         self._places: list[int | str] = args.gpu_ids or list(range(args.ngpus or 1))
         if self._target.startswith("emu:"):
             self._places = [self._target] * len(self._places)
@@ -108,8 +107,7 @@ class _Command:
     def _jobs(self, rows: list[Row], target: str) -> list[_Job]:
         args, jobs = self._args, []
         if args.file:
-            op = choose(vars(load(args.file)), args.op)
-            inputs = Inputs(op, args.size, args.type, args.input)
+            op, inputs = read_call(args)
             case, _ = Case.of(op, (), inputs.specs() | inputs.keywords)
             title = " ".join(["OP:", op._name, *args.size])
             jobs.append(_Job(title, case.with_options(config=args.config)))
@@ -134,11 +132,10 @@ class _Command:
             return Cluster(args.scheduler, self._places, args.num_threads, args.timeout)
         try:
             farm = Farm(self._places, None, args.num_threads, args.timeout)
-            own = farm.destination.target
-            if target in ("", own, own.partition(":")[0]):
+            if farm.destination.serves(target):
                 return farm
             farm.close()
-            reason = f"the GPU is {own}"
+            reason = f"the GPU is {farm.destination.target}"
         except _core.ToolchainError as error:
             if not target:
                 raise _core.ToolchainError(f"{error}\n--target compiles with no GPU") from None

@@ -3,6 +3,8 @@
 import argparse
 import math
 
+from .._inputs import add_call_flags
+
 # These are taken, and reported as having no effect.
 IDLE = {
     "jobs": "each GPU takes the next candidate when it is free",
@@ -43,14 +45,11 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(standalone=_run)
+    parser.set_defaults(action=_run)
 
     add = parser.add_argument_group("any op").add_argument
     add("file", metavar="FILE.kg", nargs="?")
-    add("--op", metavar="NAME", help="default: the last op in the file")
-    add("--size", action="append", default=[], metavar="B=4,S=32x32")
-    add("--type", action="append", default=[], metavar="T=f16")
-    add("--input", action="append", default=[], metavar="NAME=VALUE")
+    add_call_flags(add)
 
     add = parser.add_argument_group("a matrix product, as for tune_gemm.py").add_argument
     for size in "mnk":

@@ -17,7 +17,7 @@ _FP8 = {"fp8": "f8e4m3", "bf8": "f8e5m2"}
 
 
 def element_type(name: str, target: str, note: Note) -> str:
-    if name not in _FP8:
+    if (name := name.lower()) not in _FP8:
         return type_name(name)
     if "gfx" in target:
         return _FP8[name] + "fnuz"

@@ -217,7 +217,7 @@ class Search:
             return
         store.write_result(
             self._key,
-            op=self._case.origin[1],
+            op=self._case.base._name.removesuffix(".vjp"),
             call=self._workload.describe(),
             model=self._farm.destination.model,
             target=self._farm.destination.target,

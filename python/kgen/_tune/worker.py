@@ -126,7 +126,7 @@ class _Service:
         return getattr(self._bench, method)(*arguments)
 
     def peer(self, case: Case, place: int) -> float:
-        from .plot import time_torch
+        from .peer import time_torch
 
         return time_torch(case, place)
 

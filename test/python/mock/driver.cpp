@@ -1,9 +1,9 @@
 // Stands in for the CUDA driver and the HIP runtime, with two devices. It runs no kernel. It
 // refuses what the real ones would, and appends each load and launch to a file as a line of JSON.
 //
-// MOCK_LOG names the file. MOCK_CHIP is "sm_90" or an AMD name, and MOCK_VERSION CUDA's version.
-// A launch of MOCK_HANG blocks never returns, and one of MOCK_CRASH blocks ends the process.
-// MOCK_ARGUMENTS is how many arguments of each launch to log.
+// MOCK_LOG names the file, if any. MOCK_CHIP is "sm_90" or an AMD name, and MOCK_VERSION CUDA's
+// version. A launch of MOCK_HANG blocks never returns, and one of MOCK_CRASH blocks ends the
+// process. MOCK_ARGUMENTS is how many arguments of each launch to log.
 #include "DriverApi.h"
 
 #include <algorithm>
@@ -11,6 +11,8 @@
 #include <cstring>
 #include <dlfcn.h>
 #include <fstream>
+#include <malloc.h>
+#include <map>
 #include <mutex>
 #include <string>
 #include <unistd.h>
@@ -31,6 +33,8 @@ std::array<int, 2> contexts = {0, 1};
 thread_local std::vector<int> contextStack;
 thread_local int hipDevice = 0, captureMode = 0;
 bool foreignCapture = false;
+std::mutex logMutex;
+std::map<std::string, long> counts;
 
 std::string setting(const char *name, const char *otherwise) {
   const char *value = std::getenv(name);
@@ -45,9 +49,12 @@ uint64_t address(const void *pointer) { return reinterpret_cast<uintptr_t>(point
 Status record(const std::string &event,
               std::initializer_list<std::pair<const char *, uint64_t>> facts,
               void **arguments = nullptr) {
-  static std::mutex mutex;
-  std::scoped_lock lock(mutex);
-  std::ofstream log(setting("MOCK_LOG", "/dev/null"), std::ios::app);
+  std::scoped_lock lock(logMutex);
+  ++counts[event];
+  std::string path = setting("MOCK_LOG", "");
+  if (path.empty())
+    return 0;
+  std::ofstream log(path, std::ios::app);
   log << R"({"event": ")" << event << R"(", "device": )" << current();
   for (auto [name, value] : facts)
     log << ", \"" << name << "\": " << value;
@@ -105,7 +112,7 @@ Status allocate(void **memory, size_t bytes) {
   return record("allocate", {{"bytes", bytes}, {"address", address(*memory)}});
 }
 
-Status release(void *memory) { return std::free(memory), 0; }
+Status release(void *memory) { return std::free(memory), record("release", {}); }
 Status upload(void *to, const void *from, size_t bytes) { return std::memcpy(to, from, bytes), 0; }
 Status download(void *to, const void *from, size_t bytes) { return upload(to, from, bytes); }
 Status createStream(Handle *stream, unsigned) { return give(stream, contexts.data()); }
@@ -160,6 +167,11 @@ extern "C" {
 
 // Controls for the tests.
 void mockSetCapturing(int capturing) { foreignCapture = capturing != 0; }
+long mockCount(const char *event) {
+  std::scoped_lock lock(logMutex);
+  return counts[event];
+}
+long mockHeapBytes() { return mallinfo2().uordblks + mallinfo2().hblkhd; }
 int mockCurrentDevice() { return current(); }
 void mockSetDevice(int device) {
   hipDevice = device;
@@ -173,6 +185,9 @@ void mockSetDevice(int device) {
 #define EXPORT_BOTH(body, cuda, hip, parameters)                                                   \
   EXPORT(body, cuda, parameters) EXPORT(body, hip, parameters)
 KGEN_SHARED_DRIVER_CALLS(EXPORT_BOTH)
+
+Status cuModuleUnload(Handle) { return record("unload", {}); }
+Status hipModuleUnload(Handle module) { return cuModuleUnload(module); }
 
 Status cuDriverGetVersion(int *to) {
   return give(to, isHip() ? 0 : std::stoi(setting("MOCK_VERSION", "13000")));

@@ -9,6 +9,19 @@ Words = C.POINTER(C.c_uint64)
 C.pythonapi.PyCapsule_GetPointer.restype = C.c_void_p
 
 
+def handler():
+    capsule = C.py_object(kgen._core.xla_handlers()["CUDA"])
+    return C.CFUNCTYPE(C.c_void_p, C.c_void_p)(C.pythonapi.PyCapsule_GetPointer(capsule, None))
+
+
+def version():
+    """The major and minor version of the interface that the handler asks for on registration."""
+    metadata = (C.c_uint64 * 6)()
+    extension = (C.c_uint64 * 4)(32, 1, 0, C.addressof(metadata))
+    handler()((C.c_uint64 * 32)(0, C.addressof(extension)))
+    return metadata[3] & 0xFFFFFFFF, metadata[3] >> 32
+
+
 def call(form, operands, results, device, stream):
     """A buffer is an address and a length. Returns the error's message, or None."""
     kept, errors = [], []
@@ -33,6 +46,5 @@ def call(form, operands, results, device, stream):
     text = C.create_string_buffer(json.dumps(form).encode())
     attributes = 0, 0, 1, words(4), 0, words(words(C.addressof(text), len(text.value)))
     frame = words(0, 0, api, 0, 3, *buffers(operands), *buffers(results), *attributes)
-    capsule = C.py_object(kgen._core.xla_handlers()["CUDA"])
-    C.CFUNCTYPE(C.c_void_p, C.c_void_p)(C.pythonapi.PyCapsule_GetPointer(capsule, None))(frame)
+    handler()(frame)
     return errors[0] if errors else None
