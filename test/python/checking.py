@@ -2,14 +2,17 @@
 
 import ml_dtypes
 import numpy as np
+from evaluators import TOLERANCES
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
-# Relative error in the 2-norm.
-LIMITS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
 
 def normal(rng, *shape, dtype=F16):
     return rng.standard_normal(shape).astype(dtype)
+
+
+def channels_last(x):
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
 
 
 def as_tuple(results):
@@ -29,6 +32,6 @@ def check(op, *arguments, target="sm_90", config=None, limit=None, options=None,
         wide, finite = found.astype(np.float64), np.isfinite(wanted)
         np.testing.assert_array_equal(wide[~finite], wanted[~finite], err_msg=plan.config)
         error = np.linalg.norm((wide - np.where(finite, wanted, 0))[finite])
-        allowed = (limit or LIMITS[found.dtype.name]) * np.linalg.norm(wanted[finite])
+        allowed = (limit or TOLERANCES[found.dtype.name]) * np.linalg.norm(wanted[finite])
         assert error <= allowed, plan.config
     return plan

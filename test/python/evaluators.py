@@ -7,7 +7,7 @@ import kgen
 EVALUATORS = ["reference", "emulator"]
 AMD = ["gfx90a", "gfx942"]
 LIBRARY_EVALUATORS = EVALUATORS + AMD
-# The error allowed, as a share of the largest expected value.
+# The error allowed, as a share of the expected values' largest or of their 2-norm.
 TOLERANCES = {"float64": 2e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from checking import as_tuple
 from evaluators import assert_close, wide
 
 import kgen
@@ -14,10 +15,6 @@ def library_op(file, name):
 
 def vjp_on(op, evaluator):
     return op.vjp.reference if evaluator == "reference" else op.vjp
-
-
-def as_tuple(values):
-    return values if isinstance(values, tuple) else (values,)
 
 
 def assert_gradients(op, evaluator, rng, inputs, **keywords):
@@ -46,27 +43,6 @@ def assert_gradients(op, evaluator, rng, inputs, **keywords):
             terms = wide(gradient) * (wide(above) - below)
             change = loss(which, above) - loss(which, below)
             assert abs(terms.sum() - change) <= 1e-3 * np.sqrt((terms**2).sum()) + 1e-12, which
-
-
-def group_norm_gradients(xp, x, weight, bias, dy, groups, silu):
-    """y, dx, dweight and dbias, from float64 arrays of NumPy or torch (`xp`)."""
-    shape, split = x.shape, (x.shape[0], groups, x.shape[1] // groups, -1)
-    x, dy = x.reshape(split), dy.reshape(split)
-    weight, bias = weight.reshape(*split[1:3], 1), bias.reshape(*split[1:3], 1)
-
-    def mean(values):
-        return values.mean((2, 3))[:, :, None, None]
-
-    centred = x - mean(x)
-    rstd = 1 / xp.sqrt(mean(centred**2) + 1e-5)
-    xhat = centred * rstd
-    y, dz = xhat * weight + bias, dy
-    if silu:
-        gate = 1 / (1 + xp.exp(-y))
-        y, dz = y * gate, dy * gate * (1 + y * (1 - gate))
-    dx = rstd * (dz * weight - mean(dz * weight) - xhat * mean(xhat * dz * weight))
-    dweight, dbias = (dz * xhat).sum((0, 3)), dz.sum((0, 3))
-    return y.reshape(shape), dx.reshape(shape), dweight.reshape(-1), dbias.reshape(-1)
 
 
 def assert_all_close(found, expected, dtype=None):

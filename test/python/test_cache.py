@@ -74,6 +74,14 @@ def test_the_key_holds_all_that_shapes_the_binary():
     assert len({each.key for each in kernels}) == len(kernels)
 
 
+def test_an_edit_under_the_same_name_and_shapes_gives_the_new_result():
+    x, text = np.ones((8, 64), np.float32), SOURCE.replace("x[m, n] * 2", "f(x[m, n]) + {}")
+    for literal, factor in [(1, 10), (2, 10), (2, 20)]:
+        op = kgen.jit(f"fn f(v) = v * {factor}\n" + text.replace("{}", str(literal)))
+        kgen._core.reset()
+        assert (op(x) == factor + literal).all() and counts() == (1, 0, 0)
+
+
 def test_the_key_holds_no_dynamic_size_or_path(tmp_path):
     (tmp_path / "a.kg").write_text(SOURCE)
     op = kgen.load(tmp_path / "a.kg").scale.with_options(target="sm_90")

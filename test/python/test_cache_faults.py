@@ -60,6 +60,7 @@ def test_a_process_stopped_in_mid_write_holds_up_no_other(python_environment, fa
             assert kernel().binary
         finally:
             process.kill()
+    assert kernel(SOURCE.replace("* 2", "* 3")).binary
     (left,) = cache_folder.rglob("*.partial")
     os.utime(left, (0, 0))
     kgen._core.trim_cache(1 << 30)

@@ -5,7 +5,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from gradients import group_norm_gradients, library_op
+from formulas import group_norm_gradients
+from gradients import library_op
 
 import kgen
 

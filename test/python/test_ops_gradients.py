@@ -3,12 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from checking import as_tuple, channels_last
 from evaluators import LIBRARY_EVALUATORS, assert_close, select, wide
+from formulas import group_norm_gradients
 from gradients import (
-    as_tuple,
     assert_all_close,
     assert_gradients,
-    group_norm_gradients,
     library_op,
     vjp_on,
 )
@@ -84,10 +84,6 @@ def test_hiprtc_compiles_forward_and_backward(hiprtc, name, chip, dtype):
         assert plan.kernels
         for kernel in plan.kernels:
             assert f"amdgcn-amd-amdhsa--{chip}".encode() in kernel.binary
-
-
-def channels_last(x):
-    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
 
 
 @pytest.mark.parametrize(

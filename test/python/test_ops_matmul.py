@@ -5,6 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from checking import normal
 from evaluators import LIBRARY_EVALUATORS, assert_close, library, wide
 
 import kgen
@@ -13,10 +14,6 @@ import kgen
 @pytest.fixture(params=LIBRARY_EVALUATORS)
 def ops(request, monkeypatch):
     return library(request.param, monkeypatch)
-
-
-def normal(rng, *shape, dtype=np.float16):
-    return rng.standard_normal(shape).astype(dtype)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from checking import channels_last
 from evaluators import LIBRARY_EVALUATORS, assert_close, library, wide
+from formulas import by_group, standardized
 
 import kgen
 
@@ -13,19 +15,6 @@ import kgen
 @pytest.fixture(params=LIBRARY_EVALUATORS)
 def ops(request, monkeypatch):
     return library(request.param, monkeypatch)
-
-
-def standardized(x, eps=1e-5):
-    x = wide(x)
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
-
-
-def by_group(x, groups):
-    return standardized(x.reshape(len(x), groups, -1)).reshape(x.shape)
-
-
-def channels_last(x):
-    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from evaluators import LIBRARY_EVALUATORS, assert_close, library, wide
+from formulas import frequencies, rotated, tables
 
 import kgen
 
@@ -17,28 +18,6 @@ def ops(request, monkeypatch):
 
 def uniform(rng, *shape, dtype=np.float32):
     return rng.uniform(-1, 1, shape).astype(dtype)
-
-
-def rotated(x, cos, sin, interleaved=False, width=None):
-    """The tables broadcast against x, with an entry per pair or per element."""
-    y, cos, sin = wide(x), wide(cos), wide(sin)
-    width = width or x.shape[-1]
-    first = np.arange(0, width, 2) if interleaved else np.arange(width // 2)
-    second = first + (1 if interleaved else width // 2)
-    i, j = (first, second) if cos.shape[-1] == width else (slice(None),) * 2
-    u, v = y[..., first], y[..., second]
-    y[..., first] = u * cos[..., i] - v * sin[..., i]
-    y[..., second] = v * cos[..., j] + u * sin[..., j]
-    return y
-
-
-def frequencies(width, theta=1e4):
-    return theta ** (-np.arange(0, width, 2) / width)
-
-
-def tables(positions, frequency, gain=1):
-    angle = np.asarray(positions)[..., None, None] * frequency
-    return gain * np.cos(angle), gain * np.sin(angle)
 
 
 @pytest.mark.parametrize(

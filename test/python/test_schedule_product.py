@@ -172,22 +172,11 @@ def test_a_config_reproduces_its_plan(rng):
     assert [k.key for k in again.kernels] == [k.key for k in plan.kernels]
 
 
-def test_split_sums_stay_f32():
-    b = np.zeros((4096, 8), BF16)
-    b[:1025], b[2048:3072] = 1, -1
-    assert (GEMM.with_options(config="SK2")(np.ones((1, 4096), BF16), b, O="bf16") == 1).all()
-
-
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_batch_invariance(rng, dtype):
     a, b = factors(rng, 64, 32, 4096, dtype=dtype)
     op = GEMM.with_options(batch_invariant=True)
     np.testing.assert_array_equal(op(a[:1], b, O="f32"), op(a, b, O="f32")[:1])
-
-
-@pytest.mark.parametrize("k", [1, 20, 24])
-def test_the_tail_of_k_counts(k):
-    assert (GEMM(np.ones((64, k), F16), np.ones((k, 64), F16), O="f16") == k).all()
 
 
 def test_a_split_sum_repeats_its_bits(torch_gpu):

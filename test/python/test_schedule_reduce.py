@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checking import BF16, F16, F32, check, normal
+from checking import BF16, F16, F32, channels_last, check, normal
 
 import kgen
 
@@ -39,10 +39,6 @@ ROWS = [
     "V4_U2_TX16_TY2_SP5_CL1_rows",
     "plain",
 ]
-
-
-def channels_last(x):
-    return np.ascontiguousarray(x.transpose(0, 2, 1)).transpose(0, 2, 1)
 
 
 @pytest.mark.parametrize("config", ROWS)
