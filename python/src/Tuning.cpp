@@ -1,6 +1,5 @@
 #include "Tuning.h"
 
-#include "kgen/Frontend/Origin.h"
 #include "kgen/Runtime/CacheEntries.h"
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Runtime/Workload.h"
@@ -72,14 +71,6 @@ void defineWorkload(py::module_ &module) {
       .def("aim",
            [](Self &self, const Where &where) {
              self.destination = std::make_from_tuple<Destination>(where);
-           })
-      .def("origin",
-           [](const Self &self) {
-             Origin origin = originOf(self.op);
-             py::list files;
-             for (const auto &[path, text] : origin.files)
-               files.append(py::make_tuple(py::bytes(path), py::bytes(text)));
-             return py::make_tuple(files, origin.name, origin.wrt, origin.saved);
            })
       .def("tensors",
            [](const Self &self) {
