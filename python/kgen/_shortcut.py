@@ -35,7 +35,7 @@ class Shortcut(_core.Shortcut):
         return f"<function kgen.ops.{self._name}>"
 
     def _learn(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """The op, its arguments and keywords, and which of each are the function's tensors."""
+        """The op, its arguments and keywords, and the slot that each of the tensors goes to."""
         if keywords.get("mean_var_out") is not None:
             return None  # The function returns only part of what its op does.
         values = [
@@ -47,11 +47,9 @@ class Shortcut(_core.Shortcut):
             self._function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
         except Chosen as chosen:
             op, positional, named = chosen.args
-            moves = (
-                [(where, value.source) for where, value in pairs if isinstance(value, Placeholder)]
-                for pairs in (enumerate(positional), named.items())
-            )
-            return op, positional, named, *moves
+            slots = [*enumerate(positional), (len(op._parameters), named.get("out"))]
+            moves = [(slot, it.source) for slot, it in slots if isinstance(it, Placeholder)]
+            return op, positional, named, moves
         except (TypeError, ValueError):
             pass  # The real call says it, in terms of the real arguments.
         return None

@@ -18,7 +18,7 @@ struct SharedOp {
   std::map<std::array<std::vector<std::string>, 2>, std::shared_ptr<SharedOp>> gradients;
 };
 
-/// Lives on the stack of one call, and borrows the objects that it was given.
+/// Borrows the objects that it was given.
 class Arguments {
 public:
   /// `keywords` may be null. Throws TypeError or ValueError. With `mayIntercept`, reading stops at

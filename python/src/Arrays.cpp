@@ -188,6 +188,15 @@ const Framework *frameworkOf(py::handle object) {
   return (*known)[Py_TYPE(object.ptr())] = framework;
 }
 
+bool isNegatedView(py::handle tensor) {
+  static py::handle method = internedName("is_neg");
+  auto answer =
+      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr()));
+  if (!answer)
+    throw py::error_already_set();
+  return answer.ptr() == Py_True;
+}
+
 void readArray(py::handle object, const Framework &framework, Array &array) {
   switch (framework.family) {
   case Family::Spec:
@@ -204,12 +213,7 @@ void readArray(py::handle object, const Framework &framework, Array &array) {
     return readDLPack(object, framework, array);
   case Family::Torch:
     readDLPack(object, framework, array);
-    static py::handle isNegated = internedName("is_neg");
-    auto negated =
-        py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object.ptr(), isNegated.ptr()));
-    if (!negated)
-      throw py::error_already_set();
-    if (negated.ptr() == Py_True)
+    if (isNegatedView(object))
       throw ValueError("is a lazily negated view; pass its resolve_neg()");
   }
 }

@@ -48,6 +48,9 @@ struct Array {
   TensorView view() const { return {type, shape, strides, alignmentOf(data)}; }
 };
 
+/// Whether a torch tensor's values are the opposite of what its memory holds.
+bool isNegatedView(py::handle tensor);
+
 /// Throws TypeError or ValueError with a message that is to follow the array's name.
 void readArray(py::handle object, const Framework &framework, Array &array);
 

@@ -1,13 +1,11 @@
 // Defines kgen._core. Its types are in kgen/_core.pyi.
 #include "Calls.h"
 #include "DeviceArray.h"
+#include "Op.h"
 #include "Recording.h"
 #include "Shortcut.h"
-#include "Tracing.h"
 #include "Tuning.h"
-#include "Xla.h"
 
-#include "kgen/Frontend/Declared.h"
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Support/Error.h"
 
@@ -18,67 +16,7 @@ namespace {
 
 using namespace py::literals;
 
-/// Interned options, as Python holds them.
-struct OptionsHandle {
-  const Options *options;
-};
-
-/// The context variable that `kgen.options` sets to an OptionsHandle.
-PyObject *blockOptions = nullptr;
 PyObject *compileErrorType = nullptr, *toolchainErrorType = nullptr;
-
-class PythonOp {
-public:
-  PythonOp(std::shared_ptr<SharedOp> shared, const Options *own, Views views = {})
-      : shared(std::move(shared)), own(own), views(std::move(views)), merged(own) {}
-
-  Arguments read(const py::tuple &positional, const py::dict &keywords) const {
-    return {*shared, positional.ptr(), keywords.ptr(), views};
-  }
-
-  const Op &op() const { return shared->dispatcher.op(); }
-
-  /// The op's own options over those of the enclosing blocks.
-  const Options *options() {
-    PyObject *value = nullptr;
-    if (PyContextVar_Get(blockOptions, nullptr, &value) != 0)
-      throw py::error_already_set();
-    if (!value)
-      return own;
-    const Options *block = py::reinterpret_steal<py::object>(value).cast<OptionsHandle &>().options;
-    if (block != lastBlock) {
-      merged = intern(own->over(*block));
-      lastBlock = block;
-    }
-    return merged;
-  }
-
-  std::shared_ptr<SharedOp> shared;
-  const Options *own;
-  Views views;
-
-private:
-  const Options *lastBlock = nullptr, *merged;
-};
-
-/// The type's call slot, which spares a warm call pybind11's search among overloads.
-PyObject *callOp(PyObject *object, PyObject *positional, PyObject *keywords) {
-  try {
-    auto &self = py::handle(object).cast<PythonOp &>();
-    Arguments arguments(*self.shared, positional, keywords, self.views, true);
-    if (const Framework *framework = interceptorOf(*self.shared, arguments)) {
-      Recording::refuseFramework(self.op());
-      auto named = keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict();
-      return framework->adapter.attr("call")(py::handle(object), py::handle(positional), named)
-          .release()
-          .ptr();
-    }
-    return run(self.shared->dispatcher, arguments, self.options()).release().ptr();
-  } catch (const std::exception &) {
-    py::detail::try_translate_exceptions();
-    return nullptr;
-  }
-}
 
 /// Messages quote the user's text and paths, which need not be UTF-8.
 py::object makeError(PyObject *type, const std::exception &error) {
@@ -112,137 +50,6 @@ void defineErrors(py::module_ &module) {
   module.attr("CompileError") = py::handle(compileErrorType);
   module.attr("ToolchainError") = py::handle(toolchainErrorType);
   py::register_local_exception_translator(translate);
-}
-
-void defineOptions(py::module_ &module) {
-  using Flag = std::optional<bool>;
-  using Text = std::optional<std::string>;
-  py::class_<OptionsHandle>(module, "Options")
-      .def(py::init([](Text target, Text config, Flag tf32, Flag batchInvariant, Flag fastSums,
-                       std::optional<int> margin) {
-             return OptionsHandle{intern(Options{std::move(target), std::move(config), tf32,
-                                                 batchInvariant, fastSums, margin})};
-           }),
-           "target"_a = py::none(), "config"_a = py::none(), "tf32"_a = py::none(),
-           "batch_invariant"_a = py::none(), "fp8_fast_accumulate"_a = py::none(),
-           "sm_margin"_a = py::none())
-      .def("over", [](OptionsHandle self, OptionsHandle outer) {
-        return OptionsHandle{intern(self.options->over(*outer.options))};
-      });
-  blockOptions = PyContextVar_New("kgen.options", nullptr);
-  module.attr("block_options") = py::handle(blockOptions);
-}
-
-py::list describeParameters(const PythonOp &self) {
-  constexpr std::array Kinds = {"tensor", "scalar", "fn"};
-  py::list rows;
-  for (const Parameter &parameter : self.op().parameters())
-    rows.append(py::make_tuple(parameter.name, Kinds[static_cast<size_t>(parameter.kind)],
-                               parameter.inout, parameter.optional));
-  return rows;
-}
-
-/// The shape and type of each tensor in an example call, and the call's keywords.
-py::tuple describeExample(const PythonOp &self,
-                          const std::map<std::string, std::vector<int64_t>> &sizes,
-                          const std::map<std::string, std::string> &typeNames) {
-  std::map<std::string, DType> types;
-  for (const auto &[variable, name] : typeNames)
-    if (std::optional<DType> type = parseDType(name))
-      types[variable] = *type;
-  Call call = self.op().exampleCall(sizes, types);
-  py::dict tensors;
-  for (size_t index = 0; index < call.arguments.size(); ++index)
-    if (const auto *tensor = std::get_if<TensorSpec>(&call.arguments[index]))
-      tensors[py::str(self.op().parameters()[index].name)] =
-          py::make_tuple(toTuple(tensor->shape), nameOf(tensor->type));
-  py::dict keywords = py::cast(call.sizes);
-  for (const auto &[variable, type] : call.types)
-    keywords[py::str(variable)] = nameOf(type);
-  return py::make_tuple(tensors, keywords);
-}
-
-PythonOp gradientOf(const PythonOp &self, const std::vector<std::string> &wrt,
-                    const std::vector<std::string> &saved) {
-  std::shared_ptr<SharedOp> &known = self.shared->gradients[{wrt, saved}];
-  if (!known)
-    known = std::make_shared<SharedOp>(self.op().gradient(wrt, saved));
-  Views views = self.views;
-  views.resize(std::min(views.size(), self.op().parameters().size()));
-  return {known, self.own, std::move(views)};
-}
-
-/// Loads the kernels for these specs on a GPU, and returns the bytes of workspace that they need.
-int64_t prepareOn(PythonOp &self, const py::tuple &positional, const py::dict &keywords,
-                  Device &device) {
-  Arguments arguments = self.read(positional, keywords);
-  arguments.place = device.place();
-  Signature signature = arguments.signature(self.options());
-  py::gil_scoped_release release;
-  std::shared_ptr<const Plan> plan = self.shared->dispatcher.find(signature);
-  return (plan ? plan : self.shared->dispatcher.prepare(signature))->workspaceBytes();
-}
-
-void defineOp(py::module_ &module) {
-  py::class_<PythonOp>(module, "Op", py::custom_type_setup([](PyHeapTypeObject *type) {
-                         type->ht_type.tp_call = callOp;
-                       }))
-      .def(py::init([](const PythonOp &base, OptionsHandle options) {
-        return PythonOp(base.shared, intern(options.options->over(*base.own)), base.views);
-      }))
-      .def("_set_views", [](PythonOp &self, const py::list &views) { self.views = toViews(views); })
-      .def_property_readonly("_text", [](PythonOp &self) { return py::bytes(self.op().text()); })
-      .def_property_readonly("_types", [](PythonOp &self) { return declaredTypes(self.op()); })
-      .def("_own_options", [](PythonOp &self) { return describeOptions(*self.own); })
-      .def("_all_options", [](PythonOp &self) { return describeOptions(*self.options()); })
-      .def("_offer_to_xla", [](PythonOp &self) { offerToXla(self.shared); })
-      .def("_prepare_on", prepareOn)
-      .def("_bind",
-           [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
-             return describeBinding(self.shared->dispatcher, self.read(positional, keywords));
-           })
-      .def("_run",
-           [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
-             Arguments arguments = self.read(positional, keywords);
-             return run(self.shared->dispatcher, arguments, self.options());
-           })
-      .def_property_readonly("_name", [](PythonOp &self) { return self.op().name(); })
-      .def_property_readonly("_parameters", describeParameters)
-      .def_property_readonly("_results", [](PythonOp &self) { return self.op().resultNames(); })
-      .def("_example", describeExample)
-      .def("_gradient", gradientOf)
-      .def("_workload",
-           [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
-             Arguments arguments = self.read(positional, keywords);
-             return describeWorkload(self.shared->dispatcher, arguments, self.options());
-           })
-      .def("_compile",
-           [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
-             Arguments arguments = self.read(positional, keywords);
-             return std::const_pointer_cast<Plan>(
-                 compile(self.shared->dispatcher, arguments, self.options()));
-           })
-      .def("_reference", [](PythonOp &self, const py::tuple &positional, const py::dict &keywords) {
-        return reference(self.shared->dispatcher, self.read(positional, keywords));
-      });
-
-  // A subclass's `__call__` is then only for tracers that read Python. A real call skips it.
-  module.def("skip_python_call", [](const py::type &subclass) {
-    reinterpret_cast<PyTypeObject *>(subclass.ptr())->tp_call = callOp;
-  });
-  module.def("describe_array", describeArray);
-  module.def("xla_handlers", xlaHandlers);
-
-  module.def("parse", [](const std::string &text, const std::string &path,
-                         const std::vector<std::string> &importFolders) {
-    std::vector<PythonOp> ops;
-    for (Op &op : parseProgram(text, path, importFolders))
-      ops.emplace_back(std::make_shared<SharedOp>(std::move(op)), intern(Options{}));
-    return ops;
-  });
-  module.def("parse_op_text", [](const std::string &text) {
-    return PythonOp(std::make_shared<SharedOp>(parseOpText(text)), intern(Options{}));
-  });
 }
 
 void definePlan(py::module_ &module) {
