@@ -3,7 +3,8 @@
     python benchmarks/scaling.py [KIND ...] [--statements 10,100,1000] [--target sm_90] [--own]
 
 Times are CPU time, with an empty cache. `own` is parsing, every pass and printing the source.
-`total` is parsing and a whole `op.compile`, with the vendor's compiler; `--own` leaves it out.
+`total` is parsing and a whole `op.compile`, with the vendor's compiler, which takes many minutes
+over a thousand kernels; `--own` leaves it out.
 """
 
 import argparse
