@@ -19,7 +19,7 @@ install(FILES ${headers}/Support/DType.h ${headers}/Support/Error.h
         DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/kgen/Support)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/python/kgen/library/ DESTINATION ${library_folder})
 install(EXPORT kgen NAMESPACE kgen:: FILE kgenConfig.cmake DESTINATION ${package_folder})
-write_basic_package_version_file(kgenConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(kgenConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/kgenConfigVersion.cmake DESTINATION ${package_folder})
 
 # DType.h is installed too, so its functions are compiled again, to be exported.
