@@ -1,6 +1,8 @@
 """Runs one small case of every kind of schedule, for compute-sanitizer to watch.
 
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python benchmarks/sanitize.py
+
+The other tools are racecheck and synccheck. Without a GPU, the cases run on the emulator.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,13 +25,18 @@ PRODUCTS = [
 ]
 GROUPS = ["", "SP1_CL1_columns", "SP1_CL4_columns", "SP4_CL1_columns", "SP3_rows", "plain"]
 
+PEAK = """op peak(q: T[H, S], keys: T[H, L, S], at: i32[]) -> (y: T[H]) {
+  y[h] = max(t < at[]: sum(s: q[h, s] * keys[h, t, s]))
+}"""
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 # A name, a config, the call, and its float64 result.
 Case = tuple[str, str, Callable[[], Any], torch.Tensor]
 
 
 def cases(dtype: torch.dtype) -> Iterator[Case]:
     def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, device="cuda", dtype=dtype)
+        return torch.randn(shape, device=DEVICE, dtype=dtype)
 
     x, cos, sin = normal(3, 37, 5, 48), normal(37, 24), normal(37, 24)
     (low, high), c, s = x.double().chunk(2, -1), cos.double()[:, None], sin.double()[:, None]
@@ -40,6 +47,20 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
     normed = torch.nn.functional.group_norm(image.double(), 12, gain.double())
     for config in GROUPS:
         yield "group_norm", config, lambda: ops.group_norm(image, 12, gain), normed
+    seed = torch.randn_like(image)
+
+    def gradient(function: Callable[..., Any], wide: torch.dtype) -> Any:
+        leaf = image.to(wide).detach().requires_grad_()
+        return torch.autograd.grad(function(leaf, 12, gain.to(wide)), leaf, seed.to(wide))[0]
+
+    exact = gradient(torch.nn.functional.group_norm, torch.float64)
+    yield "group_norm, backward", "", lambda: gradient(ops.group_norm, dtype), exact
+
+    peak = kgen.jit(PEAK).with_options(sm_margin=1000)
+    q, keys, at = normal(3, 200), normal(3, 90, 200), torch.tensor(61, device=DEVICE).int()
+    exact = (q.double()[:, None] * keys.double()[:, :61]).sum(2).amax(1)
+    yield "bounded, in turns", "TX64_TY2_CL1_SP1_rows+", lambda: peak(q, keys, at), exact
+
     rows = normal(7, 5000)
     for config in ("", "TX128_CL2_rows", "SP4_rows"):
         yield (
