@@ -6,6 +6,7 @@ So a graph means the same in any process, and torch's caches tell two bodies of 
 
 import functools
 import json
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ _LIBRARY.define(
 )
 
 # The ops that were traced in this process, which have their plans already.
-_traced: dict[str, Op] = {}
+_traced: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
 
 
 def encode(op: Op, values: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
@@ -59,7 +60,7 @@ def encode(op: Op, values: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any
     return form, *lists.values()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _read(form: str) -> tuple[Op, list[Any], dict[str, Any]]:
     op, fields = _traced.get(form) or _calls.rebuild(form), json.loads(form)
     return op, fields["arguments"], fields["keywords"]

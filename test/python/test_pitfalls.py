@@ -1,4 +1,4 @@
-"""Inputs that other kernel libraries have got wrong. Each runs on the emulator and on a GPU.
+"""Inputs that other kernel libraries have got wrong. Most run on the emulator and on a GPU.
 
 Those that need gigabytes are in test_gpu_norms.py and test_gpu_rope.py.
 """
