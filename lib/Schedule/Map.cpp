@@ -11,6 +11,13 @@ bool isCostly(Operation *op) {
   return isa<math::SinOp, math::CosOp, math::PowFOp, math::LogOp, kg::ReduceOp>(op);
 }
 
+/// Leaves out the values that several points share.
+int64_t opsPerPoint(Problem &problem) {
+  return llvm::count_if(*problem.nest.getBody(), [&](Operation &op) {
+    return subtract(problem.structure.kept, problem.free.of(op.getResults())).empty();
+  });
+}
+
 /// How the accesses of a map lie in memory.
 struct MapShape {
   explicit MapShape(Problem &problem) {
@@ -101,6 +108,13 @@ void offerMap(const Problems &problems, const Settings &settings, const Schedule
   } else if (unroll == 1) {
     // Keep about 16 bytes in flight per thread, however narrow the accesses.
     unroll = std::max<int64_t>(4 / width, 1);
+  }
+  // A long formula is limited by arithmetic. More points would only add registers and compile time.
+  constexpr int64_t LongFormula = 128, OpsPerThread = 512;
+  if (int64_t ops = opsPerPoint(*problems[0]); ops > LongFormula) {
+    unroll = 1;
+    width = std::min<int64_t>(width,
+                              llvm::bit_floor<uint64_t>(std::max<int64_t>(OpsPerThread / ops, 1)));
   }
 
   Schedule schedule = given;
