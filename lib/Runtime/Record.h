@@ -56,7 +56,9 @@ public:
 
   template <typename Number> void number(Number &value) {
     llvm::StringRef part = take(NumberBytes);
-    value = static_cast<Number>(sound ? llvm::support::endian::read64le(part.begin()) : 0);
+    uint64_t bits = sound ? llvm::support::endian::read64le(part.begin()) : 0;
+    value = static_cast<Number>(bits);
+    sound &= static_cast<uint64_t>(value) == bits;
   }
   void text(std::string &value) {
     size_t size = 0;
