@@ -11,6 +11,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/StaticMlir.cmake)
+include(cmake/Sanitizers.cmake)
 include(cmake/Libraries.cmake)
 
 enable_testing()

@@ -3,8 +3,11 @@
 
 #include "kgen/Support/Error.h"
 
+#include "llvm/Support/Compiler.h"
+
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <mutex>
 #include <vector>
 
@@ -47,20 +50,11 @@ char *takeStack() {
   return static_cast<char *>(stack);
 }
 
-} // namespace
-
-Fiber::Fiber() : stack(takeStack()) {}
-
-Fiber::~Fiber() {
-  std::scoped_lock lock(pool().mutex);
-  pool().stacks.push_back(stack);
-}
-
 #ifdef KGEN_PORTABLE_FIBERS
 
-void switchContext(Context &from, Context &to) { swapcontext(&from.state, &to.state); }
+void jump(Context &from, Context &to) { swapcontext(&from.state, &to.state); }
 
-void Fiber::restart(void (*entry)()) {
+void prepare(Context &context, char *stack, void (*entry)()) {
   getcontext(&context.state);
   context.state.uc_stack.ss_sp = stack + GuardBytes;
   context.state.uc_stack.ss_size = StackBytes - GuardBytes;
@@ -71,13 +65,13 @@ void Fiber::restart(void (*entry)()) {
 #else
 
 // swapcontext makes a system call for the signal mask. This saves only what a callee must.
-[[gnu::naked, gnu::noinline]] void switchContext(Context &from, Context &to) {
+[[gnu::naked, gnu::noinline]] void jump(Context &from, Context &to) {
   asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
       "mov %rsp, (%rdi); mov (%rsi), %rsp;"
       "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 }
 
-void Fiber::restart(void (*entry)()) {
+void prepare(Context &context, char *stack, void (*entry)()) {
   // Stacks that all began at the same place in a page would fight over a few cache sets.
   size_t stagger = reinterpret_cast<uintptr_t>(stack) / StackBytes % 64 * 64;
   // Six registers, the entry, and a null return address that ends a backtrace.
@@ -88,5 +82,58 @@ void Fiber::restart(void (*entry)()) {
 }
 
 #endif
+
+#if LLVM_ADDRESS_SANITIZER_BUILD
+
+thread_local Context *left = nullptr;
+
+void announceSwitch(void **saved, Context &from, Context &to) {
+  left = &from;
+  __sanitizer_start_switch_fiber(saved, to.bottom, to.bytes);
+}
+
+void confirmSwitch(void *saved) {
+  __sanitizer_finish_switch_fiber(saved, &left->bottom, &left->bytes);
+}
+
+#else
+
+void announceSwitch(void **, Context &, Context &) {}
+void confirmSwitch(void *) {}
+
+#endif
+
+} // namespace
+
+Fiber::Fiber() : stack(takeStack()) {}
+
+Fiber::~Fiber() {
+  std::scoped_lock lock(pool().mutex);
+  pool().stacks.push_back(stack);
+}
+
+void Fiber::restart(void (*entry)()) {
+  context.bottom = stack + GuardBytes;
+  context.bytes = StackBytes - GuardBytes;
+  // The frames of the flow before never returned.
+  __asan_unpoison_memory_region(context.bottom, context.bytes);
+  prepare(context, stack, entry);
+}
+
+void switchContext(Context &from, Context &to) {
+  void *saved = nullptr;
+  announceSwitch(&saved, from, to);
+  jump(from, to);
+  confirmSwitch(saved);
+}
+
+void leaveFor(Context &to) {
+  static thread_local Context discarded;
+  announceSwitch(nullptr, discarded, to);
+  jump(discarded, to);
+  std::abort();
+}
+
+void enterFiber() { confirmSwitch(nullptr); }
 
 } // namespace kgen::emulator

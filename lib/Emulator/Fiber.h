@@ -22,10 +22,17 @@ struct Context {
 #else
   void *stackPointer = nullptr;
 #endif
+  /// AddressSanitizer must be told which stack is running.
+  const void *bottom = nullptr;
+  size_t bytes = 0;
 };
 
 /// Saves the running flow in `from`, and returns when something switches back to it.
 void switchContext(Context &from, Context &to);
+/// The same for a flow that nothing will switch back to.
+[[noreturn]] void leaveFor(Context &to);
+/// An entry must call this first.
+void enterFiber();
 
 /// A stack, borrowed from a pool that the process keeps, and the flow of control on it.
 class Fiber {

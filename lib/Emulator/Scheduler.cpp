@@ -91,6 +91,7 @@ Context &Machine::takeNext() {
 }
 
 void Machine::threadMain() {
+  enterFiber();
   Machine &machine = *active;
   Fiber *fiber = machine.current->fiber;
   machine.kernel.invoke(machine.arguments.data());
@@ -103,14 +104,10 @@ void Machine::threadMain() {
     machine.failure = std::current_exception();
     next = &machine.scheduler;
   }
-  switchContext(fiber->context, *next);
+  leaveFor(*next);
 }
 
-void Machine::abandon() {
-  Context discarded;
-  switchContext(discarded, scheduler);
-  std::abort();
-}
+void Machine::abandon() { leaveFor(scheduler); }
 
 void Machine::exitThread() {
   Block &block = *current->block;
