@@ -53,7 +53,7 @@ std::optional<Need> needOf(Value value, FreeAxes &free) {
   return std::nullopt;
 }
 
-std::optional<Need> needOf(ArrayRef<Operation *> stores) {
+std::optional<Need> markedNeedOf(ArrayRef<Operation *> stores) {
   std::optional<Need> common;
   for (Operation *store : stores) {
     auto needed = store->getOperand(0).getDefiningOp<kg::NeededOp>();

@@ -113,7 +113,7 @@ Layout reduceLayout(Problem &problem, const Schedule &schedule) {
 }
 
 std::optional<Need> skippedBy(Problem &problem, const Schedule &schedule) {
-  std::optional<Need> need = needOf(problem.structure.stores);
+  std::optional<Need> need = markedNeedOf(problem.structure.stores);
   bool isKept =
       need &&
       subtract(unite(need->axis, problem.free.of(need->bound)), problem.structure.kept).empty();

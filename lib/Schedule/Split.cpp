@@ -53,6 +53,10 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
   auto rest = cast<kg::NestOp>(builder.clone(*nest, copies));
   rest.removeClauseAttr();
   rest.removeClauseLocAttr();
+  // Every merge names all the kept axes, even that of a reduction which comes before some of them.
+  for (Value axis : llvm::reverse(kept))
+    if (Operation *copy = copies.lookup(axis).getDefiningOp(); copy != &rest.getBody()->front())
+      copy->moveBefore(&rest.getBody()->front());
   for (kg::NestOp other : group.getNests())
     if (other != nest)
       other->moveBefore(next.getBody(), next.getBody()->end());

@@ -121,6 +121,24 @@ private:
     module->setAttr(CandidatesKey, ArrayAttr::get(module.getContext(), texts.getArrayRef()));
   }
 
+  /// A product with few rows is limited by memory, so if only some of its columns are needed, it
+  /// gains more from `rows`, which skips the others, than from matrix instructions.
+  bool offerToSkip(const Problems &problems, const Schedule &given, Contest &contest) {
+    constexpr int64_t FewRows = 16;
+    const Contraction &product = problems[0]->structure.contraction;
+    std::optional<Need> need = markedNeedOf(problems[0]->structure.stores);
+    if (!need || problems.size() > 1 || settings.batchInvariant || given.kind ||
+        llvm::any_of(given.fields(), [](Field field) { return field != Field::PDL; }) ||
+        countOf(llvm::is_contained(product.m, need->axis) ? product.n : product.m) > FewRows)
+      return false;
+    Contest own = contest;
+    offerReduce(*problems[0], settings, given, own);
+    if (!own.best || !skippedBy(*problems[0], *own.best))
+      return false;
+    contest = std::move(own);
+    return true;
+  }
+
   Contest hold(const Problems &problems, const Schedule &given) {
     Contest contest;
     contest.wantsAll = count == tuned.size() + 1 && module->hasAttr(CandidatesKey);
@@ -135,7 +153,7 @@ private:
       offerMap(problems, settings, given, contest);
     } else if (family == Family::Reduce || (given.kind && !isProduct(*given.kind))) {
       offerReduce(*problems[0], settings, given, contest);
-    } else {
+    } else if (!offerToSkip(problems, given, contest)) {
       offerProduct(problems, settings, given, contest);
     }
     if (!contest.best)

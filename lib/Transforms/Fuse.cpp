@@ -22,6 +22,12 @@ namespace kgen {
 
 namespace {
 
+/// A `kg.needed` is part of the store of an earlier cut.
+bool isOnlyStored(Operation *op) {
+  return isa<kg::NeededOp>(op) ||
+         llvm::all_of(op->getUsers(), llvm::IsaPred<kg::StoreOp, kg::NeededOp>);
+}
+
 class Cutter {
 public:
   Cutter(kg::NestOp nest, bool explain)
@@ -102,7 +108,7 @@ private:
       auto round = dyn_cast<kg::RoundOp>(op);
       // If the rounded value is only stored, this has been tried.
       if (round && pending.empty() && round.getTo().getIntOrFloatBitWidth() < 32 &&
-          !llvm::all_of(op->getUsers(), llvm::IsaPred<kg::StoreOp>))
+          !isOnlyStored(op))
         return cut(round, reason);
       pending.insert(op->user_begin(), op->user_end());
     }
@@ -133,7 +139,7 @@ private:
       auto isProduct = [&](Operation *user) { return Contraction::match(user, free).has_value(); };
       if (depth > (value.hasOneUse() ? Deepest : DeepestShared) && kg::toDType(value.getType()) &&
           countOf(free.of(value)) <= largest && llvm::none_of(op->getUsers(), isProduct) &&
-          !llvm::all_of(op->getUsers(), llvm::IsaPred<kg::StoreOp>))
+          !isOnlyStored(op))
         cut(value, "it ends a long chain of operations");
     }
   }

@@ -174,3 +174,30 @@ def test_the_grids_do_not_grow_with_the_capacity():
         return re.findall(r"blocks (\d+)\(", plan.ir)
 
     assert grids(1 << 12) == grids(1 << 18) == ["2112", "32", "128"]
+
+
+@pytest.mark.parametrize("config", [None, "SP2_rows", "SP2_columns"])
+def test_a_rider_may_be_written_before_its_host(rng, config):
+    op = kgen.jit("""op f(x: f32[K], w: f32[N, K]) -> (y: f32[N]) {
+      top[] = max(k: x[k])
+      y[n] = sum(k: w[n, k] * x[k]) / top[]
+    }""")
+    check(op, normal(rng, 600, dtype=F32), normal(rng, 600, 5, dtype=F32).T, config=config)
+
+
+def test_a_rounded_value_that_is_read_below_a_bound(rng):
+    op = kgen.jit("""op f(a: T[M, K], b: T[N, K], c: T[M, J], d: T[N, J], at: i32[]) -> (y: T[M]) {
+      s[m, n] = T(sum(k: a[m, k] * b[n, k]) + sum(j: c[m, j] * d[n, j]))
+      y[m] = max(n < at[]: s[m, n])
+    }""")
+    arrays = [normal(rng, 16, width) for width in (32, 32, 16, 16)]
+    check(op, *arrays, np.array(9, np.int32))
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(4, "rows"), (16, "rows"), (64, "wgmma")])
+def test_a_product_of_few_rows_skips_the_columns_past_a_bound(rng, rows, kind):
+    op = kgen.jit("""op f(q: f16[G, Q, S], k: f16[G, L, S], at: i32[]) -> (y: f32[G, Q]) {
+      y[g, h] = max(t < at[]: sum(s: q[g, h, s] * k[g, t, s]))
+    }""")
+    plan = check(op, normal(rng, 2, rows, 64), normal(rng, 2, 128, 64), np.array(70, np.int32))
+    assert plan.config.partition("+")[0].endswith(f"_{kind}")

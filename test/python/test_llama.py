@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import kgen
+
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "llama2"
 TEXTS = {
     "expected_greedy.txt": ["-t", "0.0", "-n", "200"],
@@ -168,3 +170,10 @@ def test_other_mistakes(example, run, tiny):
     tiny[1].write_bytes(tiny[1].read_bytes()[:17])
     with pytest.raises(example("checkpoint").BadFile, match="too few to have one for each byte"):
         example("tokenizer").Tokenizer(tiny[1], 1)
+
+
+@pytest.mark.parametrize("queries", [1, 4, 8])
+def test_attention_over_a_long_cache_stops_at_the_position(queries):
+    attend, cache = kgen.load(EXAMPLE / "model.kg").attend, kgen.spec((8, 4096, 128), "f32")
+    plan = attend.compile(kgen.spec((8 * queries, 128), "f32"), cache, cache, kgen.spec((), "i32"))
+    assert plan.config.partition("+")[0].endswith("_SP1_CL1_rows") and "kg.needed" in plan.ir

@@ -19,6 +19,6 @@ bool canBound(Value bound, Value axis, Value value, FreeAxes &free);
 std::optional<Need> needOf(Value value, FreeAxes &free);
 
 /// What the `kg.needed` values of all these stores have in common.
-std::optional<Need> needOf(ArrayRef<Operation *> stores);
+std::optional<Need> markedNeedOf(ArrayRef<Operation *> stores);
 
 } // namespace kgen

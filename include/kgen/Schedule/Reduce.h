@@ -1,4 +1,4 @@
-// Schedules for nests whose major reductions all keep the same axes.
+// Schedules for the nests of the reduce family.
 //
 // In `rows`, TX threads sweep each kept point together, and a block has TY such teams. It suits
 // data that is contiguous along reduced axes.

@@ -79,6 +79,7 @@ class Program:
             self.kinds, self.names = ["f32"], self.names[:2] + ["J"] * self.chance(0.3)
             self.sizes[self.names[0]] = pick.choice([12, 40, 130, 300])
         forms = [self.define] * 4 + [self.update] * (8 if crowded else 2) + [self.call]
+        forms += [self.ride, self.score]
         for _ in range(pick.randrange(9 if crowded else 6)):
             pick.choice(forms)()
         pick.choice([lambda: self.define("output")] * 3 + [self.update])()
@@ -331,6 +332,54 @@ class Program:
         tensor.kind = kind if role == "output" else ""
         tensor.content = worst(written)
         self.tensors.append(tensor)
+
+    def assign(self, role, scope, x):
+        """A new tensor over `scope`, and its element there."""
+        kind = "f32" if role == "output" else ""
+        x = values.stored("f32", x) if kind else x
+        axes = [[size_of(each)] for each in scope]
+        tensor = Tensor(f"{role[:3]}_{len(self.lines)}", kind, axes, role, content=worst([x]))
+        self.tensors.append(tensor)
+        self.lines.append(f"{tensor.name}[{', '.join(scope)}] = {x.text}")
+        return self.read(tensor, tensor.name, scope, scope)
+
+    def reduce(self, variable, x, bound=None):
+        names = ["sum", "max", "min"] + ["argmax"] * x.exact + ["mean", "var"] * self.smooth
+        header, count = f"{variable} < {bound}" if bound else variable, self.count([variable])
+        name = self.random.choice(names)
+        return values.reduce(name, header, [variable], count, bool(bound) or count == 0, x)
+
+    def ride(self):
+        """Two reductions of one sweep, of which one keeps fewer axes and reads nothing more."""
+        scope = self.variables(self.pick_sizes(3))
+        if len(scope) < 2:
+            return
+        *kept, swept = scope
+        fewer = [each for each in kept if self.chance(0.3)]
+        bound = self.bound(size_of(swept), []) if swept[0] != "s" and self.chance(0.3) else None
+        x, w = (self.load([*axes, swept], [*axes, swept]) for axes in (fewer, kept))
+        small = self.reduce(swept, x, bound)
+        if self.chance(0.6):
+            small = self.assign("temporary", fewer, small)
+        large = self.reduce(swept, values.binary("*", w, x), bound)
+        self.assign("output", kept, values.binary("+", *self.random.sample([small, large], 2)))
+
+    def score(self):
+        """A value that is read only below a bound."""
+        scope = self.variables(self.pick_sizes(self.random.choice([1, 2, 3])))
+        own = self.variables(self.pick_sizes(1, scope), scope)
+        if not own or not scope or scope[-1][0] == "s":
+            return
+        *kept, swept = scope
+        x = self.reduce(own[0], self.load(scope + own, scope + own))
+        for _ in range(self.random.randrange(3) if kept else 0):
+            x = values.binary("+", x, self.product(scope, own, 1, False))
+        if self.chance(0.4):
+            x = values.cast(self.random.choice(self.floats), x)
+        x, bound = self.assign("temporary", scope, x), self.bound(size_of(swept), kept)
+        self.assign(
+            "output", kept, values.binary("+", *(self.reduce(swept, x, bound) for _ in "ab"))
+        )
 
     def update(self):
         pick = self.random
