@@ -21,12 +21,12 @@ namespace fs = std::filesystem;
 
 /// Leaves UTF-8 with line feeds and no byte order mark. Refuses text that is too long or is
 /// invalid.
-void prepareText(File &file) {
+void prepareText(File &file, size_t mostBytes) {
   std::string saved = std::exchange(file.text, "");
   if (saved.starts_with("\xEF\xBB\xBF"))
     saved.erase(0, 3);
-  if (saved.size() > MaxSourceBytes)
-    ast::fail({&file}, "a file may have at most " + count(MaxSourceBytes, "byte"));
+  if (saved.size() > mostBytes)
+    ast::fail({&file}, "a file may have at most " + count(mostBytes, "byte"));
   if (llvm::ArrayRef<char> bytes(saved.data(), saved.size()); llvm::hasUTF16ByteOrderMark(bytes)) {
     std::string narrow;
     if (!llvm::convertUTF16ToUTF8String(bytes, narrow))
@@ -52,11 +52,11 @@ public:
   Loader(Module &module, const std::vector<std::string> &folders)
       : module(module), folders(folders) {}
 
-  File &load(const std::string &path, std::string text) {
+  File &load(const std::string &path, std::string text, size_t mostBytes = MaxSourceBytes) {
     File &file = module.files.emplace_back();
     file.path = path;
     file.text = std::move(text);
-    prepareText(file);
+    prepareText(file, mostBytes);
     parse(file);
     chain.push_back(&file);
     for (const Name &name : file.imports)
@@ -80,9 +80,10 @@ public:
     return file;
   }
 
-  /// Later files import it by `name`, and no folder is searched for that.
+  /// Later files import it by `name`, and no folder is searched for that. It may hold the
+  /// definitions of many files, so it has no limit.
   const File &loadPart(const std::string &name, std::string text) {
-    const File &file = load("<string>", std::move(text));
+    const File &file = load("<" + name + ">", std::move(text), SIZE_MAX);
     parts[name] = &file;
     return file;
   }

@@ -139,3 +139,20 @@ def test_the_same_definitions_in_one_file_are_another_op(tmp_path):
     x = np.float32([-1, 2])
     assert kgen.load(tmp_path / "top.kg").f(x).tolist() == [0, 200]
     assert kgen.jit(RELU + imported + own)(x).tolist() == [-10000, 20000]
+
+
+def test_a_copy_of_an_op_may_hold_more_than_one_file_could(tmp_path):
+    for name in "gh":
+        (tmp_path / f"{name}.kg").write_text(f"fn {name}(a) = (a + #{'.' * 600_000}\n 1)")
+    (tmp_path / "top.kg").write_text("import g\nimport h\n" + op_named("f", "y[n] = g(h(x[n]))"))
+    copy = pickle.loads(pickle.dumps(kgen.load(tmp_path / "top.kg").f))
+    assert copy.reference(np.float32([1])).tolist() == [3]
+
+
+def test_an_error_in_a_copy_quotes_the_right_file(tmp_path):
+    (tmp_path / "other.kg").write_text(op_named("g", "y[n] = relu(x[n])"))
+    own = "op f(x: f32[N]) -> (y: f32[N]) schedule(V = 3) { t[n] = relu(x[n]); y = g(t) }"
+    (tmp_path / "top.kg").write_text("import other\n" + RELU + own)
+    copy = pickle.loads(pickle.dumps(kgen.load(tmp_path / "top.kg").f))
+    with pytest.raises(kgen.CompileError, match=r"not 3\nop f\(x"):
+        copy.compile(np.float32([1]))
