@@ -1,4 +1,5 @@
-// kgen's C++ interface. Failures are the exceptions of Support/Error.h.
+// kgen's C++ interface. Failures are the exceptions of Support/Error.h. Programs may fill in the
+// structs by position, so a new field goes at the end.
 #pragma once
 
 #include "kgen/Support/DType.h"

@@ -1,5 +1,6 @@
 // The kg dialect's registration, types and attributes.
 #include "kgen/Dialect/Kg.h"
+#include "kgen/Support/AllDTypes.h"
 
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"

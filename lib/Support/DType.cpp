@@ -1,4 +1,4 @@
-#include "kgen/Support/DType.h"
+#include "kgen/Support/AllDTypes.h"
 
 namespace kgen {
 namespace {
@@ -23,6 +23,8 @@ constexpr std::array<Facts, AllDTypes.size()> Table = {{{"f32", 4},
 
 std::string_view nameOf(DType type) { return Table[static_cast<size_t>(type)].name; }
 int bytesOf(DType type) { return Table[static_cast<size_t>(type)].bytes; }
+
+bool isInteger(DType type) { return nameOf(type).starts_with('i'); }
 
 std::optional<DType> parseDType(std::string_view name) {
   for (DType type : AllDTypes)

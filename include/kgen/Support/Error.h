@@ -4,6 +4,9 @@
 #include <stdexcept>
 #include <string>
 
+// A program must be able to catch them from the shared library.
+#pragma GCC visibility push(default)
+
 namespace kgen {
 
 /// A mistake in a program. `what()` reads "file:line:column: cause", then the line and a caret.
@@ -29,3 +32,5 @@ struct ToolchainError : std::runtime_error {
 };
 
 } // namespace kgen
+
+#pragma GCC visibility pop
