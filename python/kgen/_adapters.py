@@ -92,6 +92,7 @@ class TorchAdapter(Adapter):
         self.mark_written = torch.autograd.graph.increment_version
         # Tracers work through dispatch modes, and through subclasses such as the fake tensors.
         self.count_modes = torch._C._len_torch_dispatch_stack
+        self.is_jit_tracing = torch._C._is_tracing
         self.intercepts = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         # What torch.compile's own code allocates with. It skips the dispatcher, and so half of the
         # time, but serves only the current device.

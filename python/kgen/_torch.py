@@ -112,6 +112,10 @@ def _root(tensor: Any) -> Any:
 
 
 def call(op: _core.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if torch._C._is_tracing():
+        raise RuntimeError(
+            f"{op._name}: torch.jit.trace cannot see its kernels; use torch.export instead"
+        )
     parts = Call(op, arguments, keywords)
     op, values = parts.op, parts.values
     if torch._C._is_any_autocast_enabled():

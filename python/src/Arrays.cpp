@@ -150,9 +150,9 @@ const Framework *makeFramework(py::handle type, const py::object &adapter) {
   Framework framework{family, adapter, usesDLPack ? exchangeOf(type) : nullptr,
                       adapter.attr("intercepts").cast<bool>()};
   if (family == Family::Torch) {
-    framework.torch = {adapter.attr("grad_enabled"), adapter.attr("count_modes"),
-                       adapter.attr("current_device"), adapter.attr("quick_empty"),
-                       adapter.attr("autocast_enabled")};
+    framework.torch = {adapter.attr("grad_enabled"),     adapter.attr("count_modes"),
+                       adapter.attr("current_device"),   adapter.attr("quick_empty"),
+                       adapter.attr("autocast_enabled"), adapter.attr("is_jit_tracing")};
     for (DType each : AllDTypes)
       framework.torch.types[static_cast<size_t>(each)] =
           adapter.attr("types")[typeNameObject(each)];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kgen/Runtime/Dispatcher.h"
+#include "kgen/Support/AllDTypes.h"
 
 #include "llvm/ADT/SmallVector.h"
 
@@ -24,7 +25,7 @@ struct Framework {
   bool intercepts = false;
   /// The attributes of kgen._adapters.TorchAdapter that a warm call uses.
   struct {
-    py::object gradEnabled, countModes, currentDevice, quickEmpty, autocastEnabled;
+    py::object gradEnabled, countModes, currentDevice, quickEmpty, autocastEnabled, isJitTracing;
     std::array<py::object, AllDTypes.size()> types;
   } torch;
 

@@ -32,7 +32,7 @@ const Framework *interceptorOf(const SharedOp &shared, const Arguments &argument
         answersYes(torch->torch.gradEnabled))
       return torch;
   }
-  if (!torch || answersYes(torch->torch.countModes))
+  if (!torch || answersYes(torch->torch.countModes) || answersYes(torch->torch.isJitTracing))
     return torch;
   // Only autocast can make these agree.
   for (auto [one, other] : shared.sameType) {

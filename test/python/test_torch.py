@@ -90,3 +90,11 @@ def test_a_new_thread_runs_on_its_stream(torch_gpu):
 def test_device_arrays_pass_through_dlpack(torch_gpu):
     y = scale(kgen.to_device(np.ones((4, 6), np.float32)))
     assert (y.numpy() == 2).all() and torch_gpu.from_dlpack(y).sum().item() == 48
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused(torch, x):
+    for function in (scale, kgen.ops.rms_norm):
+        function(x)
+        with pytest.raises(RuntimeError, match="torch.jit.trace cannot see its kernels"):
+            torch.jit.trace(lambda x, function=function: function(x) + 0, x, check_trace=False)

@@ -77,5 +77,5 @@ empty_strided = Tensor
 autograd = Space(graph=Space(increment_version=increment_version))
 _C = Space(_cuda_getDevice=lambda: 0, _dynamo=Space(guards=Space(_empty_strided_cuda=Tensor)))
 _C._len_torch_dispatch_stack = lambda: 0
-_C._is_any_autocast_enabled = lambda: False
+_C._is_any_autocast_enabled = _C._is_tracing = lambda: False
 sys.modules["torch"] = sys.modules[__name__]
