@@ -2,9 +2,12 @@
 #include "Calls.h"
 #include "DeviceArray.h"
 #include "Op.h"
+#include "Options.h"
 #include "Recording.h"
 #include "Shortcut.h"
+#include "Tracing.h"
 #include "Tuning.h"
+#include "Xla.h"
 
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Support/Error.h"
@@ -113,6 +116,8 @@ PYBIND11_MODULE(_core, module) {
   defineEnvironment(module);
   defineTuning(module);
   defineShortcut(module);
+  module.def("describe_array", describeArray);
+  module.def("xla_handlers", xlaHandlers);
   DeviceArray::define(module);
   Recording::define(module);
 }

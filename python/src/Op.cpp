@@ -1,6 +1,7 @@
 #include "Op.h"
 
 #include "Calls.h"
+#include "Options.h"
 #include "Recording.h"
 #include "Tracing.h"
 #include "Tuning.h"
@@ -12,16 +13,6 @@
 
 namespace kgen::python {
 namespace {
-
-using namespace py::literals;
-
-/// Interned options, as Python holds them.
-struct OptionsHandle {
-  const Options *options;
-};
-
-/// The context variable that `kgen.options` sets to an OptionsHandle.
-PyObject *blockOptions = nullptr;
 
 /// The type's call slot, which spares a warm call pybind11's search among overloads.
 PyObject *callOp(PyObject *object, PyObject *positional, PyObject *keywords) {
@@ -95,36 +86,14 @@ int64_t prepareOn(PythonOp &self, const py::tuple &positional, const py::dict &k
 } // namespace
 
 const Options *PythonOp::options() {
-  PyObject *value = nullptr;
-  if (PyContextVar_Get(blockOptions, nullptr, &value) != 0)
-    throw py::error_already_set();
-  if (!value)
+  const Options *block = optionsOfBlocks();
+  if (!block)
     return own;
-  const Options *block = py::reinterpret_steal<py::object>(value).cast<OptionsHandle &>().options;
   if (block != lastBlock) {
     merged = intern(own->over(*block));
     lastBlock = block;
   }
   return merged;
-}
-
-void defineOptions(py::module_ &module) {
-  using Flag = std::optional<bool>;
-  using Text = std::optional<std::string>;
-  py::class_<OptionsHandle>(module, "Options")
-      .def(py::init([](Text target, Text config, Flag tf32, Flag batchInvariant, Flag fastSums,
-                       std::optional<int> margin) {
-             return OptionsHandle{intern(Options{std::move(target), std::move(config), tf32,
-                                                 batchInvariant, fastSums, margin})};
-           }),
-           "target"_a = py::none(), "config"_a = py::none(), "tf32"_a = py::none(),
-           "batch_invariant"_a = py::none(), "fp8_fast_accumulate"_a = py::none(),
-           "sm_margin"_a = py::none())
-      .def("over", [](OptionsHandle self, OptionsHandle outer) {
-        return OptionsHandle{intern(self.options->over(*outer.options))};
-      });
-  blockOptions = PyContextVar_New("kgen.options", nullptr);
-  module.attr("block_options") = py::handle(blockOptions);
 }
 
 void defineOp(py::module_ &module) {
@@ -174,8 +143,6 @@ void defineOp(py::module_ &module) {
   module.def("skip_python_call", [](const py::type &subclass) {
     reinterpret_cast<PyTypeObject *>(subclass.ptr())->tp_call = callOp;
   });
-  module.def("describe_array", describeArray);
-  module.def("xla_handlers", xlaHandlers);
 
   module.def("parse", [](const std::string &text, const std::string &path,
                          const std::vector<std::string> &importFolders) {

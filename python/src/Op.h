@@ -1,4 +1,4 @@
-// The base of kgen's Op class, and the options that it is called under.
+// The base of kgen's Op class, and the functions that parse one.
 #pragma once
 
 #include "Arguments.h"
@@ -27,7 +27,6 @@ private:
   const Options *lastBlock = nullptr, *merged;
 };
 
-void defineOptions(py::module_ &module);
 void defineOp(py::module_ &module);
 
 } // namespace kgen::python

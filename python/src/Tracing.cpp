@@ -59,21 +59,6 @@ py::list describeBinding(const Dispatcher &dispatcher, const Arguments &argument
   return slots;
 }
 
-py::dict describeOptions(const Options &options) {
-  py::dict given;
-  auto add = [&](const char *name, const auto &value) {
-    if (value)
-      given[name] = *value;
-  };
-  add("target", options.target);
-  add("config", options.config);
-  add("tf32", options.tf32);
-  add("batch_invariant", options.batchInvariant);
-  add("fp8_fast_accumulate", options.fp8FastAccumulate);
-  add("sm_margin", options.smMargin);
-  return given;
-}
-
 py::tuple describeArray(py::handle object) {
   const Framework *framework = frameworkOf(object);
   if (!framework)

@@ -11,9 +11,6 @@ const Framework *interceptorOf(const SharedOp &shared, const Arguments &argument
 /// For each slot, None or its shape, strides and type as the op sees them, and its free axes.
 py::list describeBinding(const Dispatcher &dispatcher, const Arguments &arguments);
 
-/// The options that are set, by their Python names.
-py::dict describeOptions(const Options &options);
-
 /// The shape and element type of any array.
 py::tuple describeArray(py::handle object);
 
