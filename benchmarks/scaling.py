@@ -86,7 +86,7 @@ def measure(kind: str, count: int, target: str, own_only: bool) -> str:
     def generate() -> list[str]:
         workload = parse()._workload(arguments, {})[0]
         workload.aim(Destination(target))
-        return workload.generate("")
+        return list(workload.generate(""))
 
     own, sources = cpu_milliseconds(generate)
     line = f"{kind:16}{statements:11}{len(sources):9}{own:10.0f}{own / statements:16.2f}"

@@ -154,7 +154,9 @@ def cold_compiles() -> None:
 
 
 def one_call(name: str) -> None:
-    shapes = {"RoPE": [(4, 256, 8, 128), (256, 64), (256, 64)], "GEMM": [(512, 512)] * 2}[name]
+    shapes: list[Any] = [(512, 512)] * 2
+    if name == "RoPE":
+        shapes = [(4, 256, 8, 128), (256, 64), (256, 64)]
     arrays = [kgen.to_device(np.ones(shape, np.float16)) for shape in shapes]
     op = kgen.jit(ROPE) if name == "RoPE" else kgen.ops.matmul
     taken = milliseconds(op, *arrays)
@@ -186,7 +188,7 @@ def main() -> int:
     elif args.inside:
         one_call(args.inside)
     else:
-        steps = {
+        steps: dict[str, list[tuple[Any, ...]]] = {
             "first_call": [(10, "RoPE", "RoPE"), (10, "GEMM", "GEMM")],
             "compile": [(30, "compile")],
             "search": [(args.budget + 25, "0"), (args.budget + 25, "1")],
