@@ -68,3 +68,9 @@ def test_a_call_in_an_exported_jax_program(on_mock, nvrtc):
         2 << 40,
         *struct.unpack("I", struct.pack("f", 2.5)),
     }
+
+
+@pytest.mark.parametrize("text", ["", "fn f(a) = a", "# files\n"])
+def test_a_stored_text_with_no_op_is_refused(text):
+    with pytest.raises(ValueError, match="the stored text of an op defines none"):
+        kgen._core.parse_op_text(text)

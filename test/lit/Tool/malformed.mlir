@@ -315,3 +315,17 @@ func.func @f() {
   }
   return
 }
+// -----
+!t = !kg.tensor<i64[16] strides [1] align 16>
+func.func @f(%t: !t, %out: !t) {
+  kg.group {
+    kg.nest {
+      %n = kg.axis "n" <16>
+      %x = kg.load %t[%n] : !t
+      // expected-error @+1 {{needs an axis of its value, and a bound that is known beforehand}}
+      %y = kg.needed %x where %n below %x : i64
+      kg.store %y, %out[%n] : i64, !t
+    }
+  }
+  return
+}
