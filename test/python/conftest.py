@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,14 @@ def rng():
 def lacking(reason):
     """For what CI must have."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def kgen_opt_path():
+    """That of this kgen's build folder, or of its wheel."""
+    folders = Path(kgen._core.__file__).parents[2] / "bin", Path(sys.executable).parent
+    program = shutil.which("kgen-opt", path=os.pathsep.join(map(str, folders)))
+    return program or lacking("kgen-opt is not built")
 
 
 @functools.cache

@@ -43,12 +43,6 @@ FILES = ["kg", "yaml"]
 LABELS = ["python", "sh", "output", "cpp", "signatures", *FILES]
 
 
-def kgen_opt():
-    """That of this kgen's build folder, or of its wheel."""
-    folders = Path(kgen._core.__file__).parents[2] / "bin", Path(sys.executable).parent
-    return shutil.which("kgen-opt", path=os.pathsep.join(map(str, folders)))
-
-
 class Reader:
     """Follows a page. Each label is a method, which returns what the block printed."""
 
@@ -117,7 +111,7 @@ def sessions():
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch, python_environment):
+def reader(tmp_path, monkeypatch, python_environment, kgen_opt_path):
     programs, folder = tmp_path / "bin", tmp_path / "work"
     programs.mkdir()
     folder.mkdir()
@@ -125,7 +119,7 @@ def reader(tmp_path, monkeypatch, python_environment):
         script = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n'
         (programs / name).write_text(script)
         (programs / name).chmod(0o755)
-    (programs / "kgen-opt").symlink_to(kgen_opt())
+    (programs / "kgen-opt").symlink_to(kgen_opt_path)
     for name in ("benchmarks", "examples", "python", "test"):
         (folder / name).symlink_to(ROOT / name)
     monkeypatch.chdir(folder)

@@ -2,15 +2,11 @@
 
 import codecs
 import os
-import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from checking import BF16
-from conftest import ROOT, lacking
 
 import kgen
 from kgen._cli import main
@@ -52,12 +48,8 @@ def command(capsys):
 
 
 @pytest.fixture
-def kgen_opt():
-    folders = [Path(sys.executable).parent, ROOT / "build" / "dev" / "bin"]
-    program = shutil.which("kgen-opt", path=os.pathsep.join(map(str, folders)))
-    if not program:
-        lacking("kgen-opt is not built")
-    return lambda *words: subprocess.check_output([program, *words], text=True)
+def kgen_opt(kgen_opt_path):
+    return lambda *words: subprocess.check_output([kgen_opt_path, *words], text=True)
 
 
 def write(folder, save=str.encode):
