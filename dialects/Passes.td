@@ -70,7 +70,7 @@ def StackReductions : Kgen_Pass<"stack-reductions"> {
     Requires groups. Where one kernel reduces each column of a slab, and the next reduces short runs of
     those results and then sweeps the same data again, one kernel does both and finds the data in its
     registers. The gradient of a normalization over groups of channels has this shape. The
-    pair is left alone if a slab is too large for two blocks to hold.
+    pair is left alone if a slab is too large for a few blocks to hold.
   }];
 }
 
@@ -106,8 +106,9 @@ def Distribute : Kgen_Pass<"distribute"> {
   let summary = "Rewrites each kernel as the program of one thread";
   let description = [{
     Requires tiled kernels. Builds loops, masks, barriers and copy pipelines in `simt` and `scf`, with
-    one scalar access per element. A value is computed once for all the points that share it. The
-    operator's own function, whose launches have been read by now, is dropped.
+    one scalar access per element. A value is computed once for all the points that share it, unless
+    holding it from one sweep to the next would take too many registers. The operator's own
+    function, whose launches have been read by now, is dropped.
   }];
   let dependentDialects = ["::kgen::kg::KgDialect", "::kgen::simt::SimtDialect", "::mlir::scf::SCFDialect"];
 }
@@ -118,6 +119,7 @@ def Vectorize : Kgen_Pass<"vectorize"> {
     Accesses merge if they share a pointer, a mask and an index up to a constant, the first is
     provably aligned, and no barrier or conflicting access lies between them. Different pointers are
     taken not to overlap: distribution has put each load before the stores that could change it.
+    A `simt.afresh` moves from the elements of a vector to the whole.
   }];
   let dependentDialects = ["::kgen::simt::SimtDialect"];
 }

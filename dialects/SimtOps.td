@@ -94,6 +94,8 @@ def Simt_StoreOp : Simt_Action<"store", "Writes an element or an aligned vector,
     qualified(type($pointer))
   }];
 }
+def Simt_WarmOp : Simt_Action<"warm", "Asks L2 for the cache line that starts at an address, if live",
+    (ins Simt_PointerType:$pointer, I1:$live)>;
 def Simt_CopyAsyncOp : Simt_Action<"copy_async", "Starts to copy 16 bytes, or zeros, to shared memory",
     (ins Simt_PointerType:$to, Simt_PointerType:$from, I1:$live)>;
 def Simt_CopyCommitOp : Simt_Signal<"copy_commit", "Closes a group of asynchronous copies">;
@@ -108,6 +110,9 @@ def Simt_PackOp : Simt_Query<"pack", "A vector of elements that fill whole words
     (ins Variadic<AnyType>:$elements), (outs AnyVectorOfNonZeroRank:$result)>;
 def Simt_WidenOp : Simt_Query<"widen", "An 8- or 16-bit element as f32 or i32", (ins AnyType:$element),
     (outs AnyType:$result)>;
+def Simt_AfreshOp : Simt_Query<"afresh",
+    "Its operand, disguised so that the vendor's compiler keeps nothing that it made from it before",
+    (ins AnyType:$value), (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
 def Simt_NarrowOp : Simt_Query<"narrow", "An f32, rounded, or an i32 that is in range, as such an element",
     (ins AnyType:$number), (outs AnyType:$result)>;
 def Simt_ToI32Op : Simt_Query<"to_i32", "Rounds and saturates", (ins F32:$x), (outs I32)>;

@@ -1,6 +1,7 @@
 #include "kgen/Lowering/Evaluator.h"
 
 #include "kgen/Lowering/Scalars.h"
+#include "kgen/Schedule/Reduce.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
@@ -151,7 +152,10 @@ Evaluator::Place Evaluator::locateShare(Value field, ValueRange subscripts, cons
 
 Value Evaluator::load(kg::LoadOp op, const Point &point) {
   Place place = locate(op.getTensor(), op.getSubscripts(), point);
-  Value value = widen(b, b.loadInvariant(place.pointer, place.offset, place.live));
+  Value element = b.loadInvariant(place.pointer, place.offset, place.live);
+  if (forgotten.contains(op) && element.getType().getIntOrFloatBitWidth() < 32)
+    element = b.pure<simt::AfreshOp>(element);
+  Value value = widen(b, element);
   if (!value.getType().isF32())
     return value;
   return b.select(place.found, value,
@@ -212,6 +216,46 @@ void Evaluator::evaluate(ArrayRef<Value> values, ArrayRef<Point> points) {
   for (const Point &point : points)
     for (Value value : values)
       at(value, point);
+}
+
+void Evaluator::warm(ValueRange roots, ArrayRef<Point> points) {
+  constexpr int64_t SectorBytes = 32, MostSharers = 8;
+  Axes all;
+  for (const Coordinate &coordinate : points.front())
+    all = unite(all, coordinate.axes);
+  for (Value value : loadsOf(roots)) {
+    Access access = *Access::of(value);
+    // Requests pass L1 by, so those of many blocks for a small operand would queue at L2.
+    Axes shared = subtract(all, access.axes());
+    if (access.isIrregular() || shared.size() >= access.axes().size() ||
+        extentOf(b.getContext(), shared).getFactor() > MostSharers)
+      continue;
+    int64_t perSector = SectorBytes / access.type().getElementBytes();
+    for (const Point &point : points) {
+      Place place = locate(access.tensor, access.subscripts, point);
+      if (warmed.insert({place.pointer, place.offset.base, place.offset.offset / perSector}).second)
+        b.emit<simt::WarmOp>(b.advance(place.pointer, place.offset), place.live);
+    }
+  }
+}
+
+void Evaluator::forgetAlong(kg::NestOp nest, ArrayRef<Value> axes) {
+  DenseSet<Value> costly;
+  for (Operation &op : *nest.getBody()) {
+    if (op.getNumResults() != 1 || intersect(free.of(op.getResult(0)), axes).empty())
+      continue;
+    Value value = op.getResult(0);
+    if (isCostly(&op) ||
+        llvm::any_of(op.getOperands(), [&](Value v) { return costly.contains(v); })) {
+      costly.insert(value);
+      continue;
+    }
+    auto first = computed.lower_bound({identityOf(value)});
+    auto last = computed.lower_bound({identityOf(value) + 1});
+    if (first != last)
+      forgotten.insert(value);
+    computed.erase(first, last);
+  }
 }
 
 Index Evaluator::clampedBound(Value bound, Value axis, const Point &point) {

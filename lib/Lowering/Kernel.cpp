@@ -10,9 +10,19 @@ Kernel::Kernel(func::FuncOp tiled, func::FuncOp lowered, const Schedule &schedul
       lanes(settings.target.lanes),
       overlaps(settings.target.hasLaunchOverlap && schedule[Field::PDL] != 0),
       thread(b.bounded(b.pure<simt::ThreadIdOp>(), threads)) {
-  if (overlaps && !tiled->hasAttr(kg::FollowedKey))
+  if (overlaps && !releasesLate())
     b.emit<simt::GridReleaseOp>();
 }
+
+bool Kernel::leads() {
+  return !isProduct(*schedule.kind) &&
+         llvm::none_of(tiled.getArguments(), [&](Value v) { return isSettled(v); });
+}
+
+// A kernel with settled arguments takes its start as proof that all kernels before the one ahead of
+// it have finished. After one that leads, a kernel that started any sooner would crowd its blocks
+// onto the few multiprocessors that have room.
+bool Kernel::releasesLate() { return tiled->hasAttr(kg::FollowedKey) || leads(); }
 
 Index Kernel::size(kg::SizeAttr size) {
   Index product = b.index(1);
@@ -27,12 +37,20 @@ bool Kernel::isSettled(Value tensor) {
   return tiled.getArgAttr(cast<BlockArgument>(tensor).getArgNumber(), kg::SettledKey) != nullptr;
 }
 
+void Kernel::whileWaiting(function_ref<void()> work) {
+  if (!overlaps || !leads())
+    return;
+  // About as many as find room beside the kernel ahead.
+  const Target &target = settings.target;
+  int64_t early = target.multiprocessors * (target.threadsPerMultiprocessor / threads) / 4;
+  b.when(b.index(b.pure<simt::BlockIdOp>()) < early, work);
+}
+
 void Kernel::waitForPredecessor() {
   if (!overlaps)
     return;
   b.emit<simt::GridWaitOp>();
-  // The next kernel takes its start as proof that all kernels before this one have finished.
-  if (tiled->hasAttr(kg::FollowedKey))
+  if (releasesLate())
     b.emit<simt::GridReleaseOp>();
 }
 

@@ -46,6 +46,7 @@ void storeAt(Kernel &kernel, Problem &problem, ArrayRef<Operation *> stores,
              ArrayRef<Point> points) {
   Evaluator evaluator(kernel, problem.free);
   evaluator.evaluate(evaluator.loadsOf(operandsOf(stores), true), points);
+  kernel.whileWaiting([&] { evaluator.warm(operandsOf(stores), points); });
   kernel.waitForPredecessor();
   evaluator.store(stores, points, kernel.b.boolean(true));
 }

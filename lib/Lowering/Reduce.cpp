@@ -75,11 +75,18 @@ public:
       live = b.both(live, evaluator.isBelow(need->bound, need->axis, origins[0]));
     } else {
       prefetch(true);
+      // For `rows` and for splits, this costs more on data that is in L2 than it gains otherwise.
+      if (columns && kernel.schedule[Field::SP] == 1)
+        kernel.whileWaiting([&] { warm(); });
       kernel.waitForPredecessor();
     }
     prefetch(false);
-    for (const Sweep &sweep : sweeps)
+    bool isCrowded = columns && ReduceShape(problem).isCrowded;
+    for (const Sweep &sweep : sweeps) {
       sweep.stores() ? store(sweep) : reduce(sweep);
+      if (isCrowded && !sweep.stores() && takesOneStep(sweep))
+        evaluator.forgetAlong(problem.nest, dimOf(sweep).axes);
+    }
     awaitCluster();
   }
 
@@ -128,14 +135,28 @@ private:
     return llvm::map_to_vector(sweep.ops, [](Operation *op) { return op->getOperand(0); });
   }
 
+  /// Whether a sweep has points of its own, which no bound decides.
+  static bool startsUnaided(const Sweep &sweep) {
+    return !sweep.merges() &&
+           llvm::all_of(sweep.axes, [&](Value axis) { return sweep.boundAlong(axis) == nullptr; });
+  }
+
+  void warm() {
+    for (const Sweep &sweep : llvm::make_filter_range(sweeps, startsUnaided)) {
+      Index start = startOf(sweep), limit = limitOf(sweep);
+      SmallVector<Point> points = pointsOf(sweep, start, limit);
+      // The points of a loop's step count on the loop's own test.
+      b.when(takesOneStep(sweep) ? b.boolean(true) : start < limit,
+             [&] { evaluator.warm(rootsOf(sweep), points); });
+    }
+  }
+
   /// Starts the loads of later sweeps, where the registers can be spared, so that they are in
   /// flight during the first one's barriers.
   void prefetch(bool settledOnly) {
     bool light = columns || sweeps.front().merges() || dimOf(sweeps.front()).unroll <= 2;
     for (const Sweep &sweep : sweeps) {
-      bool bounded =
-          llvm::any_of(sweep.axes, [&](Value axis) { return sweep.boundAlong(axis) != nullptr; });
-      if (sweep.merges() || bounded || (!light && &sweep != sweeps.begin()))
+      if (!startsUnaided(sweep) || (!light && &sweep != sweeps.begin() && !sweep.axes.empty()))
         continue;
       SmallVector<Value> loads = evaluator.loadsOf(rootsOf(sweep), settledOnly);
       if (takesOneStep(sweep)) {
@@ -494,6 +515,9 @@ void takeTurns(Kernel &kernel, Problem &problem, const Need &need, Index first) 
 } // namespace
 
 Section lowerReduce(Kernel &kernel, Problem &problem) {
+  // Left to itself, the assembler would use each load before the next, to stay near 32 registers.
+  if (ReduceShape shape(problem); kernel.schedule.kind == Kind::Rows && !shape.hasLongStores())
+    kernel.lowered->setAttr(simt::ResidentKey, kernel.b.getI64IntegerAttr(1));
   Layout layout = layoutOf(problem.nest);
   Index blocks = kernel.blocksAlong(layout.front()) *
                  (kernel.schedule[Field::SP] * kernel.schedule[Field::CL]);

@@ -37,6 +37,10 @@ ReduceShape::ReduceShape(Problem &problem)
       dominant = *leader;
 
   ArrayRef<Value> kept = problem.structure.kept;
+  isCrowded = llvm::count_if(kgen::accessesOf(problem.nest), [&](const Access &access) {
+                return isa<kg::LoadOp>(access.op) && access.type().getElementBytes() < 4 &&
+                       access.axes().size() >= dominant.axes().size();
+              }) > 1;
   Axes order = dominant.memoryOrder();
   for (; !order.empty() && !llvm::is_contained(kept, order.back()); order.pop_back())
     slabReduced.insert(slabReduced.begin(), order.back());
@@ -64,6 +68,10 @@ bool ReduceShape::isLong(const Sweep &sweep) const {
   return !sweep.merges() && lengthOf(sweep) * 4 >= longest;
 }
 
+bool ReduceShape::hasLongStores() const {
+  return llvm::any_of(sweeps, [&](const Sweep &sweep) { return sweep.stores() && isLong(sweep); });
+}
+
 int64_t ReduceShape::lengthOf(const Sweep &sweep) const {
   return countOf(sweep.axes) * (sweep.isStacked ? stacked : 1);
 }
@@ -75,6 +83,11 @@ Axes ReduceShape::sweptAxes(const Sweep &sweep, Kind kind) const {
   std::stable_partition(axes.begin(), axes.end(),
                         [&](Value v) { return sweep.boundAlong(v) != nullptr; });
   return kind == Kind::Columns ? subtract(axes, slabReduced) : axes;
+}
+
+bool isCostly(Operation *op) {
+  return isa<kg::SigmoidOp, kg::ReduceOp, arith::DivFOp>(op) ||
+         (isa<math::MathDialect>(op->getDialect()) && !isa<math::AbsFOp, math::AbsIOp>(op));
 }
 
 Layout reduceLayout(Problem &problem, const Schedule &schedule) {

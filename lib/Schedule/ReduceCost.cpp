@@ -56,9 +56,11 @@ ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
       elementBytes(shape.dominant.type().getElementBytes()),
       slab(countOf(shape.slabKept) * countOf(shape.slabReduced)),
       inner(std::max<int64_t>(countOf(shape.slabReduced), 1)),
-      isStacked(!problem.structure.stacked.empty()) {
+      isStacked(!problem.structure.stacked.empty()), isCrowded(shape.isCrowded) {
   Axes order = shape.dominant.memoryOrder();
   for (const Access &access : accessesOf(problem.nest)) {
+    if (!order.empty() && llvm::is_contained(access.memoryOrder(), order.back()))
+      widestBytes = std::max<int64_t>(widestBytes, access.type().getElementBytes());
     if (isa<kg::MergeOp>(access.op))
       shares = access.type().getShape().back().getFactor();
     else if (access.memoryOrder().size() < order.size())
@@ -83,8 +85,10 @@ ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
       return value.getDefiningOp() && isMajor(value.getDefiningOp());
     };
     for (Operation *op : sliceOf(sweep.ops, isDone))
-      if (!isa<kg::AxisOp>(op) && subtract(order, problem.free.of(op->getOperands())).empty())
+      if (!isa<kg::AxisOp>(op) && subtract(order, problem.free.of(op->getOperands())).empty()) {
         (sweep.stores() ? storeOps : reduceOps) += instructionsFor(op);
+        hasCostly |= !sweep.stores() && !isMajor(op) && isCostly(op);
+      }
   }
 }
 
@@ -132,8 +136,14 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   double registers = (columns ? 12 + 12 * stores + 16 * loads : 24) +
                      held * (loads * (steps == 1 && stores ? 0.7 + 0.3 * packed : 1.1 * packed) +
                              0.8 * packed * side + 0.6 * (work.isStacked && steps == 1));
+  // The assembler can squeeze that by a fifth, unless the data is packed already.
+  double slack = 1.25;
+  if (columns && work.isCrowded && steps == 1 && reduces && stores) {
+    slack = work.hasCostly ? slack : 1;
+    registers = 8 + 16 * loads + held * (1.3 * loads * packed + 0.45 * work.hasCostly);
+  }
   double most = std::min(255.0, real(target.registersPerMultiprocessor) / real(threads));
-  double spills = std::max(1.0, registers / most / 1.25);
+  double spills = std::max(1.0, registers / most / slack);
   registers = std::min(std::ceil(registers / 8), std::floor(most / 8)) * 8;
   double occupancy = std::clamp(
       std::floor(std::min({real(target.threadsPerMultiprocessor) / real(threads),
@@ -178,7 +188,7 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   if (s[Field::CL] > 1)
     stalls += 0.036 * filled / occupancy + 0.026 * (threads > 512) + 0.19 * side * (steps == 1);
   // So do loops, and unrolling beyond what the registers hold well.
-  stalls += 0.062 * (unroll > 4) * (columns + side);
+  stalls += 0.062 * (unroll > 4) * (columns + side * stores);
   if (steps > 1)
     stalls += 0.37 * !reduces + 0.31 * (unroll > 2 && loads > 1);
   return 1.1 + std::pow(overlapped, 1 / 1.2) * stalls * spills * spills;

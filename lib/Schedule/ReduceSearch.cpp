@@ -42,8 +42,12 @@ private:
   void offerRows() {
     int64_t width = 1;
     for (auto [sweep, leader] : llvm::zip(shape.sweeps, shape.leaders))
-      if (leader && shape.isLong(sweep))
-        width = std::max(width, vectorWidth(*leader, shape.sweptAxes(sweep, Kind::Rows)));
+      if (Axes axes = shape.sweptAxes(sweep, Kind::Rows);
+          leader && shape.isLong(sweep) && (axes.empty() || !sweep.boundAlong(axes.back())))
+        width = std::max(width, vectorWidth(*leader, axes));
+    // A wider operand would take two loads a vector, each of which uses half of every sector.
+    if (work.storeSweeps == 0)
+      width = std::min(width, 16 / work.widestBytes);
     width = given.lookup(Field::V).value_or(std::min<int64_t>(width, 8));
     int64_t vectors = divideCeilSigned(std::max(work.length, work.shares), width);
     for (int64_t tx : given.choices(Field::TX, {128, 256, 512, 1024, 64, 32, 16, 8, 4, 2, 1})) {
@@ -115,6 +119,9 @@ private:
         SmallVector<int64_t> unrolls = {std::min<int64_t>(own, most / 2)};
         if (own > most / 2 && own <= most)
           unrolls.push_back(own);
+        if (own > most && kind == Kind::Rows && work.storeSweeps == 0 &&
+            work.widestBytes > work.elementBytes)
+          unrolls.push_back(most);
         if (own > most / 2 && work.loads > 1)
           unrolls.push_back(most / 4);
         for (int64_t u : given.choices(Field::U, unrolls)) {

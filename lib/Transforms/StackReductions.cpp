@@ -1,5 +1,5 @@
 // Joins a kernel that sums columns with the kernel that goes on from those sums.
-#include "kgen/Schedule/Reduce.h"
+#include "kgen/Schedule/ReduceCost.h"
 #include "kgen/Transforms/Passes.h"
 
 #include <numeric>
@@ -66,19 +66,22 @@ bool isMovable(kg::NestOp nest) {
 }
 
 /// Blocks would have to exchange a sum for every column, which costs more than a second launch
-/// unless the registers of one or two of them hold a whole slab.
+/// unless the registers of a few of them hold a whole slab.
 bool pays(Problem &problem, const Target &target) {
-  constexpr int64_t Vector = 8, WidestSlab = 512, ElementsPerBlock = 20480, Line = 128;
+  constexpr int64_t Vector = 8, WidestSlab = 512, HalfLine = 64;
   ReduceShape shape(problem);
   if (problem.structure.stacked.empty() || shape.slabKept.empty())
     return false;
   int64_t inner = countOf(shape.slabReduced), slab = std::lcm(inner, Vector);
-  // Slabs much narrower than a cache line waste bandwidth, which matters once the data outgrows L2.
-  if (slab * shape.dominant.type().getElementBytes() < Line &&
-      4 * shape.dominant.bytes() > target.l2Bytes)
+  bool outgrowsL2 = 4 * shape.dominant.bytes() > target.l2Bytes;
+  // Slabs much narrower than a cache line waste bandwidth.
+  if (outgrowsL2 && slab * shape.dominant.type().getElementBytes() < HalfLine)
     return false;
-  return slab <= WidestSlab &&
-         shape.longest / inner <= ElementsPerBlock * std::min(target.clusterLimit, 2) / slab;
+  // A second read from memory is worth more blocks to avoid, if they can keep all data packed.
+  int64_t elements = outgrowsL2 && shape.isCrowded && !ReduceWork(problem, shape).hasCostly
+                         ? 32768 * std::min<int64_t>(target.clusterLimit, 4)
+                         : 20480 * std::min<int64_t>(target.clusterLimit, 2);
+  return slab <= WidestSlab && shape.longest / inner <= elements / slab;
 }
 
 void stack(kg::GroupOp earlier, kg::GroupOp later, const Target &target) {

@@ -32,6 +32,7 @@ public:
         op->getResult(0).replaceAllUsesWith(value);
       op->erase();
     }
+    disguiseWholeVectors();
     function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
       if (isOpTriviallyDead(op))
         op->erase();
@@ -41,6 +42,23 @@ public:
 private:
   /// By pointer, index base and mask.
   using Chains = llvm::MapVector<std::tuple<Value, Value, Value>, Chain>;
+
+  /// Moves `simt.afresh` from elements to their vector.
+  void disguiseWholeVectors() {
+    DenseMap<std::pair<Block *, Value>, Value> disguised;
+    function.walk([&](simt::AfreshOp op) {
+      auto extract = op.getValue().getDefiningOp<simt::ExtractOp>();
+      if (!extract)
+        return;
+      builder.setInsertionPoint(op);
+      Value &vector = disguised[{op->getBlock(), extract.getVector()}];
+      if (!vector)
+        vector = simt::AfreshOp::create(builder, op.getLoc(), extract.getVector());
+      op.replaceAllUsesWith(Value(simt::ExtractOp::create(builder, op.getLoc(), op.getType(),
+                                                          vector, extract.getPosition())));
+      op.erase();
+    });
+  }
 
   void scan(Block &block) {
     for (Operation &op : llvm::make_early_inc_range(block)) {

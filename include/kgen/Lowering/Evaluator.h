@@ -60,6 +60,11 @@ public:
   /// The parts of `roots` that do not vary along `axes`.
   SmallVector<Value> invariantsOf(ValueRange roots, ArrayRef<Value> axes);
   void evaluate(ArrayRef<Value> values, ArrayRef<Point> points);
+  /// Asks L2 for what `roots` will load at `points`, where the addresses depend on no data.
+  void warm(ValueRange roots, ArrayRef<Point> points);
+  /// Drops the values that vary along `axes` and are cheap to compute again. The loaded elements
+  /// stay, as narrow as they were in memory.
+  void forgetAlong(kg::NestOp nest, ArrayRef<Value> axes);
 
   /// A bound at a point, brought within its axis.
   Index clampedBound(Value bound, Value axis, const Point &point);
@@ -92,6 +97,9 @@ private:
   FreeAxes &free;
   llvm::DenseMap<Value, std::function<Value(const Point &)>> provided;
   std::map<std::vector<intptr_t>, Value> computed;
+  llvm::DenseSet<Value> forgotten;
+  /// The pointer, the base of the offset, and the sector from there.
+  llvm::DenseSet<std::tuple<Value, Value, int64_t>> warmed;
 };
 
 /// The operands of ops, which are the roots of what they need.

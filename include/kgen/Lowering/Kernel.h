@@ -22,6 +22,9 @@ struct Kernel {
 
   /// Whether a tensor may be read before `waitForPredecessor`.
   bool isSettled(Value tensor);
+  /// Runs `work` in the blocks that may start before the kernel ahead has finished, unless that is
+  /// known to have just touched this one's inputs.
+  void whileWaiting(llvm::function_ref<void()> work);
   /// Must come before any store to global memory, and any load that is not settled.
   void waitForPredecessor();
 
@@ -32,6 +35,12 @@ struct Kernel {
   int64_t threads, lanes;
   bool overlaps;
   Index thread;
+
+private:
+  /// Whether it is limited by memory, and knows nothing of the kernel ahead.
+  bool leads();
+  /// Whether the next kernel may start only after this one's wait.
+  bool releasesLate();
 };
 
 /// A nest's share of the grid: how many blocks, and what block number `i` of those does.

@@ -22,6 +22,7 @@ struct ReduceShape {
 
   /// Whether a sweep is worth spreading over blocks. Each block repeats the short ones.
   bool isLong(const Sweep &sweep) const;
+  bool hasLongStores() const;
   /// Its points for each kept one.
   int64_t lengthOf(const Sweep &sweep) const;
   /// The axes of a sweep that are not in the slab.
@@ -37,7 +38,13 @@ struct ReduceShape {
   Axes slabKept, slabReduced;
   /// The points of the longest sweep.
   int64_t longest = 0;
+  /// It reads several large tensors of narrow elements. If `columns` holds them from one sweep to
+  /// the next, it keeps them packed and computes again all that is not costly.
+  bool isCrowded = false;
 };
+
+/// Whether an op takes more than an instruction or two.
+bool isCostly(Operation *op);
 
 void offerReduce(Problem &problem, const Settings &settings, const Schedule &given,
                  Contest &contest);

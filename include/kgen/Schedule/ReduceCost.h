@@ -23,10 +23,14 @@ struct ReduceWork {
   int64_t slab, inner;
   /// The largest tensors that it reads, and the smaller ones that change along a sweep too.
   int64_t loads = 0, sideLoads = 0;
+  /// The widest element of those that change along a sweep.
+  int64_t widestBytes = 1;
   double read = 0, written = 0;
   /// Its long sweeps, and their instructions per element.
   int reduceSweeps = 0, storeSweeps = 0, reduceOps = 0, storeOps = 0;
-  bool hasShortSweep = false, isStacked = false;
+  bool hasShortSweep = false, isStacked = false, isCrowded = false;
+  /// Its reductions compute something costly for each element.
+  bool hasCostly = false;
   int64_t shares = 0;
   /// The states of all its reductions, and how many those are.
   int64_t stateBytes = 0, reductions = 0;

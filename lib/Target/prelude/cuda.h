@@ -21,6 +21,12 @@ template <class V> KG_DEVICE void kg_store(void *to, V value, bool live) {
   if (live)
     *static_cast<V *>(to) = value;
 }
+// The assembler would see through an empty `asm`, but it cannot know that a grid has one dimension.
+template <class T, int N> KG_DEVICE kg_vec<T, N> kg_afresh(kg_vec<T, N> vector) {
+  for (unsigned &word : vector.word)
+    word *= gridDim.z;
+  return vector;
+}
 // Copies 16 bytes from global to shared memory, or zeros if not live.
 KG_DEVICE void kg_copy_async(void *to, const void *from, bool live) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(kg_address(to)), "l"(from),
