@@ -111,10 +111,11 @@ def measure(name: str) -> None:
     shallow = Sizes(**vars(sizes) | {"layers": 2})
     check(Model(shallow, arrays, weight_type), shallow, arrays)
 
-    source = torch.empty(1 << 30, dtype=torch.uint8, device=timing.DEVICE)
+    # A kernel moves the bytes, since a graph would hand `copy_` to the far slower copy engine.
+    source = torch.randn(1 << 28, device=timing.DEVICE)
     contenders: dict[str, timing.Contender] = {
         "kgen": Steps(model),
-        "copy": timing.Graph(torch.empty_like(source).copy_, [(source,)], STEPS),
+        "copy": timing.Graph(torch.neg, [(source,)], STEPS),
     }
     if name == "110M":
         peer = TorchModel(sizes, arrays, torch.float32)
@@ -126,7 +127,8 @@ def measure(name: str) -> None:
     streamed = sum(arrays[each].nbytes for each in (*MATRICES, "embedding")) / times["kgen"]
     copied = 2 * source.nbytes / times["copy"]
     print(f"{name} {weight_type}: {1e6 / times['kgen']:.0f} tokens/s")
-    print(f"  weights at {streamed / 1e3:.0f} GB/s, {streamed / copied:.0%} of a copy's bandwidth")
+    share = streamed / copied
+    print(f"  weights at {streamed / 1e3:.0f} GB/s, {share:.0%} of a copy's {copied / 1e3:.0f}")
     if theirs := times.get("torch.compile"):
         print(f"  {theirs / times['kgen']:.2f}x torch.compile's {1e6 / theirs:.0f} tokens/s")
 
