@@ -70,7 +70,8 @@ def StackReductions : Kgen_Pass<"stack-reductions"> {
     Requires groups. Where one kernel reduces each column of a slab, and the next reduces short runs of
     those results and then sweeps the same data again, one kernel does both and finds the data in its
     registers. The gradient of a normalization over groups of channels has this shape. The
-    pair is left alone if a slab is too large for a few blocks to hold.
+    pair is left alone if a slab is too large for a few blocks to hold, or if the module's config or
+    tuned result fits only the two kernels.
   }];
 }
 

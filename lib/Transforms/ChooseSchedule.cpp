@@ -5,6 +5,9 @@
 #include "kgen/Schedule/Split.h"
 #include "kgen/Transforms/Passes.h"
 
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+
 using namespace mlir;
 using llvm::formatv;
 
@@ -238,4 +241,14 @@ struct ChooseSchedule : impl::ChooseScheduleBase<ChooseSchedule> {
 };
 
 } // namespace
+
+bool canBeScheduled(ModuleOp module) {
+  OwningOpRef<ModuleOp> copy = module.clone();
+  IRRewriter rewriter(module.getContext());
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, *copy);
+  ScopedDiagnosticHandler silence(module.getContext(), [](Diagnostic &) { return success(); });
+  return succeeded(Chooser(*copy).run());
+}
+
 } // namespace kgen

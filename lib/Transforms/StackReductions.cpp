@@ -84,22 +84,22 @@ bool pays(Problem &problem, const Target &target) {
   return slab <= WidestSlab && shape.longest / inner <= elements / slab;
 }
 
-void stack(kg::GroupOp earlier, kg::GroupOp later, const Target &target) {
+bool stack(kg::GroupOp earlier, kg::GroupOp later, const Target &target) {
   SmallVector<kg::NestOp, 2> sums = earlier.getNests(), rest = later.getNests();
   if (sums.size() != 1 || !isMovable(sums[0]) || !llvm::all_of(rest, isMovable) ||
       !llvm::all_of(sums[0].getOps<kg::StoreOp>(), [](kg::StoreOp store) {
         return store.getTensor().getDefiningOp<kg::AllocOp>() && !isInout(store.getTensor());
       }))
-    return;
+    return false;
   // The stores of `later` move up, so the sums must not read what they overwrite.
   for (auto store : rest[0].getOps<kg::StoreOp>())
     for (auto load : sums[0].getOps<kg::LoadOp>())
       if (kg::rootOf(load.getTensor()) == kg::rootOf(store.getTensor()))
-        return;
+        return false;
   kg::NestOp both =
       tryJoining(sums[0], rest[0], [&](Problem &problem) { return pays(problem, target); });
   if (!both)
-    return;
+    return false;
   sums[0].erase();
   rest[0].erase();
   for (auto store : llvm::to_vector(both.getOps<kg::StoreOp>()))
@@ -109,8 +109,10 @@ void stack(kg::GroupOp earlier, kg::GroupOp later, const Target &target) {
 
   // The small nests that rode along now have the launch to themselves, and may as well share a
   // sweep.
-  if (rest.size() == 1)
-    return later.erase();
+  if (rest.size() == 1) {
+    later.erase();
+    return true;
+  }
   kg::NestOp leader = rest[1];
   for (kg::NestOp other : llvm::drop_begin(rest, 2))
     if (kg::NestOp joined =
@@ -118,19 +120,34 @@ void stack(kg::GroupOp earlier, kg::GroupOp later, const Target &target) {
       std::exchange(leader, joined).erase();
       other.erase();
     }
+  return true;
+}
+
+/// Whether anything changed.
+bool stackAll(ModuleOp module, const Target &target) {
+  bool changed = false;
+  for (auto function : module.getOps<func::FuncOp>())
+    for (auto group : function.getOps<kg::GroupOp>())
+      if (auto next = dyn_cast_if_present<kg::GroupOp>(group->getNextNode());
+          next && !group.getSchedule() && !next.getSchedule() && !next.getNests().empty())
+        changed |= stack(group, next, target);
+  return changed;
+}
+
+/// Whether the module's config or tuned result can only be meant for the kernels as they are.
+bool asksToStayApart(ModuleOp module, const Target &target) {
+  if (!module->hasAttr(kg::ConfigKey) && !module->hasAttr(TunedKey))
+    return false;
+  OwningOpRef<ModuleOp> joined = module.clone();
+  return stackAll(*joined, target) && !canBeScheduled(*joined) && canBeScheduled(module);
 }
 
 struct StackReductions : impl::StackReductionsBase<StackReductions> {
   void runOnOperation() override {
     Settings settings(getOperation());
     // Whether it pays depends on the batch, and it changes the order of the sums.
-    if (settings.batchInvariant)
-      return;
-    for (auto function : getOperation().getOps<func::FuncOp>())
-      for (auto group : function.getOps<kg::GroupOp>())
-        if (auto next = dyn_cast_if_present<kg::GroupOp>(group->getNextNode());
-            next && !group.getSchedule() && !next.getSchedule() && !next.getNests().empty())
-          stack(group, next, settings.target);
+    if (!settings.batchInvariant && !asksToStayApart(getOperation(), settings.target))
+      stackAll(getOperation(), settings.target);
   }
 };
 

@@ -165,3 +165,10 @@ def test_sums_of_columns_and_of_groups_share_a_kernel(rng, target, config):
     plan = check(STACKED, x, normal(rng, 80, dtype=F32), G=8, target=target, config=config)
     assert len(plan.kernels) == 2
     assert plan.ir.count("kg.load %arg0[%n, %g, %c, %s]") == 1
+
+
+@pytest.mark.parametrize("config", ["SP2", "V8_U2_TX8_TY16_SP2_CL1_columns++"])
+def test_a_config_for_separate_kernels_keeps_them_separate(rng, config):
+    x = channels_last(normal(rng, 3, 80, 100, dtype=F32))
+    plan = check(STACKED, x, normal(rng, 80, dtype=F32), G=8, config=config)
+    assert plan.ir.count("kg.load %arg0[%n, %g, %c, %s]") == 2

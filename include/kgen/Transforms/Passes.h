@@ -16,6 +16,9 @@ namespace kgen {
 
 void registerDialects(mlir::DialectRegistry &registry);
 
+/// Whether kgen-choose-schedule would succeed. Changes and reports nothing.
+bool canBeScheduled(mlir::ModuleOp module);
+
 /// From the front end's IR to launches of tiled kernels. This runs for every new call shape.
 void addPlanningPasses(mlir::OpPassManager &passes);
 /// From tiled kernels to IR that can be printed as source. This runs only when the cache misses.
