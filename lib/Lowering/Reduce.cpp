@@ -516,7 +516,7 @@ void takeTurns(Kernel &kernel, Problem &problem, const Need &need, Index first) 
 
 Section lowerReduce(Kernel &kernel, Problem &problem) {
   // Left to itself, the assembler would use each load before the next, to stay near 32 registers.
-  if (ReduceShape shape(problem); kernel.schedule.kind == Kind::Rows && !shape.hasLongStores())
+  if (kernel.schedule.kind == Kind::Rows && !ReduceShape(problem).hasLongStores())
     kernel.lowered->setAttr(simt::ResidentKey, kernel.b.getI64IntegerAttr(1));
   Layout layout = layoutOf(problem.nest);
   Index blocks = kernel.blocksAlong(layout.front()) *
