@@ -98,8 +98,8 @@ def _export(args: argparse.Namespace) -> int:
         target = fields["target"]
         if args.op and fields["op"] not in args.op:
             return False
-        if args.target:
-            return bool(target == args.target or target.startswith(f"{args.target}:"))
+        if args.targets:
+            return any(target == it or target.startswith(f"{it}:") for it in args.targets)
         return not target.startswith("emu:")
 
     counts = export_bundle(args.file, wanted)
@@ -135,6 +135,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = command(_export, "write a bundle of plans, kernels and tuned results")
     add("file")
     add("--op", action="append", metavar="NAME", help="only this op; may be repeated")
-    add("--target", help="only this target; default: all but the emulator's")
+    summary = "only this target; may be repeated; default: all but the emulator's"
+    add("--target", action="append", default=[], dest="targets", metavar="TARGET", help=summary)
     add = command(_import, "check a bundle, and add it to the cache")
     add("file")

@@ -11,10 +11,31 @@ from . import _cache_command, _core, _doctor, _op_commands
 from ._tune import flags as tune_flags
 
 
+class _Single(argparse.Action):
+    """A flag with one value. Another value is never dropped in silence."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        args: argparse.Namespace,
+        value: Any,
+        flag: str | None = None,
+    ) -> None:
+        earlier = vars(args).setdefault("_given", {}).get(self.dest, value)
+        if earlier != value:
+            clash = f"{flag} is given as {earlier} and {value}"
+            if flag == "--target":
+                parser.error(f"{clash}, but this command takes one target")
+            print(f"kgen: {clash}; only the last counts", file=sys.stderr)
+        args._given[self.dest] = value
+        setattr(args, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # With abbreviations, a new flag could break a script that had shortened an old one.
         super().__init__(allow_abbrev=False, **settings)
+        self.register("action", None, _Single)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,7 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             # Names an unknown target before a missing GPU.
-            _core.Options(target=getattr(args, "target", None))
+            for target in getattr(args, "targets", [getattr(args, "target", None)]):
+                _core.Options(target=target)
             return int(args.action(args))
     except _core.CompileError as error:
         print(error, file=sys.stderr)

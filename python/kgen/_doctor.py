@@ -50,7 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--self-test", action="store_true", help="check every library operator")
     add("--target", help="emu:sm_90 or the like, to test on the emulator")
-    add("--op", metavar="NAME", help="test only this op")
+    add("--op", action="append", metavar="NAME", help="test only this op; may be repeated")
     add("--report", metavar="FILE", default="kgen-report.txt", help="where to write")
 
 
@@ -132,10 +132,11 @@ def _check(case: tuple[str, ...], gpu: _core.Device | None, target: str) -> Iter
 
 
 def _self_test(args: argparse.Namespace, say: Callable[[str], None]) -> bool:
-    cases = [case for case in _CASES if args.op in (None, case[1])]
-    if not cases:
-        names = ", ".join(dict.fromkeys(case[1] for case in _CASES))
-        raise ValueError(f"--op: the self-test has no '{args.op}'; it has {names}")
+    names = dict.fromkeys(case[1] for case in _CASES)
+    for name in args.op or ():
+        if name not in names:
+            raise ValueError(f"--op: the self-test has no '{name}'; it has {', '.join(names)}")
+    cases = [case for case in _CASES if case[1] in (args.op or names)]
     try:
         gpu = None if (args.target or "").startswith("emu:") else _core.gpu()
     except _core.ToolchainError:

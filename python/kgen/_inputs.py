@@ -1,6 +1,7 @@
 """The arguments that a command line describes."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,9 @@ def assignments(flag: str, words: list[str], split: bool = True) -> dict[str, st
             name, _, value = (part.strip() for part in item.partition("="))
             if not name or not value:
                 raise ValueError(f"{flag} takes NAME=VALUE, not '{item}'")
+            if pairs.get(name, value) != value:
+                clash = f"{flag} gives {name} as {pairs[name]} and {value}"
+                print(f"kgen: {clash}; only the last counts", file=sys.stderr)
             pairs[name] = value
     return pairs
 

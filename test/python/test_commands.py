@@ -1,5 +1,6 @@
 """kgen run, kgen compile and the demo. test_drivers.py has kgen bench."""
 
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +98,44 @@ def test_the_demo_passes_and_then_hits_the_cache(run_python):
     first, second = run_python(script), run_python(script)
     assert first.count("  ok\n") == second.count("  ok\n") == 3
     assert ", 0 read from the cache" in first and " 0 kernels compiled" in second
+
+
+@pytest.mark.parametrize(
+    "command", ["run ops.kg", "compile ops.kg", "bench ops.kg", "tune", "doctor"]
+)
+def test_a_second_target_is_refused(kgen_command, capsys, command):
+    with pytest.raises(SystemExit, match="2"):
+        kgen_command(f"{command} --target emu:sm_90 --target=emu:sm_80")
+    assert "--target is given as emu:sm_90 and emu:sm_80" in capsys.readouterr().err
+
+
+def test_a_repeated_value_is_not_dropped_in_silence(kgen_command):
+    line = "compile ops.kg --target emu:sm_90 --target emu:sm_90 --size M=1,N=2"
+    status, printed = kgen_command(f"{line} --op apply --op scale --size N=4")
+    assert status == 0 and "scale for emu:sm_90" in printed
+    assert "--op is given as apply and scale; only the last counts" in printed
+    assert "--size gives N as 2 and 4; only the last counts" in printed
+
+
+def test_export_takes_several_targets(kgen_command):
+    for chip in ("sm_80", "sm_90", "gfx942"):
+        assert kgen_command(f"compile ops.kg --size M=1,N=2 --target emu:{chip}")[0] == 0
+    printed = kgen_command("cache export b.zip --target emu:sm_80 --target emu:gfx942")[1]
+    assert "kernels: 2, plans: 2" in printed
+
+
+def test_the_self_test_takes_several_ops(kgen_command):
+    line = "doctor --self-test --target emu:sm_90 --op rope --op"
+    assert "the self-test has no 'other'" in kgen_command(f"{line} other --op rope")[1]
+    assert "4 of 4 checks passed" in kgen_command(f"{line} rope_at")[1]
+
+
+def test_kgen_opt_takes_one_target(kgen_command, kgen_opt_path):
+    def run(flags):
+        command = [kgen_opt_path, "ops.kg", "--size=M=1,N=2", "--target=sm_80", *flags.split()]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    done = run("--target gfx942")
+    assert done.returncode == 1 and "--target is given as sm_80 and gfx942" in done.stderr
+    done = run("--target sm_80 --op apply --op scale")
+    assert "sm_80" in done.stdout and "--op is repeated" in done.stderr

@@ -13,6 +13,7 @@
 #include "mlir/Pass/PassRegistry.h"
 #include "mlir/Support/FileUtilities.h"
 #include "mlir/Transforms/Passes.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/ToolOutputFile.h"
 
@@ -36,7 +37,7 @@ struct Flags {
                       cl::desc("Treat the parts between '// -----' or '# -----' lines apart")};
   cl::opt<bool> verify{"verify-diagnostics",
                        cl::desc("Check diagnostics against expected-* comments")};
-  cl::opt<std::string> target{"target", cl::desc("The chip; by default the module's, or sm_90")};
+  cl::list<std::string> targets{"target", cl::desc("The chip; by default the module's, or sm_90")};
   cl::opt<std::string> config{"config", cl::desc("Schedule fields that override the cost model")};
   cl::opt<bool> tf32{"tf32", cl::desc("Let f32 products use tf32")};
   PassPipelineCLParser passes{"", "Passes to run"};
@@ -65,8 +66,8 @@ LogicalResult transform(MLIRContext &context, llvm::SourceMgr &sources, const Fl
   if (!module || failed(verify(*module)))
     return failure();
   kgen::Target target =
-      flags.target.empty() ? kgen::Settings(*module).target : kgen::lookupTarget(flags.target);
-  if (!flags.target.empty() || !flags.config.empty() || flags.tf32)
+      flags.targets.empty() ? kgen::Settings(*module).target : kgen::lookupTarget(flags.targets[0]);
+  if (!flags.targets.empty() || !flags.config.empty() || flags.tf32)
     kgen::applyOptions(*module, target, {.config = flags.config, .tf32 = flags.tf32});
   if (failed(kgen::checkModule(*module)))
     return failure();
@@ -133,6 +134,17 @@ int main(int argc, char **argv) {
   registerDefaultTimingManagerCLOptions();
   Flags flags;
   cl::ParseCommandLineOptions(argc, argv, "kgen's pass driver\n");
+  if (!llvm::all_equal(flags.targets)) {
+    llvm::errs() << "--target is given as " << llvm::join(flags.targets, " and ")
+                 << ", but kgen-opt takes one target\n";
+    return 1;
+  }
+  for (const char *name : {"op", "config", "emit", "o"})
+    if (cl::getRegisteredOptions().lookup(name)->getNumOccurrences() > 1)
+      llvm::errs() << "warning: --" << name << " is repeated, and only the last counts\n";
+  // An empty target stands for the default.
+  if (llvm::is_contained(flags.targets, ""))
+    flags.targets.clear();
 
   std::string problem;
   std::unique_ptr<llvm::MemoryBuffer> input = openInputFile(flags.input, &problem);
