@@ -24,6 +24,8 @@ target_include_directories(KgenPython SYSTEM PRIVATE ${pybind11_headers} ${dlpac
 target_compile_definitions(KgenPython PRIVATE KGEN_VERSION="${PROJECT_VERSION}")
 target_precompile_headers(KgenPython PRIVATE <pybind11/pybind11.h> <pybind11/stl.h>)
 target_link_libraries(KgenPython PRIVATE KgenRuntime)
+# See src/Exit.cpp.
+target_link_options(KgenPython PRIVATE LINKER:--wrap=__gxx_personality_v0)
 
 # Links, so that an edit to the Python sources needs no build.
 file(MAKE_DIRECTORY ${package})

@@ -2,6 +2,7 @@
 #include "kgen/kgen.h"
 
 #include "kgen/Runtime/Dispatcher.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/ADT/STLExtras.h"
 
@@ -18,6 +19,7 @@ namespace fs = std::filesystem;
 Place placeOf(int device) {
   if (device == Host)
     return {};
+  Busy busy;
   static const Place::Kind kind = firstGpu().place().kind;
   return {kind, device};
 }
@@ -176,6 +178,7 @@ struct Operator::State : Dispatcher {
 };
 
 Operator Operator::jit(const std::string &source, const std::string &name) {
+  Busy busy;
   return Operator(
       std::make_shared<State>(choose(parseProgram(source, "<string>", {libraryFolder()}), name)));
 }
@@ -186,12 +189,14 @@ Operator Operator::load(const std::string &path, const std::string &name) {
     throw ValueError("cannot read " + path);
   std::ostringstream text;
   text << file.rdbuf();
+  Busy busy;
   std::vector<std::string> folders = {fs::path(path).parent_path(), libraryFolder()};
   return Operator(std::make_shared<State>(choose(parseProgram(text.str(), path, folders), name)));
 }
 
 Operator Operator::gradient(const std::vector<std::string> &wrt,
                             const std::vector<std::string> &saved) const {
+  Busy busy;
   return Operator(std::make_shared<State>(state->op().gradient(wrt, saved)));
 }
 

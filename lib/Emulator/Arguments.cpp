@@ -33,10 +33,11 @@ kg_parameter putNumber(int64_t &cell, DType type, double real, int64_t integer) 
 
 } // namespace
 
-Machine::Machine(const kg_exports &kernel, const Target &target, const Launch &launch,
-                 int sharedBytes, const Memory &memory, const RunOptions &options)
-    : kernel(kernel), target(target), launch(launch), sharedBytes(sharedBytes), memory(memory),
-      options(options), randomState(options.seed) {
+Machine::Machine(const kg_exports &kernel, size_t frameBytes, const Target &target,
+                 const Launch &launch, int sharedBytes, const Memory &memory,
+                 const RunOptions &options)
+    : kernel(kernel), frameBytes(frameBytes), target(target), launch(launch),
+      sharedBytes(sharedBytes), memory(memory), options(options), randomState(options.seed) {
   checkLimits();
   bindArguments();
   for (const Slot &slot : memory.slots)

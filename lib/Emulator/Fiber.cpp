@@ -2,8 +2,10 @@
 #include "Fiber.h"
 
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/Support/Compiler.h"
+#include "llvm/Support/MathExtras.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -16,14 +18,25 @@
 namespace kgen::emulator {
 namespace {
 
-constexpr size_t GuardBytes = size_t{64} << 10;
-/// Beyond the kernel's frame, there is room for the library's own calls.
-constexpr size_t StackBytes = GuardBytes + FrameLimit + (size_t{260} << 10);
+constexpr size_t GuardBytes = size_t{4} << 10;
+/// Beyond the kernel's frames, there is room for the library's own calls, an exception and a signal
+/// handler. It is small because a cluster has up to 8,192 stacks, which all count against a limit
+/// on the process's memory.
+constexpr size_t RoomBytes = size_t{LLVM_ADDRESS_SANITIZER_BUILD ? 256 : 32} << 10;
+/// Sizes are rounded to this, so that most kernels can use each other's stacks.
+constexpr size_t StepBytes = size_t{16} << 10;
+/// What stays mapped between launches.
+constexpr size_t PoolBytes = size_t{32} << 20;
 
+/// Stacks of the size that was last given back.
 struct Pool {
-  std::mutex mutex;
+  Pool() { stacks.reserve(PoolBytes / RoomBytes); }
+
+  size_t stackBytes = 0;
   std::vector<char *> stacks;
 };
+
+std::mutex poolMutex;
 
 Pool &pool() {
   // Never destroyed, since another thread may still run a kernel when the process exits.
@@ -31,33 +44,50 @@ Pool &pool() {
   return instance;
 }
 
-char *takeStack() {
+char *takeStack(size_t bytes) {
   {
-    std::scoped_lock lock(pool().mutex);
-    if (!pool().stacks.empty()) {
+    Lock lock(poolMutex);
+    if (pool().stackBytes == bytes && !pool().stacks.empty()) {
       char *stack = pool().stacks.back();
       pool().stacks.pop_back();
       return stack;
     }
   }
-  void *stack = mmap(nullptr, StackBytes, PROT_READ | PROT_WRITE,
+  void *stack = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
   if (stack == MAP_FAILED)
-    throw ToolchainError("the emulator is out of address space for its threads' stacks");
+    throw ToolchainError(
+        "the emulator is out of memory: each thread of a cluster needs a stack of " +
+        std::to_string(bytes >> 10) + " KiB (see ulimit -v, ulimit -d and vm.max_map_count)");
   // Most threads touch a few pages, and a huge page each would add up to gigabytes.
-  madvise(stack, StackBytes, MADV_NOHUGEPAGE);
+  madvise(stack, bytes, MADV_NOHUGEPAGE);
   mprotect(stack, GuardBytes, PROT_NONE);
   return static_cast<char *>(stack);
+}
+
+void giveBack(char *stack, size_t bytes) {
+  Lock lock(poolMutex);
+  auto &[stackBytes, stacks] = pool();
+  if (stackBytes != bytes) {
+    for (char *other : stacks)
+      munmap(other, stackBytes);
+    stacks.clear();
+    stackBytes = bytes;
+  }
+  if ((stacks.size() + 1) * bytes <= PoolBytes)
+    stacks.push_back(stack);
+  else
+    munmap(stack, bytes);
 }
 
 #ifdef KGEN_PORTABLE_FIBERS
 
 void jump(Context &from, Context &to) { swapcontext(&from.state, &to.state); }
 
-void prepare(Context &context, char *stack, void (*entry)()) {
+void prepare(Context &context, char *stack, size_t stackBytes, void (*entry)()) {
   getcontext(&context.state);
   context.state.uc_stack.ss_sp = stack + GuardBytes;
-  context.state.uc_stack.ss_size = StackBytes - GuardBytes;
+  context.state.uc_stack.ss_size = stackBytes - GuardBytes;
   context.state.uc_link = nullptr;
   makecontext(&context.state, entry, 0);
 }
@@ -71,11 +101,11 @@ void prepare(Context &context, char *stack, void (*entry)()) {
       "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 }
 
-void prepare(Context &context, char *stack, void (*entry)()) {
+void prepare(Context &context, char *stack, size_t stackBytes, void (*entry)()) {
   // Stacks that all began at the same place in a page would fight over a few cache sets.
-  size_t stagger = reinterpret_cast<uintptr_t>(stack) / StackBytes % 64 * 64;
+  size_t stagger = reinterpret_cast<uintptr_t>(stack) / stackBytes % 64 * 64;
   // Six registers, the entry, and a null return address that ends a backtrace.
-  void **frame = reinterpret_cast<void **>(stack + StackBytes - stagger) - 8;
+  void **frame = reinterpret_cast<void **>(stack + stackBytes - stagger) - 8;
   std::fill_n(frame, 8, nullptr);
   frame[6] = reinterpret_cast<void *>(entry);
   context.stackPointer = static_cast<void *>(frame);
@@ -105,19 +135,22 @@ void confirmSwitch(void *) {}
 
 } // namespace
 
-Fiber::Fiber() : stack(takeStack()) {}
+Fiber::Fiber(size_t frameBytes)
+    : stackBytes(GuardBytes + llvm::alignTo(frameBytes + RoomBytes, StepBytes)),
+      stack(takeStack(stackBytes)) {}
 
 Fiber::~Fiber() {
-  std::scoped_lock lock(pool().mutex);
-  pool().stacks.push_back(stack);
+  // Whatever is mapped here next must not inherit the poison of frames that never returned.
+  __asan_unpoison_memory_region(stack, stackBytes);
+  giveBack(stack, stackBytes);
 }
 
 void Fiber::restart(void (*entry)()) {
   context.bottom = stack + GuardBytes;
-  context.bytes = StackBytes - GuardBytes;
+  context.bytes = stackBytes - GuardBytes;
   // The frames of the flow before never returned.
   __asan_unpoison_memory_region(context.bottom, context.bytes);
-  prepare(context, stack, entry);
+  prepare(context, stack, stackBytes, entry);
 }
 
 void switchContext(Context &from, Context &to) {

@@ -34,10 +34,11 @@ void switchContext(Context &from, Context &to);
 /// An entry must call this first.
 void enterFiber();
 
-/// A stack, borrowed from a pool that the process keeps, and the flow of control on it.
+/// A stack, borrowed from a small pool, and the flow of control on it.
 class Fiber {
 public:
-  Fiber();
+  /// `frameBytes` is what the kernel's own functions need. Throws ToolchainError.
+  explicit Fiber(size_t frameBytes);
   ~Fiber();
   Fiber(const Fiber &) = delete;
   Fiber &operator=(const Fiber &) = delete;
@@ -48,6 +49,7 @@ public:
   Context context;
 
 private:
+  size_t stackBytes;
   char *stack;
 };
 

@@ -3,6 +3,7 @@
 #include "Machine.h"
 
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include <atomic>
 #include <cerrno>
@@ -19,6 +20,7 @@ namespace kgen::emulator {
 struct Module {
   std::unique_ptr<void, int (*)(void *)> library;
   const kg_exports *exports;
+  size_t frameBytes;
 };
 
 namespace {
@@ -37,12 +39,11 @@ std::string freshPathTo(int descriptor) {
   return path + std::to_string(descriptor);
 }
 
+ToolchainError refuse(const std::string &cause) {
+  return ToolchainError("the emulator cannot load a kernel: " + cause);
+}
+
 void *openLibrary(std::string_view binary) {
-  auto refuse = [](const std::string &cause) {
-    return ToolchainError("the emulator cannot load a kernel: " + cause);
-  };
-  if (!isSealed(binary))
-    throw refuse("it is damaged, or another version of kgen made it");
   // A file in memory works where temporary folders forbid execution.
   int descriptor = memfd_create("kgen-kernel", MFD_CLOEXEC);
   if (descriptor < 0)
@@ -73,11 +74,14 @@ Fault::Fault(const std::string &cause, int64_t block, int thread)
     : std::runtime_error(placeOf(block, thread) + cause), block(block), thread(thread) {}
 
 Kernel::Kernel(std::string_view binary, Target target) : target(std::move(target)) {
-  Module loaded = {.library = {openLibrary(binary), dlclose}};
+  Busy busy;
+  std::optional<size_t> frameBytes = frameBytesOf(binary);
+  if (!frameBytes)
+    throw refuse("it is damaged, or another version of kgen made it");
+  Module loaded = {.library = {openLibrary(binary), dlclose}, .frameBytes = *frameBytes};
   loaded.exports = static_cast<const kg_exports *>(dlsym(loaded.library.get(), "kgen_exports"));
   if (loaded.exports == nullptr || loaded.exports->lanes != this->target.lanes)
-    throw ToolchainError("the emulator cannot load a kernel: it was not compiled for " +
-                         this->target.name);
+    throw refuse("it was not compiled for " + this->target.name);
   *loaded.exports->services = &services();
   module = std::make_shared<Module>(std::move(loaded));
 }
@@ -89,7 +93,8 @@ Statistics Kernel::run(const Launch &launch, int sharedBytes, const Memory &memo
   settings.seed += numberFromEnvironment("KGEN_EMULATOR_SEED");
   settings.countBankConflicts |= print;
   Statistics statistics =
-      Machine(*module->exports, target, launch, sharedBytes, memory, settings).run();
+      Machine(*module->exports, module->frameBytes, target, launch, sharedBytes, memory, settings)
+          .run();
   if (print)
     std::fputs(concat("kgen: ", statistics.bankConflicts, " bank conflicts in ",
                       statistics.sharedAccesses, " shared-memory accesses\n")

@@ -148,8 +148,8 @@ struct TensorLoad {
 class Machine {
 public:
   // Arguments.cpp
-  Machine(const kg_exports &kernel, const Target &target, const Launch &launch, int sharedBytes,
-          const Memory &memory, const RunOptions &options);
+  Machine(const kg_exports &kernel, size_t frameBytes, const Target &target, const Launch &launch,
+          int sharedBytes, const Memory &memory, const RunOptions &options);
 
   // Scheduler.cpp
   Statistics run();
@@ -263,6 +263,7 @@ private:
   void execute(std::span<Thread> warpgroup, size_t index);
 
   const kg_exports &kernel;
+  const size_t frameBytes;
   const Target &target;
   const Launch &launch;
   const int sharedBytes;

@@ -32,16 +32,18 @@ float widenByte(kg_element type, int code) {
   return (code & 0x80) != 0 ? -size : size;
 }
 
+constexpr int FirstByteType = static_cast<int>(kg_element::E4m3);
+// Made at load: a fork could leave the guard of a local static held.
+const auto ByteTables = []() noexcept {
+  std::array<std::array<float, 256>, 5> tables{};
+  for (int table = 0; table < 5; ++table)
+    for (int code = 0; code < 256; ++code)
+      tables[table][code] = widenByte(static_cast<kg_element>(FirstByteType + table), code);
+  return tables;
+}();
+
 const std::array<float, 256> &byteTable(kg_element type) {
-  constexpr int First = static_cast<int>(kg_element::E4m3);
-  static const auto Tables = [] {
-    std::array<std::array<float, 256>, 5> tables{};
-    for (int table = 0; table < 5; ++table)
-      for (int code = 0; code < 256; ++code)
-        tables[table][code] = widenByte(static_cast<kg_element>(First + table), code);
-    return tables;
-  }();
-  return Tables[static_cast<int>(type) - First];
+  return ByteTables[static_cast<int>(type) - FirstByteType];
 }
 
 uint32_t dropBits(uint32_t bits, int count) {

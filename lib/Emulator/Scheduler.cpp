@@ -82,7 +82,7 @@ Context &Machine::takeNext() {
   if (current->fiber == nullptr) {
     // Taking a stack only now lets threads that never wait share two, which stay in the cache.
     if (idleFibers.empty())
-      idleFibers.push_back(&fibers.emplace_back());
+      idleFibers.push_back(&fibers.emplace_back(frameBytes));
     current->fiber = idleFibers.back();
     idleFibers.pop_back();
     current->fiber->restart(threadMain);

@@ -10,6 +10,7 @@
 #include "kgen/Frontend/Instantiate.h"
 #include "kgen/Gradient/Gradient.h"
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 using namespace mlir;
 
@@ -326,6 +327,7 @@ ReferenceResults evaluateReference(const Op &op, const Binding &binding,
       *spec = denseSpec(spec->type, spec->shape);
   for (TensorSpec &spec : dense.results)
     spec = denseSpec(spec.type, spec.shape);
+  Busy busy;
   MLIRContext context(MLIRContext::Threading::DISABLED);
   OwningOpRef<ModuleOp> module = instantiate(context, op, dense);
   func::FuncOp function = *module->getOps<func::FuncOp>().begin();
@@ -346,7 +348,10 @@ ReferenceResults evaluateReference(const Op &op, const Binding &binding,
     else
       cells = {reference::readScalar(parameters[slot], argument.getType(), arguments[slot])};
   }
-  interpreter.run();
+  {
+    Idle idle;
+    interpreter.run();
+  }
 
   ReferenceResults results;
   for (const auto &[slot, cells] : bySlot) {

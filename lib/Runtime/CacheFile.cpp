@@ -3,6 +3,7 @@
 #include "Warnings.h"
 
 #include "kgen/Runtime/CacheEntries.h"
+#include "kgen/Support/Paths.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SmallString.h"
@@ -68,11 +69,11 @@ std::error_code publish(const std::string &folder, const std::string &name,
 } // namespace
 
 std::string cacheFolder() {
-  if (const char *folder = std::getenv("KGEN_CACHE_DIR"); folder && *folder)
+  if (std::string folder = pathFromEnvironment("KGEN_CACHE_DIR"); !folder.empty())
     return folder;
   // The XDG convention ignores a relative path.
-  if (const char *folder = std::getenv("XDG_CACHE_HOME"); folder && *folder == '/')
-    return std::string(folder) + "/kgen";
+  if (std::string folder = pathFromEnvironment("XDG_CACHE_HOME"); folder.starts_with('/'))
+    return folder + "/kgen";
   llvm::SmallString<256> home;
   if (llvm::sys::path::home_directory(home) && !home.empty())
     return std::string(home) + "/.cache/kgen";

@@ -5,6 +5,7 @@
 #include "Warnings.h"
 
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/DenseMap.h"
@@ -147,7 +148,7 @@ Dispatcher::~Dispatcher() = default;
 
 std::shared_ptr<const Plan> Dispatcher::find(const Signature &signature) const {
   Key key = keyOf(signature);
-  std::scoped_lock lock(memory->mutex);
+  Lock lock(memory->mutex);
   auto found = memory->index.find(key);
   if (found == memory->index.end())
     return nullptr;
@@ -184,12 +185,13 @@ Binding Dispatcher::bind(const Signature &signature) const {
 }
 
 std::shared_ptr<const Plan> Dispatcher::prepare(const Signature &signature) {
+  Busy busy;
   Binding binding = bind(signature);
   Device &device = deviceFor(definition, signature.place, *signature.options);
   std::shared_ptr<const Plan> plan =
       obtainPlan(definition, binding, *signature.options, Site::of(device), &device);
   Key key = keyOf(signature);
-  std::scoped_lock lock(memory->mutex);
+  Lock lock(memory->mutex);
   memory->watch.observe(definition, *plan);
   if (memory->index.contains(key))
     return plan;
@@ -203,6 +205,7 @@ std::shared_ptr<const Plan> Dispatcher::prepare(const Signature &signature) {
 }
 
 std::shared_ptr<const Plan> Dispatcher::compile(const Signature &signature) const {
+  Busy busy;
   Binding binding = bind(signature);
   const Options &options = *signature.options;
   Site site =

@@ -4,6 +4,7 @@
 #include "kgen/Emulator/Emulator.h"
 #include "kgen/Runtime/Device.h"
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include <cstring>
 #include <map>
@@ -11,6 +12,13 @@
 
 namespace kgen {
 namespace {
+
+struct OutOfMemory : std::bad_alloc {
+  const char *what() const noexcept override {
+    return "the emulator is out of memory for a tensor, a workspace or a launch (see ulimit -v and "
+           "ulimit -d)";
+  }
+};
 
 class EmulatorCompiler final : public KernelCompiler {
 public:
@@ -34,7 +42,7 @@ public:
   std::shared_ptr<const KernelCompiler> compiler() const override { return findHostCompiler(); }
 
   const void *load(const Kernel &kernel) override {
-    std::scoped_lock lock(mutex);
+    Lock lock(mutex);
     auto found = loaded.find(kernel.key);
     if (found == loaded.end())
       found = loaded.emplace(kernel.key, Loaded{{kernel.binary, chip}, kernel.sharedBytes}).first;
@@ -56,15 +64,21 @@ public:
            .integer = integer ? *integer : 0});
     }
     const auto &[kernel, sharedBytes] = *static_cast<const Loaded *>(function);
-    kernel.run(launch, sharedBytes, memory);
+    try {
+      kernel.run(launch, sharedBytes, memory);
+    } catch (const std::bad_alloc &) {
+      throw OutOfMemory();
+    }
   }
 
   std::shared_ptr<void> allocate(int64_t bytes) override {
     if (bytes == 0)
       return nullptr;
     constexpr std::align_val_t Alignment{256};
-    std::shared_ptr<void> memory(operator new(bytes, Alignment),
+    std::shared_ptr<void> memory(operator new(bytes, Alignment, std::nothrow),
                                  [](void *owned) { operator delete(owned, Alignment); });
+    if (!memory)
+      throw OutOfMemory();
     emulator::poison({memory.get(), 0, bytes});
     return memory;
   }
@@ -99,8 +113,8 @@ std::shared_ptr<const KernelCompiler> findHostCompiler() {
 
 Device &emulatorOf(const Target &target) {
   static std::mutex mutex;
+  Lock lock(mutex);
   static auto *devices = new std::map<std::string, EmulatorDevice>;
-  std::scoped_lock lock(mutex);
   return devices->try_emplace(target.name, target).first->second;
 }
 

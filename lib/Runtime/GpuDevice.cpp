@@ -1,6 +1,7 @@
 #include "GpuDevice.h"
 
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include <utility>
 
@@ -119,7 +120,7 @@ void GpuDevice::checkGrid(const Launch &launch, int64_t mostBlocks) const {
 }
 
 const void *GpuDevice::load(const Kernel &kernel) {
-  std::scoped_lock lock(mutex);
+  Lock lock(mutex);
   std::unique_ptr<Function> &known = functions[kernel.key];
   if (known)
     return known.get();
@@ -191,8 +192,8 @@ Device &gpuAt(Place place) {
   if (place.kind == Place::Kind::Host)
     throw ValueError("cpu is not a GPU");
   static std::mutex mutex;
+  Lock lock(mutex);
   static auto *devices = new std::map<std::string, std::unique_ptr<Device>>;
-  std::scoped_lock lock(mutex);
   std::unique_ptr<Device> &device = (*devices)[place.name()];
   if (!device)
     device =

@@ -3,6 +3,8 @@
 #include "RtcLibrary.h"
 
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Paths.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/BinaryFormat/ELF.h"
@@ -10,8 +12,12 @@
 #include "llvm/Support/MathExtras.h"
 #include "llvm/Support/Path.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
+
+#include <fcntl.h>
+#include <unistd.h>
 
 namespace kgen {
 namespace {
@@ -84,6 +90,33 @@ void checkArchitecture(const std::string &comgrPath, const Target &target) {
                          "; it knows " + llvm::join(known, ", "));
 }
 
+/// comgr reads TMPDIR itself, expands no '~', and takes each '%' for a place to put a random digit.
+/// While this lives, such a variable names the same folder in a plain way.
+class PlainTemporaryFolder {
+public:
+  PlainTemporaryFolder() {
+    const char *given = std::getenv("TMPDIR");
+    if (!given || std::strpbrk(given, "%~") == nullptr)
+      return;
+    original = given;
+    descriptor = open(temporaryFolder().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
+    std::string plain = "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(descriptor);
+    if (descriptor >= 0)
+      setenv("TMPDIR", plain.c_str(), 1);
+  }
+  PlainTemporaryFolder(const PlainTemporaryFolder &) = delete;
+  ~PlainTemporaryFolder() {
+    if (descriptor < 0)
+      return;
+    setenv("TMPDIR", original.c_str(), 1);
+    close(descriptor);
+  }
+
+private:
+  std::string original;
+  int descriptor = -1;
+};
+
 class Hiprtc final : public KernelCompiler {
 public:
   Hiprtc(std::string path, std::string comgrPath)
@@ -97,9 +130,10 @@ public:
   void compile(const KernelSource &source, const Target &target, Kernel &kernel) const override {
     // comgr runs one action at a time anyway, and sets itself up without a lock.
     static std::mutex mutex;
-    std::scoped_lock lock(mutex);
+    Lock lock(mutex);
     // This also loads comgr, which HIPRTC then finds by name.
     checkArchitecture(comgrPath, target);
+    PlainTemporaryFolder folder;
     std::vector<std::string> flags(Flags.begin(), Flags.end());
     flags.push_back("--offload-arch=" + target.architecture);
     RtcLibrary(SharedLibrary(path), "hiprtc", "Code").compile(flags, kernel);
@@ -116,7 +150,7 @@ std::shared_ptr<const KernelCompiler> findHiprtc() {
   const std::vector<std::string> names = {"libhiprtc.so.[6-9]", "libhiprtc.so"};
   for (const std::string &path : findLibraries(names)) {
     std::vector<std::string> comgr =
-        expandPattern(llvm::sys::path::parent_path(path).str() + "/libamd_comgr.so*");
+        expandPattern(literalPattern(llvm::sys::path::parent_path(path)) + "/libamd_comgr.so*");
     if (!comgr.empty())
       return std::make_shared<Hiprtc>(path, comgr.front());
   }

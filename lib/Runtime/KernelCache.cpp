@@ -5,6 +5,7 @@
 
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Runtime/Workload.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/BLAKE3.h"
@@ -14,6 +15,8 @@
 #include <future>
 #include <map>
 #include <mutex>
+
+#include <unistd.h>
 
 namespace kgen {
 namespace {
@@ -25,8 +28,13 @@ std::atomic<uint64_t> resets;
 
 /// A kernel is listed from the moment that a thread sets out to get it, so others wait for that.
 struct Memory {
+  struct Listing {
+    std::shared_future<KernelPointer> kernel;
+    /// The process of that thread.
+    pid_t process = 0;
+  };
   std::mutex mutex;
-  std::map<std::string, std::shared_future<KernelPointer>> kernels;
+  std::map<std::string, Listing> kernels;
 };
 
 Memory &memory() {
@@ -50,7 +58,23 @@ struct Job {
   std::promise<KernelPointer> result;
 };
 
+/// The job's kernel to come, and whether it falls to this job to get it.
+std::pair<std::shared_future<KernelPointer>, bool> enlist(Job &job) {
+  Lock lock(memory().mutex);
+  auto &[kernel, process] = memory().kernels[job.key];
+  // A fork leaves behind the thread that was to get it.
+  bool isNew =
+      !kernel.valid() || (process != getpid() &&
+                          kernel.wait_for(std::chrono::seconds(0)) != std::future_status::ready);
+  if (isNew) {
+    kernel = job.result.get_future();
+    process = getpid();
+  }
+  return {kernel, isNew};
+}
+
 void compile(Job &job, const Target &target, const KernelCompiler &compiler) {
+  Busy busy;
   try {
     KernelSource source = job.draft->generate();
     Kernel kernel{.key = job.key,
@@ -63,7 +87,7 @@ void compile(Job &job, const Target &target, const KernelCompiler &compiler) {
     job.result.set_value(std::make_shared<Kernel>(std::move(kernel)));
   } catch (...) {
     // Those who wait get the error. A later call tries again.
-    std::scoped_lock lock(memory().mutex);
+    Lock lock(memory().mutex);
     memory().kernels.erase(job.key);
     job.result.set_exception(std::current_exception());
   }
@@ -78,6 +102,7 @@ void compileAll(std::vector<Job> &jobs, const Target &target, const KernelCompil
   };
   size_t threads =
       std::min<size_t>(jobs.size(), llvm::hardware_concurrency().compute_thread_count());
+  Idle idle;
   // A helper for which the system has no thread is deferred, and then finds nothing to do.
   std::vector<std::future<void>> helpers;
   for (size_t helper = 1; helper < threads; ++helper)
@@ -103,11 +128,8 @@ std::vector<KernelPointer> obtainKernels(const Op &op, const std::vector<KernelD
   std::vector<Job> jobs;
   for (const KernelDraft &draft : drafts) {
     Job job{&draft, keyOf(draft, op, target, compilerIdentity), {}};
-    std::unique_lock lock(memory().mutex);
-    auto [listed, isNew] = memory().kernels.try_emplace(job.key, job.result.get_future());
-    pending.push_back(listed->second);
-    lock.unlock();
-
+    auto [kernel, isNew] = enlist(job);
+    pending.push_back(kernel);
     if (!isNew) {
       ++memoryHits;
     } else if (std::optional<Kernel> stored = readEntry(job.key)) {
@@ -122,8 +144,13 @@ std::vector<KernelPointer> obtainKernels(const Op &op, const std::vector<KernelD
 
   std::vector<KernelPointer> kernels;
   kernels.reserve(pending.size());
-  for (const auto &kernel : pending)
+  for (const auto &kernel : pending) {
+    {
+      Idle idle;
+      kernel.wait();
+    }
     kernels.push_back(kernel.get());
+  }
   return kernels;
 }
 
@@ -138,7 +165,7 @@ void forgetPlans() { ++resets; }
 CacheStats cacheStats() { return {compiles, diskHits, memoryHits}; }
 
 void resetRuntime() {
-  std::scoped_lock lock(memory().mutex);
+  Lock lock(memory().mutex);
   memory().kernels.clear();
   compiles = diskHits = memoryHits = 0;
   ++resets;

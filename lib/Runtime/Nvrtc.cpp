@@ -68,7 +68,7 @@ public:
 
     // NVRTC asks the loader for its builtins by name, which fails in a folder that only we know.
     std::string builtins =
-        llvm::sys::path::parent_path(path).str() + "/libnvrtc-builtins.so." + version;
+        literalPattern(llvm::sys::path::parent_path(path)) + "/libnvrtc-builtins.so." + version;
     for (const std::string &found : expandPattern(builtins))
       SharedLibrary preloaded(found);
 

@@ -1,6 +1,7 @@
 #include "kgen/Runtime/Options.h"
 
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include <mutex>
 #include <set>
@@ -10,8 +11,8 @@ namespace {
 
 template <typename T> const T *lastingCopy(T value) {
   static std::mutex mutex;
+  Lock lock(mutex);
   static auto *copies = new std::set<T>;
-  std::scoped_lock lock(mutex);
   return &*copies->insert(std::move(value)).first;
 }
 

@@ -1,27 +1,30 @@
 #include "RtcLibrary.h"
 
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Paths.h"
 
 #include "llvm/ADT/StringRef.h"
-#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/raw_ostream.h"
 
+#include <cstdlib>
 #include <memory>
+
+#include <fcntl.h>
 
 namespace kgen {
 namespace {
 
 /// Keeps source that did not compile where the user can read it, and says where.
 std::string saveSource(const std::string &source) {
-  int descriptor = -1;
-  llvm::SmallVector<char> path;
-  if (llvm::sys::fs::createTemporaryFile("kgen-failed", "cu", descriptor, path))
+  std::string path = temporaryFolder() + "/kgen-failed-XXXXXX.cu";
+  int descriptor = mkostemps(path.data(), /*suffixlen=*/3, O_CLOEXEC);
+  if (descriptor < 0)
     return "";
   llvm::raw_fd_ostream file(descriptor, /*shouldClose=*/true);
   file << source;
   file.close();
   file.clear_error();
-  return "\nThe source is in " + std::string(path.begin(), path.end());
+  return "\nThe source is in " + path;
 }
 
 } // namespace

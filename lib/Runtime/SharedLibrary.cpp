@@ -2,6 +2,8 @@
 
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Paths.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
@@ -27,8 +29,8 @@ std::vector<std::string> defaultFolders() {
                                   {"CUDA_PATH", "/lib64"},
                                   {"ROCM_PATH", "/lib"},
                                   {"CONDA_PREFIX", "/lib"}})
-    if (const char *root = std::getenv(variable); root && *root)
-      folders.push_back(std::string(root) + folder);
+    if (std::string root = pathFromEnvironment(variable); !root.empty())
+      folders.push_back(literalPattern(root) + folder);
   folders.insert(folders.end(), {"/usr/local/cuda/lib64", "/usr/local/cuda-*/lib64",
                                  "/opt/cuda/lib64", "/opt/rocm/lib", "/opt/rocm-*/lib",
                                  "/usr/local/lib", "/usr/lib/*-linux-gnu", "/usr/lib64"});
@@ -48,13 +50,21 @@ SearchPath &searchPath() {
 } // namespace
 
 std::vector<std::string> libraryFolders() {
-  std::scoped_lock lock(searchPath().mutex);
+  Lock lock(searchPath().mutex);
   return searchPath().folders;
 }
 
 void setLibraryFolders(std::vector<std::string> folders) {
-  std::scoped_lock lock(searchPath().mutex);
+  Lock lock(searchPath().mutex);
   searchPath().folders = std::move(folders);
+}
+
+std::string literalPattern(std::string_view path) {
+  std::string pattern;
+  for (char letter : path)
+    pattern += llvm::StringRef("*?[").contains(letter) ? std::string{'[', letter, ']'}
+                                                       : std::string{letter};
+  return pattern;
 }
 
 std::vector<std::string> expandPattern(const std::string &pattern) {

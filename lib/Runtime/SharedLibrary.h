@@ -6,6 +6,9 @@
 
 namespace kgen {
 
+/// A shell pattern that matches only `path`.
+std::string literalPattern(std::string_view path);
+
 /// The paths that match the shell `pattern`, sorted.
 std::vector<std::string> expandPattern(const std::string &pattern);
 

@@ -1,6 +1,7 @@
 #include "Warnings.h"
 
 #include "kgen/Runtime/Environment.h"
+#include "kgen/Support/Process.h"
 
 #include <cstdio>
 #include <mutex>
@@ -25,21 +26,23 @@ State &state() {
 } // namespace
 
 void setWarningHandler(std::function<void(const std::string &)> handler) {
-  std::scoped_lock lock(state().mutex);
+  Lock lock(state().mutex);
   state().handler = std::move(handler);
 }
 
 void warnOnce(const std::string &topic, const std::string &message) {
-  std::unique_lock lock(state().mutex);
-  if (!state().topics.insert(topic).second)
-    return;
-  auto handler = state().handler;
-  lock.unlock();
+  std::function<void(const std::string &)> handler;
+  {
+    Lock lock(state().mutex);
+    if (!state().topics.insert(topic).second)
+      return;
+    handler = state().handler;
+  }
   handler(message);
 }
 
 void forgetWarnings() {
-  std::scoped_lock lock(state().mutex);
+  Lock lock(state().mutex);
   state().topics.clear();
 }
 

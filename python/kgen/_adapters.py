@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _core
 from ._dtypes import FRAMEWORK_NAMES, find_type, name_of
+from ._fork import cached_property
 from ._spec import Spec
 
 Sizes = tuple[int, ...]
@@ -100,7 +101,7 @@ class TorchAdapter(Adapter):
         self.current_device = getattr(torch._C, "_cuda_getDevice", None)
         self.quick_empty = self.current_device and getattr(guards, "_empty_strided_cuda", None)
 
-    @functools.cached_property
+    @cached_property
     def call(self) -> Any:
         """For the calls that autograd, autocast or a tracer must see."""
         return importlib.import_module("._torch", __package__).call
@@ -147,7 +148,7 @@ class JaxAdapter(ForeignAdapter):
 
     intercepts = True
 
-    @functools.cached_property
+    @cached_property
     def call(self) -> Any:
         return importlib.import_module("._jax", __package__).call
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _core
+from ._fork import cached_property
 from ._options import make_options
 from ._views import Views
 from ._vjp import Vjp
@@ -79,7 +80,7 @@ class Op(_core.Op):
 
         return _calls.rebuild, (_calls.form_of(self),)
 
-    @functools.cached_property
+    @cached_property
     def _slots(self) -> Slots:
         return Slots(self)
 
@@ -126,7 +127,7 @@ class Op(_core.Op):
             return tuple(results)
         return results[0] if results else None
 
-    @functools.cached_property
+    @cached_property
     def vjp(self) -> Vjp:
         """`op.vjp(*inputs, *output_grads, wrt=None, saved=None)` gives the inputs' gradients."""
         return Vjp(self)

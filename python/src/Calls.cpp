@@ -5,6 +5,7 @@
 #include "kgen/Frontend/Reference.h"
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/ADT/STLExtras.h"
 
@@ -26,7 +27,7 @@ template <typename Work> std::shared_ptr<const Plan> withoutGil(Work work) {
   {
     py::gil_scoped_release release;
     plan = work();
-    std::scoped_lock lock(warningMutex);
+    Lock lock(warningMutex);
     warnings.swap(waitingWarnings);
   }
   for (const std::string &message : warnings)
@@ -187,7 +188,7 @@ py::tuple reference(const Dispatcher &dispatcher, const Arguments &arguments) {
 
 void captureWarnings() {
   setWarningHandler([](const std::string &message) {
-    std::scoped_lock lock(warningMutex);
+    Lock lock(warningMutex);
     waitingWarnings.push_back(message);
   });
 }

@@ -11,6 +11,7 @@
 
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include <pybind11/stl.h>
 
@@ -108,6 +109,8 @@ void defineEnvironment(py::module_ &module) {
 } // namespace
 
 PYBIND11_MODULE(_core, module) {
+  // This runs when Python has ended, and before the static destructors of MLIR and the compilers.
+  Py_AtExit(stopOtherThreads);
   captureWarnings();
   defineErrors(module);
   defineOptions(module);

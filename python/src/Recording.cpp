@@ -78,8 +78,9 @@ double Recording::replay() {
     throw ValueError("a recording cannot be replayed inside kgen.record()");
   if (state != State::Ready)
     throw ValueError("this recording cannot be replayed, since its 'with' block did not finish");
+  std::mutex &mutex = replaying[getpid()];
   py::gil_scoped_release release;
-  std::scoped_lock lock(replaying);
+  std::scoped_lock lock(mutex);
   if (!graph) {
     runCalls(nullptr);
     return 0;

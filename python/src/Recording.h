@@ -3,7 +3,10 @@
 
 #include "Arguments.h"
 
+#include <map>
 #include <mutex>
+
+#include <unistd.h>
 
 namespace kgen::python {
 
@@ -44,8 +47,9 @@ private:
   std::vector<py::object> arrays;
   std::vector<Call> calls;
   std::unique_ptr<Graph> graph;
-  /// Replays share their workspaces.
-  std::mutex replaying;
+  /// Replays share their workspaces. One may take too long for a fork to wait, so each process has
+  /// a lock of its own. The GIL guards the map.
+  std::map<pid_t, std::mutex> replaying;
 };
 
 } // namespace kgen::python

@@ -4,6 +4,7 @@
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Runtime/Workload.h"
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/ADT/STLExtras.h"
 
@@ -13,7 +14,7 @@ namespace kgen::python {
 namespace {
 
 using namespace py::literals;
-using Unlocked = py::call_guard<py::gil_scoped_release>;
+using Unlocked = py::call_guard<py::gil_scoped_release, Busy>;
 using Addresses = std::vector<uintptr_t>;
 
 struct PythonWorkload : Workload {

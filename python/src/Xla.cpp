@@ -6,6 +6,7 @@
 #include "XlaApi.h"
 
 #include "kgen/Support/Error.h"
+#include "kgen/Support/Process.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringMap.h"
@@ -144,7 +145,8 @@ const CustomCall &callOf(const xla::Attributes &attributes) {
     refuse();
   const auto *value = static_cast<const xla::Text *>(attributes.values[0]);
   llvm::StringRef text(value->data, value->size);
-  std::scoped_lock lock(registry().mutex);
+  Busy busy;
+  Lock lock(registry().mutex);
   auto found = registry().calls.find(text);
   if (found == registry().calls.end())
     found = registry().calls.try_emplace(text, readCall(text)).first;
@@ -220,7 +222,7 @@ template <Place::Kind Kind> void *handle(xla::CallFrame *frame) {
 } // namespace
 
 void offerToXla(const std::shared_ptr<SharedOp> &shared) {
-  std::scoped_lock lock(registry().mutex);
+  Lock lock(registry().mutex);
   registry().ops.try_emplace(shared->dispatcher.op().text(), shared, &shared->dispatcher);
 }
 

@@ -1,6 +1,7 @@
 """`op.tune`."""
 
 import contextlib
+import os
 import threading
 from typing import Any
 
@@ -14,6 +15,15 @@ from .search import Search, Tuned
 
 # Two searches on one GPU would spoil each other's times.
 _turn = threading.Lock()
+
+
+def _free_turn() -> None:
+    """A fork leaves behind the thread that was tuning."""
+    global _turn
+    _turn = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_free_turn)
 
 
 def tune(

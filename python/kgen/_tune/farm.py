@@ -9,8 +9,8 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, wait
 from typing import Any, Protocol
 
 from .. import _core
@@ -104,13 +104,13 @@ class Farm:
         self._stations = [_Station(place, timeout) for place in places]
         self._compilers = [Worker() for _ in range(count)]
         self._workers = [it.worker for it in self._stations] + self._compilers
-        self._threads = ThreadPoolExecutor(2 * len(self._workers) + 1)
+        self._jobs: list[Future[Any]] = []
         # A dropped batch may still be winding down when the next begins.
         self._locks = {worker: threading.Lock() for worker in self._compilers}
         try:
             for worker in self._workers:
                 worker.start()
-            found = list(self._threads.map(_Station.open, self._stations))
+            found = [job.result() for job in [self._start(it.open) for it in self._stations]]
             self.destination = found[0][0] if found else Destination(target or "")
             self.devices = [
                 f"{it.model} ({it.target})" + (f", GPU {place} at {address}" if address else "")
@@ -123,10 +123,24 @@ class Farm:
                 raise _core.ToolchainError(str(error)) from None
             raise
 
+    def _start(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """On a daemon thread: an executor's threads would keep the process from exiting."""
+        job: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                job.set_result(work(*arguments))
+            except BaseException as error:
+                job.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        self._jobs = [*(it for it in self._jobs if not it.done()), job]
+        return job
+
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
-        self._threads.shutdown(cancel_futures=True)
+        wait(self._jobs)
         for worker in self._workers:
             worker.stop()
 
@@ -138,9 +152,9 @@ class Farm:
         self, case: Case, schedules: Sequence[str], best: float
     ) -> Generator[Trial | None, None, None]:
         batch = _Batch(case, self.destination, schedules, best, bool(self._stations))
-        jobs = [self._threads.submit(batch.time, it) for it in self._stations]
-        jobs += [self._threads.submit(batch.compile, *it) for it in self._locks.items()]
         try:
+            jobs = [self._start(batch.time, it) for it in self._stations]
+            jobs += [self._start(batch.compile, *it) for it in self._locks.items()]
             remaining = len(schedules)
             while remaining or len(batch.ready) < len(self._stations):
                 for job in jobs:
