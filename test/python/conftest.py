@@ -1,6 +1,7 @@
 """Fixtures for every test. A test that needs what the machine lacks skips, with the reason."""
 
 import functools
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -102,7 +103,9 @@ def gpu():
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch", reason="torch is not installed")
+    if not importlib.util.find_spec("torch"):
+        lacking("torch is not installed")
+    return importlib.import_module("torch")
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
-FIXTURES, MODULES = ["gpu", "nvrtc", "hiprtc"], ["torch", "jax", "cupy"]
+FIXTURES, MODULES = ["gpu", "nvrtc", "hiprtc", "torch"], ["jax", "cupy"]
 NEEDS = FIXTURES + MODULES
 FILES = ["kg", "yaml"]
 LABELS = ["python", "sh", "output", "cpp", "signatures", *FILES]
