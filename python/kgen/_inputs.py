@@ -32,7 +32,7 @@ def read_call(args: argparse.Namespace) -> tuple[Op, "Inputs"]:
 
 def assignments(flag: str, words: list[str], split: bool = True) -> dict[str, str]:
     """The NAME=VALUE pairs of a repeated flag. `split` lets commas join several in one word."""
-    pairs = {}
+    pairs: dict[str, str] = {}
     for word in words:
         for item in word.split(",") if split else [word]:
             name, _, value = (part.strip() for part in item.partition("="))

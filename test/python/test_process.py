@@ -123,8 +123,9 @@ def test_exit_while_a_call_is_back_in_python(run):
 
 def test_exit_waits_for_no_long_work(run, stuck_compiler):
     script = """
-        cube = kgen.jit("op cube(x: T[N]) -> (y: T[N]) { y[i] = sum(j, k: sin(x[i] * x[j] + x[k])) }")
-        for work in (lambda: cube.reference(np.ones(20000, np.float32)), lambda: op(x), lambda: op.tune(x)):
+        cube = kgen.jit("op f(x: T[N]) -> (y: T[N]) { y[i] = sum(j, k: sin(x[i] * x[j] + x[k])) }")
+        long = np.ones(20000, np.float32)
+        for work in (lambda: cube.reference(long), lambda: op(x), lambda: op.tune(x)):
             threading.Thread(target=work, daemon=True).start()
         while not os.path.exists(os.environ["STUCK"]):
             time.sleep(0.01)
