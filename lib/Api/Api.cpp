@@ -16,17 +16,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Place placeOf(int device) {
-  if (device == Host)
-    return {};
-  Busy busy;
-  static const Place::Kind kind = firstGpu().place().kind;
-  return {kind, device};
-}
+Place placeOf(int device) { return device == Host ? Place{} : findGpu(device).place(); }
 
 /// Any of the emulator's devices serves for host memory.
 Device &deviceAt(int device) {
-  return device == Host ? emulatorOf(lookupTarget("sm_90")) : gpuAt(placeOf(device));
+  return device == Host ? emulatorOf(lookupTarget("sm_90")) : findGpu(device);
 }
 
 TensorSpec specOf(const Tensor &tensor) {
@@ -154,7 +148,7 @@ private:
 
 bool hasGpu() {
   try {
-    firstGpu();
+    findGpu(0);
     return true;
   } catch (const ToolchainError &) {
     return false;

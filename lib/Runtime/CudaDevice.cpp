@@ -54,7 +54,7 @@ public:
   }
 
   std::shared_ptr<const KernelCompiler> compiler() const override {
-    return findNvrtc(driverVersion);
+    return findNvrtc(target(), driverVersion);
   }
 
   void checkLimits(const Launch &launch) const override { checkGrid(launch, INT32_MAX); }

@@ -3,6 +3,7 @@
 #include "kgen/Support/Error.h"
 #include "kgen/Support/Process.h"
 
+#include <atomic>
 #include <utility>
 
 namespace kgen {
@@ -201,11 +202,16 @@ Device &gpuAt(Place place) {
   return *device;
 }
 
-Device &firstGpu() {
+Device &findGpu(int index) {
+  static std::atomic<Place::Kind> vendor = Place::Kind::Host;
+  if (vendor != Place::Kind::Host)
+    return gpuAt({vendor, index});
   std::string reasons = "there is no GPU that kgen can use";
   for (Place::Kind kind : {Place::Kind::Cuda, Place::Kind::Hip}) {
     try {
-      return gpuAt({kind, 0});
+      Device &device = gpuAt({kind, index});
+      vendor = kind;
+      return device;
     } catch (const ToolchainError &error) {
       reasons.append("\n").append(error.what());
     }

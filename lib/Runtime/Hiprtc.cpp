@@ -22,7 +22,11 @@
 namespace kgen {
 namespace {
 
-constexpr std::array<llvm::StringLiteral, 3> Flags = {"--hiprtc-no-builtin-header", "-std=c++17",
+/// Saves most of a compile's time. ROCm has it from 6.3.
+constexpr llvm::StringLiteral NoHeaderFlag = "--hiprtc-no-builtin-header";
+/// With that flag, a later ROCm would include clang's HIP headers, which need not be installed.
+constexpr llvm::StringLiteral NoIncludesFlag = "-nogpuinc";
+constexpr std::array<llvm::StringLiteral, 4> Flags = {NoHeaderFlag, NoIncludesFlag, "-std=c++17",
                                                       "-O3"};
 
 /// The record at `offset`, with zeros for what lies past the end.
@@ -98,23 +102,28 @@ public:
     const char *given = std::getenv("TMPDIR");
     if (!given || std::strpbrk(given, "%~") == nullptr)
       return;
+    int opened = open(temporaryFolder().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (opened < 0)
+      throw ToolchainError(std::string("HIPRTC cannot use the folder ") + given +
+                           " (see TMPDIR): " + std::generic_category().message(errno));
+    // One number stays open for good, since another thread may read the variable meanwhile.
+    static const int descriptor = opened;
+    if (opened != descriptor) {
+      dup3(opened, descriptor, O_CLOEXEC);
+      close(opened);
+    }
     original = given;
-    descriptor = open(temporaryFolder().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
-    std::string plain = "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(descriptor);
-    if (descriptor >= 0)
-      setenv("TMPDIR", plain.c_str(), 1);
+    setenv("TMPDIR",
+           ("/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(descriptor)).c_str(), 1);
   }
   PlainTemporaryFolder(const PlainTemporaryFolder &) = delete;
   ~PlainTemporaryFolder() {
-    if (descriptor < 0)
-      return;
-    setenv("TMPDIR", original.c_str(), 1);
-    close(descriptor);
+    if (!original.empty())
+      setenv("TMPDIR", original.c_str(), 1);
   }
 
 private:
   std::string original;
-  int descriptor = -1;
 };
 
 class Hiprtc final : public KernelCompiler {
@@ -136,7 +145,7 @@ public:
     PlainTemporaryFolder folder;
     std::vector<std::string> flags(Flags.begin(), Flags.end());
     flags.push_back("--offload-arch=" + target.architecture);
-    RtcLibrary(SharedLibrary(path), "hiprtc", "Code").compile(flags, kernel);
+    RtcLibrary(SharedLibrary(path), "hiprtc", "Code").compile(flags, kernel, NoHeaderFlag);
     readResourceUse(kernel);
   }
 

@@ -22,8 +22,9 @@ public:
 
 // Each of these throws ToolchainError, saying where it looked.
 
-/// The newest NVRTC whose cubins a driver of `driverVersion` loads: 12040 is 12.4, and 0 is any.
-std::shared_ptr<const KernelCompiler> findNvrtc(int driverVersion = 0);
+/// An NVRTC whose cubins a driver of `driverVersion` loads: 12040 is 12.4, and 0 is any. It is the
+/// first of the newest major version that knows the chip, or failing that its family.
+std::shared_ptr<const KernelCompiler> findNvrtc(const Target &target, int driverVersion = 0);
 std::shared_ptr<const KernelCompiler> findHiprtc();
 /// The host's C++ compiler, making kernels for the emulator.
 std::shared_ptr<const KernelCompiler> findHostCompiler();

@@ -5,6 +5,8 @@
 #include "kgen/Support/Error.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Regex.h"
 
@@ -46,6 +48,49 @@ int majorOf(llvm::StringRef path) {
   return major;
 }
 
+/// Earlier ones lack instructions that the preludes use.
+constexpr int OldestVersion = 12040;
+
+/// The first chip of the family, whose cubins the others run.
+std::string baseOf(const std::string &chip) { return chip.substr(0, chip.size() - 1) + "0"; }
+
+/// The first version that compiles for `chip`.
+int versionFor(llvm::StringRef chip) {
+  return llvm::StringSwitch<int>(chip)
+      .Cases({"sm_100", "sm_120"}, 12080)
+      .Cases({"sm_103", "sm_121"}, 12090)
+      .Case("sm_110", 13000)
+      .Default(OldestVersion);
+}
+
+/// Told without loading the library, by the name of the file that it links to or of the builtins
+/// beside it. With neither, it is taken to be recent.
+int versionOf(const std::string &path) {
+  std::string major = std::to_string(majorOf(path));
+  llvm::SmallString<256> real;
+  std::ignore = llvm::sys::fs::real_path(path, real);
+  std::vector<std::string> files = expandPattern(
+      literalPattern(llvm::sys::path::parent_path(path)) + "/libnvrtc-builtins.so." + major + ".*");
+  files.emplace(files.begin(), real);
+  int minor = 99;
+  for (llvm::StringRef file : files)
+    if (llvm::to_integer(file.rsplit(".so." + major + ".").second.split('.').first, minor))
+      break;
+  return majorOf(path) * 1000 + minor * 10;
+}
+
+std::string remedyFor(int major) {
+  return std::string("; `pip install 'kgen-jit[cu") + (major == 12 ? "12" : "13") +
+         "]'` installs one";
+}
+
+void requireRecent(const std::string &path, int version) {
+  if (version < OldestVersion)
+    throw ToolchainError("NVRTC " + std::to_string(version / 1000) + "." +
+                         std::to_string(version % 1000 / 10) + " (" + path +
+                         ") is too old: kgen needs 12.4 or later" + remedyFor(12));
+}
+
 class Nvrtc final : public KernelCompiler {
 public:
   explicit Nvrtc(std::string path) : path(std::move(path)) {}
@@ -64,7 +109,8 @@ public:
     int major = 0, minor = 0;
     getVersion(&major, &minor);
     std::string version = std::to_string(major) + "." + std::to_string(minor);
-    checkArchitecture(library, version, target);
+    requireRecent(path, major * 1000 + minor * 10);
+    std::string architecture = architectureFor(library, version, target);
 
     // NVRTC asks the loader for its builtins by name, which fails in a folder that only we know.
     std::string builtins =
@@ -72,7 +118,7 @@ public:
     for (const std::string &found : expandPattern(builtins))
       SharedLibrary preloaded(found);
 
-    std::vector<std::string> flags = {"--gpu-architecture=" + target.architecture};
+    std::vector<std::string> flags = {"--gpu-architecture=" + architecture};
     for (const Flag &flag : Flags)
       if (major * 1000 + minor * 10 >= flag.since)
         flags.emplace_back(flag.text);
@@ -83,8 +129,8 @@ public:
   }
 
 private:
-  void checkArchitecture(const SharedLibrary &library, const std::string &version,
-                         const Target &target) const {
+  std::string architectureFor(const SharedLibrary &library, const std::string &version,
+                              const Target &target) const {
     int (*count)(int *) = nullptr, (*list)(int *) = nullptr;
     library.bind(count, "nvrtcGetNumSupportedArchs");
     library.bind(list, "nvrtcGetSupportedArchs");
@@ -96,9 +142,12 @@ private:
     names.reserve(numbers.size());
     for (int number : numbers)
       names.push_back("sm_" + std::to_string(number));
-    if (!llvm::is_contained(names, target.name))
-      throw ToolchainError("NVRTC " + version + " (" + path + ") cannot compile for " +
-                           target.name + "; it knows " + llvm::join(names, ", "));
+    if (llvm::is_contained(names, target.name))
+      return target.architecture;
+    if (llvm::is_contained(names, baseOf(target.name)))
+      return baseOf(target.name);
+    throw ToolchainError("NVRTC " + version + " (" + path + ") cannot compile for " + target.name +
+                         "; it knows " + llvm::join(names, ", "));
   }
 
   std::string path;
@@ -106,20 +155,27 @@ private:
 
 } // namespace
 
-std::shared_ptr<const KernelCompiler> findNvrtc(int driverVersion) {
+std::shared_ptr<const KernelCompiler> findNvrtc(const Target &target, int driverVersion) {
   const std::vector<std::string> names = {"libnvrtc.so.1[2-9]"};
   std::vector<std::string> found = findLibraries(names);
   int driverMajor = driverVersion / 1000;
+  auto meritOf = [&](const std::string &path) {
+    int version = versionOf(path);
+    return std::tuple(version >= versionFor(target.name),
+                      version >= versionFor(baseOf(target.name)), version >= OldestVersion,
+                      majorOf(path));
+  };
   const std::string *best = nullptr;
   for (const std::string &path : found)
     if ((driverVersion == 0 || majorOf(path) <= driverMajor) &&
-        (!best || majorOf(path) > majorOf(*best)))
+        (!best || meritOf(path) > meritOf(*best)))
       best = &path;
-  if (best)
+  if (best) {
+    requireRecent(*best, versionOf(*best));
     return std::make_shared<Nvrtc>(*best);
+  }
 
-  std::string remedy = std::string("; `pip install 'kgen-jit[cu") +
-                       (driverMajor == 12 ? "12" : "13") + "]'` installs one. kgen ";
+  std::string remedy = remedyFor(driverMajor) + ". kgen ";
   if (found.empty())
     throw ToolchainError("NVRTC was not found" + remedy + describeSearch(names));
   throw ToolchainError("the driver runs CUDA " + std::to_string(driverMajor) +

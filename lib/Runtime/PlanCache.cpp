@@ -258,7 +258,7 @@ Site siteFor(const TargetChoice &choice) {
     return Site::of(emulatorOf(choice.target));
   bool isCuda = choice.target.backend == Backend::Cuda;
   return {.target = choice.target,
-          .compiler = [isCuda] { return isCuda ? findNvrtc() : findHiprtc(); }};
+          .compiler = [=] { return isCuda ? findNvrtc(choice.target) : findHiprtc(); }};
 }
 
 CompileOptions compileOptionsOf(const Options &options) {

@@ -42,7 +42,8 @@ RtcLibrary::RtcLibrary(const SharedLibrary &library, const std::string &prefix,
   library.bind(errorString, (prefix + "GetErrorString").c_str());
 }
 
-void RtcLibrary::compile(const std::vector<std::string> &flags, Kernel &kernel) const {
+void RtcLibrary::compile(std::vector<std::string> flags, Kernel &kernel,
+                         std::string_view dispensable) const {
   auto check = [&](int status) {
     if (status != 0)
       throw ToolchainError(name + " failed on " + kernel.key + " with " + errorString(status) +
@@ -63,6 +64,11 @@ void RtcLibrary::compile(const std::vector<std::string> &flags, Kernel &kernel) 
     std::vector<char> text(size + 1);
     if (log(program, text.data()) == 0)
       kernel.log = text.data();
+  }
+  if (status != 0 && llvm::StringRef(kernel.log).contains(dispensable) &&
+      std::erase(flags, dispensable) != 0) {
+    kernel.log.clear();
+    return compile(std::move(flags), kernel);
   }
   check(status);
   check(binarySize(program, &size));

@@ -11,8 +11,10 @@ class RtcLibrary {
 public:
   /// `prefix` is "nvrtc" or "hiprtc", and `product` is "CUBIN" or "Code".
   RtcLibrary(const SharedLibrary &library, const std::string &prefix, const std::string &product);
-  /// Sets the binary and log of `kernel` from its source.
-  void compile(const std::vector<std::string> &flags, Kernel &kernel) const;
+  /// Sets the binary and log of `kernel` from its source. A compiler that refuses the flag
+  /// `dispensable` is run again without it.
+  void compile(std::vector<std::string> flags, Kernel &kernel,
+               std::string_view dispensable = "") const;
 
 private:
   std::string name;

@@ -15,9 +15,9 @@ Site siteAt(const Destination &destination) {
   site.target.multiprocessors = destination.multiprocessors;
   // The newest NVRTC may be too new for the device's driver.
   if (!site.emulated && site.target.backend == Backend::Cuda)
-    site.compiler = [wanted = destination.compiler] {
-      std::shared_ptr<const KernelCompiler> newest = findNvrtc();
-      return newest->identity() == wanted ? newest : findNvrtc(/*driverVersion=*/12000);
+    site.compiler = [target = site.target, wanted = destination.compiler] {
+      std::shared_ptr<const KernelCompiler> newest = findNvrtc(target);
+      return newest->identity() == wanted ? newest : findNvrtc(target, /*driverVersion=*/12000);
     };
   return site;
 }

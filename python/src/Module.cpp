@@ -96,9 +96,7 @@ void defineEnvironment(py::module_ &module) {
       .def_property_readonly("multiprocessors",
                              [](const Device &self) { return self.target().multiprocessors; })
       .def_property_readonly("l2_bytes", [](const Device &self) { return self.target().l2Bytes; });
-  module.def(
-      "gpu", [](int index) -> Device & { return gpuAt({firstGpu().place().kind, index}); },
-      "index"_a = 0, py::return_value_policy::reference);
+  module.def("gpu", findGpu, "index"_a = 0, py::return_value_policy::reference);
   module.def("cache_stats", cacheStats);
   module.def("library_folders", libraryFolders);
   module.def("set_library_folders", setLibraryFolders);

@@ -6,6 +6,7 @@ import struct
 import subprocess
 
 import pytest
+from conftest import ROOT, lacking
 from mock_driver import AMD, CXX, MOCK
 
 
@@ -17,10 +18,12 @@ def package_folder(name):
 @pytest.mark.parametrize("header", ["cuda.h", "hip/hip_runtime_api.h"])
 def test_declarations_match_the_vendors_header(header):
     patterns = ["/usr/local/cuda/include", f"{package_folder('nvidia')}/cu*/include"]
-    patterns += ["/opt/rocm/include", f"{package_folder('triton')}/backends/amd/include"]
+    patterns += ["/opt/rocm/include", f"{glob.escape(str(ROOT))}/.venv/rocm/include"]
+    patterns += [f"{package_folder('triton')}/backends/amd/include"]
     found = [path for pattern in patterns for path in glob.glob(f"{pattern}/{header}")]
     if not found:
-        pytest.skip(f"{header} is not installed")
+        # tools/dev installs no CUDA toolkit.
+        (pytest.skip if header == "cuda.h" else lacking)(f"{header} is not installed")
     flags = ["-isystem", found[0].removesuffix(header)] + ["-DHIP"] * header.startswith("hip")
     command = [*CXX, *flags, "-fsyntax-only", MOCK / "declarations.cpp"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -366,3 +369,8 @@ def test_a_small_launch_never_lowers_a_large_ones_shared_memory(on_mock, nvrtc):
 def test_the_xla_handler_asks_for_the_first_version_of_the_interface(on_mock):
     """A JAX drops, without a word, a handler that was built for a newer one than its own."""
     on_mock("import fake_xla\nassert fake_xla.version() == (0, 1)")
+
+
+def test_opening_a_gpu_makes_no_context_on_another(on_mock, nvrtc):
+    events = on_mock("scale(upload(kgen._core.gpu(1), ones), 2)")
+    assert [event["index"] for event in events("context")] == [1]

@@ -1,10 +1,20 @@
 """Importing kgen, and finding and running the run-time compilers."""
 
+import glob
+import platform
+import re
+import subprocess
+from pathlib import Path
+
 import pytest
+from mock_driver import CXX
 
 import kgen
 
 SOURCE = "op scale(x: f32[M, N]) -> (y: f32[M, N]) { y[m, n] = x[m, n] * 2 }"
+FAKE_COMGR = """extern "C" {
+    int amd_comgr_get_isa_count(long *count) { *count = 1; return 0; }
+    int amd_comgr_get_isa_name(long, const char **name) { *name = "hsa--gfx942"; return 0; } }"""
 
 
 def compile_for(target):
@@ -85,3 +95,110 @@ for name in ("f16", "bf16"):
 """
     blank = dict.fromkeys(["LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CPATH"], "")
     assert run_python(script, **blank).split() == ["False", "False"]
+
+
+def build_library(path, source):
+    path.parent.mkdir(exist_ok=True)
+    command = [*CXX, "-shared", "-fPIC", "-xc++", "-", "-o", path]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+def fake_nvrtc(folder, version, chips):
+    """One whose binary is its version and the architecture that it was asked for."""
+    major, minor = version.split(".")
+    build_library(
+        folder / version / f"libnvrtc.so.{major}",
+        f"""#include <algorithm>
+        #include <string>
+        static std::string made;
+        static int chips[] = {{{chips}}};
+        extern "C" {{
+        int nvrtcVersion(int *major, int *minor) {{ *major = {major}; *minor = {minor}; return 0; }}
+        int nvrtcGetNumSupportedArchs(int *count) {{ *count = std::size(chips); return 0; }}
+        int nvrtcGetSupportedArchs(int *list) {{ std::ranges::copy(chips, list); return 0; }}
+        int nvrtcCompileProgram(void *, int, char **flags) {{
+          made = "{version} " + std::string(flags[0]);
+          return 0;
+        }}
+        int nvrtcGetCUBINSize(void *, size_t *size) {{ *size = made.size(); return 0; }}
+        int nvrtcGetCUBIN(void *, char *to) {{ made.copy(to, made.size()); return 0; }}
+        int nvrtcCreateProgram() {{ return 0; }}
+        int nvrtcDestroyProgram() {{ return 0; }}
+        int nvrtcGetProgramLogSize() {{ return 1; }}
+        void nvrtcGetProgramLog() {{}}
+        void nvrtcGetErrorString() {{}} }}""",
+    )
+    build_library(folder / version / f"libnvrtc-builtins.so.{version}", "")
+
+
+def test_nvrtc_is_chosen_by_the_chip(only_folder):
+    chips = {"12.1": "90", "12.4": "90", "12.8": "90, 100, 120", "12.9": "90, 100, 103, 120, 121"}
+    for version, known in chips.items():
+        fake_nvrtc(only_folder, version, known)
+
+    def chosen(target, versions):
+        kgen._core.set_library_folders([str(only_folder / it) for it in versions])
+        return compile_for(target).kernels[0].binary.decode().replace("--gpu-architecture=", "")
+
+    assert chosen("sm_90", chips) == "12.4 sm_90a"
+    assert chosen("sm_120", chips) == "12.8 sm_120"
+    assert chosen("sm_121", chips) == "12.9 sm_121"
+    assert chosen("sm_121", ["12.4", "12.8"]) == "12.8 sm_120"
+    assert chosen("sm_103", ["12.8"]) == "12.8 sm_100"
+    with pytest.raises(kgen.ToolchainError, match="12.9 .* cannot compile for sm_110"):
+        chosen("sm_110", ["12.9"])
+    with pytest.raises(kgen.ToolchainError, match="NVRTC 12.1 .* needs 12.4 or later"):
+        chosen("sm_90", ["12.1"])
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    ['has("--hiprtc-no-builtin-header")', '!has("-nogpuinc")'],
+    ids=["before 6.3", "without clang's headers"],
+)
+def test_other_versions_of_hiprtc(hiprtc, run_python, tmp_path, refusal):
+    """The installed one, behind a library that refuses what another version would."""
+    folders = kgen._core.library_folders()
+    real = Path(next(path for it in folders for path in glob.glob(f"{it}/libhiprtc.so.[6-9]")))
+    source = f"""#include <algorithm>
+        #include <cstring>
+        #include <dlfcn.h>
+        #include <string_view>
+        static void *real = dlopen("{real}", RTLD_NOW);
+        static const char Log[] = "error: unsupported option '--hiprtc-no-builtin-header'";
+        static bool refused;
+        #define REAL(name) reinterpret_cast<long (*)(...)>(dlsym(real, "hiprtc" #name))
+        #define PASS(name) long hiprtc##name(long a, long b, long c, long d, long e, long f) \\
+          {{ return REAL(name)(a, b, c, d, e, f); }}
+        extern "C" {{
+        PASS(CreateProgram) PASS(DestroyProgram) PASS(GetCodeSize) PASS(GetCode)
+        PASS(GetErrorString)
+        int hiprtcCompileProgram(void *program, int count, char **flags) {{
+          auto has = [&](std::string_view it) {{ return std::count(flags, flags + count, it); }};
+          refused = {refusal};
+          return refused ? 6 : REAL(CompileProgram)(program, count, flags);
+        }}
+        int hiprtcGetProgramLogSize(void *, size_t *size) {{ *size = sizeof Log; return !refused; }}
+        int hiprtcGetProgramLog(void *, char *to) {{ std::strcpy(to, Log); return 0; }} }}"""
+    build_library(tmp_path / "libhiprtc.so.6", source)
+    comgr = min(real.parent.glob("libamd_comgr.so*"))
+    build_library(tmp_path / comgr.name, FAKE_COMGR)
+    script = f"""
+import ctypes, kgen
+ctypes.CDLL("{comgr}")
+kgen._core.set_library_folders(["{tmp_path}"])
+op = kgen.jit({SOURCE!r}).with_options(target="gfx942")
+(kernel,) = op.compile(kgen.spec((8, 64), "f32")).kernels
+print(kernel.registers > 0, repr(kernel._log))
+"""
+    assert run_python(script) == "True ''\n"
+
+
+def test_the_binaries_load_on_glibc_2_34(kgen_opt_path):
+    if tuple(map(int, platform.libc_ver()[1].split("."))) > (2, 36):
+        pytest.skip("only a build on Debian 12 or an older system promises this")
+    for path in (kgen._core.__file__, kgen_opt_path):
+        table = subprocess.check_output(["objdump", "-T", path], text=True)
+        for name, most in {"GLIBC": (2, 34), "GLIBCXX": (3, 4, 29), "CXXABI": (1, 3, 13)}.items():
+            versions = re.findall(rf"\b{name}_([0-9.]+)", table)
+            assert max(tuple(map(int, it.split("."))) for it in versions) <= most

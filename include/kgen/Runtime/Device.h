@@ -99,8 +99,9 @@ public:
 
 /// The GPU at `place`. Throws ToolchainError if it, or its driver, is missing.
 Device &gpuAt(Place place);
-/// The first GPU of either vendor. Throws ToolchainError, saying what was tried, if there is none.
-Device &firstGpu();
+/// The GPU of this index, from the vendor that first had one to give. No other GPU is opened.
+/// Throws ToolchainError, saying what was tried, if there is none.
+Device &findGpu(int index);
 Device &emulatorOf(const Target &target);
 
 } // namespace kgen

@@ -211,7 +211,10 @@ Status cuDeviceGetAttribute(int *to, int attribute, int) {
   }
 }
 
-Status cuDevicePrimaryCtxRetain(Handle *to, int device) { return give(to, &contexts[device]); }
+Status cuDevicePrimaryCtxRetain(Handle *to, int device) {
+  record("context", {{"index", device}});
+  return give(to, &contexts[device]);
+}
 Status cuCtxGetCurrent(Handle *to) {
   return give(to, current() < 0 ? nullptr : &contexts[current()]);
 }
