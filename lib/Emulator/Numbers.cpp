@@ -15,7 +15,7 @@ namespace {
 constexpr float NaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float Infinity = std::numeric_limits<float>::infinity();
 
-float widenByte(kg_element type, int code) {
+float widenByte(kg_element type, int code) noexcept {
   if (type == kg_element::I8)
     return static_cast<int8_t>(code);
   if (type == kg_element::E5m2)
