@@ -1,4 +1,4 @@
 """Random programs, run on the emulator or a GPU and compared with the reference.
 
-`python -m fuzz FIRST LAST`, in test/python, runs a range of seeds.
+`python -m fuzz FIRST LAST`, in test/python, runs a range of seeds. `--wide` runs those of `wide`.
 """

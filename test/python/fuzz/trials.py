@@ -1,78 +1,16 @@
-"""Calls a random program with random layouts, target and config, and checks all that it writes."""
+"""Runs a random program on small whole numbers, and checks all that it writes."""
 
-import ml_dtypes
 import numpy as np
 
 import kgen
 
-from .mirror import Mirror
+from .calls import Call
 from .programs import Program
 
-TARGETS = ["sm_90", "sm_90", "sm_90", "sm_80", "gfx942", "gfx942", "gfx90a"]
-DTYPES = {
-    "f32": np.float32,
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f8e4m3": ml_dtypes.float8_e4m3fn,
-    "f8e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
-    "i8": np.int8,
-    "i32": np.int32,
-    "i64": np.int64,
-}
-REDUCE = {"V": [1, 2, 4, 8], "U": [1, 2, 3], "TX": [1, 4, 6, 32, 64], "TY": [1, 2, 5]}
-PRODUCT = {"BM": [16, 32, 64], "BN": [16, 32, 64], "BK": [32, 64], "nS": [1, 2, 3], "SK": [1, 2, 3]}
-FIELDS = [
-    ("plain", {}),
-    ("map", {"V": [1, 2, 4, 8, 16], "U": [1, 2, 3], "nW": [1, 3, 8], "PDL": [0]}),
-    *[(kind, REDUCE | {spread: [2, 3]}) for kind in ("rows", "columns") for spread in ("SP", "CL")],
-    *[
-        (kind, PRODUCT | {"nW": [1, 2, 4], "GM": [1, 3]})
-        for kind in ("fma", "mma", "mfma16", "mfma32")
-    ],
-    ("wgmma", PRODUCT | {"BM": [64, 128], "nW": [4, 8], "CL": [1, 2], "PP": [0, 1]}),
-]
-FILLER = 7
 
-
-class Trial:
-    def __init__(self, seed, device=None):
-        """With a device, the arrays are copied to it, and it decides the target."""
-        self.rng, self.device = np.random.default_rng(seed), device
-        drawn = str(self.rng.choice(TARGETS))
-        self.target = device.target if device else drawn
-        self.program = Program(seed, "f8e4m3fnuz" if "gfx" in self.target else "f8e4m3")
-        self.sizes = {name: self.program.sizes[name] for name in self.program.declared_sizes()}
-        self.config, self.margin = None, 0
-        self.arrays = {}
-        # Each array that may be written, with the whole allocation that it is a view of.
-        self.padded = []
-
-    def __str__(self):
-        layouts = [
-            f"{name}: {array.shape} strides {tuple(s // array.itemsize for s in array.strides)}"
-            f" at {array.ctypes.data % 16}"
-            for name, array in self.arrays.items()
-        ]
-        call = f"{self.target}, config {self.config}, sm_margin {self.margin}, {self.sizes}"
-        return "\n".join([self.program.source + call, *layouts])
-
-    def allocate(self, tensor):
-        """Dense as a rule; else permuted, padded, stepped, reversed or misaligned."""
-        rng, shape = self.rng, self.program.shape_of(tensor)
-        odd = rng.random() < (0.1 if self.program.matrices else 0.35)
-        order = rng.permutation(len(shape)) if rng.random() < 0.25 else np.arange(len(shape))
-        steps = [int(rng.choice([1, 1, 1, 2, -1])) if odd else 1 for _ in shape]
-        pads = [
-            int(rng.choice([0, 0, 1, 8])) if odd and i + 2 >= len(shape) else 0
-            for i in range(len(shape))
-        ]
-        outer = [shape[axis] * abs(steps[i]) + pads[i] for i, axis in enumerate(order)]
-        start, count = int(odd and rng.choice([0, 1, 2])), int(np.prod(outer))
-        memory = np.full(start + count, FILLER, DTYPES[tensor.kind])
-        view = memory[start:].reshape(outer)[(*(slice(None, None, s) for s in steps), ...)]
-        view = view[(*(slice(shape[axis]) for axis in order), ...)].transpose(np.argsort(order))
-        self.padded.append((view, memory))
-        return view
+class Trial(Call):
+    def write(self, seed):
+        return Program(seed, "f8e4m3fnuz" if "gfx" in self.target else "f8e4m3")
 
     def fill(self, tensor):
         array, rng = self.allocate(tensor), self.rng
@@ -86,35 +24,6 @@ class Trial:
         if tensor.role == "input" and array.ndim and array.size and rng.random() < 0.05:
             return np.broadcast_to(array[:1], array.shape)
         return array
-
-    def configs(self):
-        """Some to try in turn. The compiler refuses those that do not suit the program."""
-        rows = FIELDS[-5:] * 2 if self.program.matrices and self.rng.random() < 0.8 else FIELDS
-        for index in self.rng.permutation(len(rows))[: self.rng.choice([0, 3, 8, 8])]:
-            kind, fields = rows[index]
-            chosen = [f"{name}{self.rng.choice(row)}" for name, row in fields.items()]
-            yield "_".join([*(word for word in chosen if self.rng.random() < 0.7), kind])
-        yield None
-
-    def call(self, op, arguments, out):
-        if not self.device:
-            return self.try_configs(op.with_options(target=f"emu:{self.target}"), arguments, out)
-        mirror = Mirror(self.device, [memory for _, memory in self.padded])
-        self.try_configs(op, *([mirror.view(it) for it in arrays] for arrays in (arguments, out)))
-        return mirror.copy_back()
-
-    def try_configs(self, op, arguments, out):
-        # Blocks that stay resident take several turns only on a small chip.
-        self.margin = int(self.rng.choice([0, 0, 1000]))
-        for config in self.configs():
-            self.config = config
-            chosen = op.with_options(config=config, sm_margin=self.margin)
-            try:
-                chosen(*arguments, **self.sizes, **({"out": tuple(out)} if out else {}))
-                return
-            except ValueError as error:
-                if config is None or not str(error).startswith("config '"):
-                    raise
 
     def run(self):
         program = self.program
@@ -146,6 +55,4 @@ class Trial:
             np.testing.assert_allclose(
                 found, expected[tensor.name], rtol=0, atol=tensor.content.error, err_msg=tensor.name
             )
-        for view, memory in self.padded:
-            view[...] = FILLER
-            assert (memory == FILLER).all(), "a kernel wrote between the elements of an array"
+        self.check_gaps()
