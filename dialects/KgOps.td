@@ -229,7 +229,7 @@ def Kg_LaunchOp : Kg_Op<"launch"> {
     | `kg.followed` | unit: the next kernel reads its settled arguments before it waits for this one |
     | `kg.reversed` | unit: blocks run from the last, to find what the kernel before left in L2 |
     | `kg.symbol` | on an `index` argument: the symbol that it passes |
-    | `kg.settled` | on a tensor argument, unit: the kernel before this one does not write it |
+    | `kg.independent` | on a tensor argument, unit: the kernel before this one does not write it |
   }];
   let arguments = (ins FlatSymbolRefAttr:$kernel, I64Attr:$blocks, Variadic<AnyType>:$arguments);
   let assemblyFormat = "$kernel `blocks` $blocks `(` $arguments `)` attr-dict `:` type($arguments)";

@@ -120,7 +120,7 @@ def Vectorize : Kgen_Pass<"vectorize"> {
     Accesses merge if they share a pointer, a mask and an index up to a constant, the first is
     provably aligned, and no barrier or conflicting access lies between them. Different pointers are
     taken not to overlap: distribution has put each load before the stores that could change it.
-    A `simt.afresh` moves from the elements of a vector to the whole.
+    A `simt.opaque` moves from the elements of a vector to the whole.
   }];
   let dependentDialects = ["::kgen::simt::SimtDialect"];
 }

@@ -21,7 +21,7 @@ def Simt_Dialect : Dialect {
     | `simt.multiple` | an `index` argument | a number that divides it |
     | `simt.align` | a pointer argument | its alignment in bytes |
     | `simt.shared` | the function | bytes of shared memory |
-    | `simt.resident` | the function | blocks that must fit on a multiprocessor together |
+    | `simt.min_blocks` | the function | blocks that must fit on a multiprocessor together |
     | `simt.waves` | the function | waves per execution unit to ask the compiler for |
     }];
   let useDefaultTypePrinterParser = 1;
@@ -94,7 +94,7 @@ def Simt_StoreOp : Simt_Action<"store", "Writes an element or an aligned vector,
     qualified(type($pointer))
   }];
 }
-def Simt_WarmOp : Simt_Action<"warm", "Asks L2 for the cache line that starts at an address, if live",
+def Simt_PrefetchOp : Simt_Action<"prefetch", "Asks L2 for the cache line that starts at an address, if live",
     (ins Simt_PointerType:$pointer, I1:$live)>;
 def Simt_CopyAsyncOp : Simt_Action<"copy_async", "Starts to copy 16 bytes, or zeros, to shared memory",
     (ins Simt_PointerType:$to, Simt_PointerType:$from, I1:$live)>;
@@ -110,7 +110,7 @@ def Simt_PackOp : Simt_Query<"pack", "A vector of elements that fill whole words
     (ins Variadic<AnyType>:$elements), (outs AnyVectorOfNonZeroRank:$result)>;
 def Simt_WidenOp : Simt_Query<"widen", "An 8- or 16-bit element as f32 or i32", (ins AnyType:$element),
     (outs AnyType:$result)>;
-def Simt_AfreshOp : Simt_Query<"afresh",
+def Simt_OpaqueOp : Simt_Query<"opaque",
     "Its operand, disguised so that the vendor's compiler keeps nothing that it made from it before",
     (ins AnyType:$value), (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
 def Simt_NarrowOp : Simt_Query<"narrow", "An f32, rounded, or an i32 that is in range, as such an element",

@@ -25,10 +25,10 @@ bool hasNestedDependence(ArrayRef<Operation *> ops, ArrayRef<Value> stacked, Fre
   });
 }
 
-std::optional<Contraction> matchAll(ArrayRef<Operation *> major, FreeAxes &free) {
-  std::optional<Contraction> all;
+std::optional<Gemm> matchAll(ArrayRef<Operation *> major, FreeAxes &free) {
+  std::optional<Gemm> all;
   for (Operation *op : major) {
-    std::optional<Contraction> one = Contraction::match(op, free);
+    std::optional<Gemm> one = Gemm::match(op, free);
     if (!one || llvm::count_if(sliceOf(op), isMajor) > 1 || (all && !all->absorb(*one)))
       return std::nullopt;
     if (!all)
@@ -39,7 +39,7 @@ std::optional<Contraction> matchAll(ArrayRef<Operation *> major, FreeAxes &free)
 
 /// Whether the columns of `product` should be its `m` axes: as it was tiled, or else as it is
 /// stored.
-bool isTransposed(kg::NestOp nest, const Contraction &product, ArrayRef<Operation *> stores) {
+bool isTransposed(kg::NestOp nest, const Gemm &product, ArrayRef<Operation *> stores) {
   Axes columns = largestOf(accessesOf(stores)).memoryOrder();
   for (auto tile : nest.getOps<kg::TileOp>())
     if (tile.getRole() == kg::Role::N)
@@ -84,7 +84,7 @@ Type storageTypeOf(Value factor) {
   return factor.getType();
 }
 
-std::optional<Contraction> Contraction::match(Operation *op, FreeAxes &free) {
+std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free) {
   auto sum = dyn_cast<kg::ReduceOp>(op);
   if (!sum || !isMajor(op) || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty() ||
       sum.getType().isInteger(64))
@@ -95,7 +95,7 @@ std::optional<Contraction> Contraction::match(Operation *op, FreeAxes &free) {
 
   Value a = product->getOperand(0), b = product->getOperand(1);
   Axes k(sum.getAxes()), keptA = subtract(free.of(a), k), keptB = subtract(free.of(b), k);
-  Contraction found{
+  Gemm found{
       a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB), subtract(keptB, keptA), k};
   if (found.m.empty() || found.n.empty() || intersect(k, free.of(a)).empty() ||
       intersect(k, free.of(b)).empty())
@@ -110,18 +110,18 @@ std::optional<Contraction> Contraction::match(Operation *op, FreeAxes &free) {
   return found;
 }
 
-void Contraction::swapFactors() {
+void Gemm::swapOperands() {
   std::swap(a, b.front());
   std::swap(m, n);
 }
 
-bool Contraction::absorb(Contraction other) {
+bool Gemm::absorb(Gemm other) {
   constexpr size_t MostSums = 4;
-  Contraction merged = *this;
+  Gemm merged = *this;
   if (merged.b.size() == 1 && merged.a != other.a && !llvm::is_contained(other.b, merged.a))
-    merged.swapFactors();
+    merged.swapOperands();
   if (other.b.size() == 1 && other.a != merged.a)
-    other.swapFactors();
+    other.swapOperands();
   if (merged.a != other.a || !sameSet(merged.n, other.n) || !sameSet(merged.k, other.k) ||
       !sameSet(merged.batch, other.batch) || sums.size() + other.sums.size() > MostSums ||
       storageTypeOf(merged.b[0]) != storageTypeOf(other.b[0]))
@@ -172,12 +172,12 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
     return result;
 
   result.family = Family::Reduce;
-  if (std::optional<Contraction> contraction = matchAll(result.major, free);
-      contraction && exact && result.stacked.empty()) {
-    result.family = Family::Contraction;
-    result.contraction = *contraction;
-    if (contraction->b.size() == 1 && isTransposed(nest, *contraction, result.stores))
-      result.contraction.swapFactors();
+  if (std::optional<Gemm> gemm = matchAll(result.major, free);
+      gemm && exact && result.stacked.empty()) {
+    result.family = Family::Gemm;
+    result.gemm = *gemm;
+    if (gemm->b.size() == 1 && isTransposed(nest, *gemm, result.stores))
+      result.gemm.swapOperands();
   }
   return result;
 }
@@ -247,7 +247,7 @@ bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stor
     if (auto reduce = dyn_cast<kg::ReduceOp>(op)) {
       // A major reduction has read its whole row before anything is stored.
       Axes swept(reduce.getAxes());
-      if (rows == Rows::Shared && isMajor(op) && !Contraction::match(op, free) &&
+      if (rows == Rows::Shared && isMajor(op) && !Gemm::match(op, free) &&
           sameSet(unite(free.of(reduce.getResult()), swept), domain))
         settled = true;
       else if (!*settled && !intersect(swept, domain).empty())

@@ -331,7 +331,7 @@ ReferenceResults evaluateReference(const Op &op, const Binding &binding,
   MLIRContext context(MLIRContext::Threading::DISABLED);
   OwningOpRef<ModuleOp> module = instantiate(context, op, dense);
   func::FuncOp function = *module->getOps<func::FuncOp>().begin();
-  differentiate(function, ProductPrecision::Exact);
+  differentiate(function, GemmPrecision::Exact);
 
   reference::Interpreter interpreter(function);
   std::map<size_t, std::vector<reference::Cell> *> bySlot;

@@ -42,7 +42,7 @@ Type narrowTypeOf(Value factor) {
 
 class ChainRule {
 public:
-  ChainRule(NestBuilder &nest, const DenseSet<Value> &active, ProductPrecision precision)
+  ChainRule(NestBuilder &nest, const DenseSet<Value> &active, GemmPrecision precision)
       : b(nest), active(active), precision(precision) {}
 
   SmallVector<std::pair<kg::LoadOp, Value>> run(Value result, Value seed, ArrayRef<Value> domain) {
@@ -122,7 +122,7 @@ private:
 
   /// `g` as a factor for the matrix units, if `product` uses them.
   Adjoint roundedFor(Value product, const Adjoint &g) {
-    Type type = precision == ProductPrecision::Rounded ? factorTypeOf(product, b.free) : Type();
+    Type type = precision == GemmPrecision::Rounded ? operandTypeOf(product, b.free) : Type();
     return type && active.contains(product) ? Adjoint{b.make<kg::RoundOp>(settle(g), type)} : g;
   }
 
@@ -259,7 +259,7 @@ private:
 
   NestBuilder &b;
   const DenseSet<Value> &active;
-  ProductPrecision precision;
+  GemmPrecision precision;
   DenseMap<Value, Adjoint> adjoints;
   /// The axes along which the current op runs.
   Axes points;
@@ -267,7 +267,7 @@ private:
 
 } // namespace
 
-Type factorTypeOf(Value value, FreeAxes &free) {
+Type operandTypeOf(Value value, FreeAxes &free) {
   auto sum = value.getDefiningOp<kg::ReduceOp>();
   if (!sum || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty())
     return {};
@@ -283,7 +283,7 @@ Type factorTypeOf(Value value, FreeAxes &free) {
 SmallVector<std::pair<kg::LoadOp, Value>> applyChainRule(NestBuilder &nest, Value result,
                                                          Value seed, ArrayRef<Value> domain,
                                                          const DenseSet<Value> &active,
-                                                         ProductPrecision precision) {
+                                                         GemmPrecision precision) {
   return ChainRule(nest, active, precision).run(result, seed, domain);
 }
 

@@ -4,7 +4,7 @@
 
 #include "ChainRule.h"
 #include "Saved.h"
-#include "Shares.h"
+#include "Terms.h"
 #include "kgen/Analysis/Access.h"
 
 using namespace mlir;
@@ -14,8 +14,8 @@ namespace {
 
 class Differentiator {
 public:
-  Differentiator(func::FuncOp function, ProductPrecision precision)
-      : function(function), precision(precision), views(function), shares(views) {}
+  Differentiator(func::FuncOp function, GemmPrecision precision)
+      : function(function), precision(precision), views(function), terms(views) {}
 
   void run(ArrayRef<Value> gradients) {
     SmallVector<kg::StoreOp> stores;
@@ -34,7 +34,7 @@ public:
     for (kg::NestOp nest : last)
       nest->moveBefore(function.front().getTerminator());
     for (Value gradient : gradients)
-      shares.finish(gradient);
+      terms.finish(gradient);
     loadSavedValues(function, views);
     sweep();
   }
@@ -53,7 +53,7 @@ private:
       if (auto load = dyn_cast<kg::LoadOp>(op)) {
         Value gradient = inputGradientOf(load);
         if (gradient)
-          shares.declare(gradient);
+          terms.declare(gradient);
         depends = gradient || active.contains(kg::rootOf(load.getTensor()));
       }
       if (auto store = dyn_cast<kg::StoreOp>(op); store && depends)
@@ -70,21 +70,21 @@ private:
     if (auto sum = value.getDefiningOp<arith::AddFOp>();
         sum && free.of(sum.getRhs()).size() < free.of(value).size())
       return roundingFor(sum.getLhs());
-    return precision == ProductPrecision::Rounded ? factorTypeOf(value, free) : Type();
+    return precision == GemmPrecision::Rounded ? operandTypeOf(value, free) : Type();
   }
 
   /// A tensor with the gradient of what `store` writes, at the same subscripts; null if it is zero.
   Value gradientOf(kg::StoreOp store) {
     SmallVector<Place> places = placesOf(store.getSubscripts());
     Value given = views.markOf(store, GradientKey);
-    SmallVector<Share> terms = shares.collect(store.getTensor(), places);
-    if (terms.empty())
+    SmallVector<Term> own = terms.collect(store.getTensor(), places);
+    if (own.empty())
       return given;
     Type narrow = roundingFor(store.getValue());
     Value total = views.allocate(nameOfTensor(store.getTensor()) + ".grad",
                                  narrow ? narrow : store.getValue().getType(),
                                  store.getTensor().getType().getShape(), store.getLoc());
-    bool inParts = shares.write(terms, total, places, given);
+    bool inParts = terms.write(own, total, places, given);
     // Read from memory, the parts make one factor, and the sum over all of them one product.
     return narrow && inParts ? views.alias(total, total) : total;
   }
@@ -107,7 +107,7 @@ private:
       Value input = inputGradientOf(load);
       onlyInputs &= input != nullptr;
       nest.loc = load.getLoc();
-      shares.add(nest, input ? input : load.getTensor(), load.getSubscripts(), gradient);
+      terms.add(nest, input ? input : load.getTensor(), load.getSubscripts(), gradient);
     }
     // Forwarding stops at the first load that must come from memory, so those go first.
     bool fromMemory = seed.getDefiningOp<kg::ViewOp>() && kg::rootOf(seed).getDefiningOp();
@@ -126,12 +126,12 @@ private:
   }
 
   func::FuncOp function;
-  ProductPrecision precision;
+  GemmPrecision precision;
   Views views;
-  Shares shares;
+  Terms terms;
   FreeAxes free;
   DenseSet<Value> active;
-  /// Nests that no other statement waits for. They go next to the stores that use their shares, so
+  /// Nests that no other statement waits for. They go next to the stores that use their terms, so
   /// that nothing in between stops those from being forwarded.
   SmallVector<kg::NestOp> last;
 };
@@ -139,7 +139,7 @@ private:
 } // namespace
 } // namespace kgen::gradient
 
-void kgen::differentiate(func::FuncOp function, ProductPrecision precision) {
+void kgen::differentiate(func::FuncOp function, GemmPrecision precision) {
   SmallVector<Value> gradients;
   for (BlockArgument argument : function.getArguments())
     if (function.removeArgAttr(argument.getArgNumber(), GradientKey))

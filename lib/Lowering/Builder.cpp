@@ -33,7 +33,7 @@ bool Builder::isInScope(Value value) const {
   return false;
 }
 
-Value Builder::share(Operation *op) {
+Value Builder::intern(Operation *op) {
   SmallVector<OpFoldResult> folded;
   while (succeeded(op->fold(folded)) &&
          (folded.empty() || dyn_cast<Value>(folded[0]) == op->getResult(0)))
@@ -144,7 +144,7 @@ Value Builder::load(Value pointer, Index offset, Value live) {
 }
 
 Value Builder::loadInvariant(Value pointer, Index offset, Value live) {
-  return share(load(pointer, offset, live).getDefiningOp());
+  return intern(load(pointer, offset, live).getDefiningOp());
 }
 
 void Builder::store(Value value, Value pointer, Index offset, Value live) {

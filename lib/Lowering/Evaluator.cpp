@@ -142,11 +142,11 @@ Evaluator::Place Evaluator::locate(Value tensor, ValueRange subscripts, const Po
   return place;
 }
 
-Evaluator::Place Evaluator::locateShare(Value field, ValueRange subscripts, const Point &point,
-                                        Index share) {
+Evaluator::Place Evaluator::locatePartial(Value field, ValueRange subscripts, const Point &point,
+                                        Index partial) {
   Place place = locate(field, subscripts, point);
   place.offset =
-      place.offset + share * kernel.size(cast<kg::TensorType>(field.getType()).getStrides().back());
+      place.offset + partial * kernel.size(cast<kg::TensorType>(field.getType()).getStrides().back());
   return place;
 }
 
@@ -154,7 +154,7 @@ Value Evaluator::load(kg::LoadOp op, const Point &point) {
   Place place = locate(op.getTensor(), op.getSubscripts(), point);
   Value element = b.loadInvariant(place.pointer, place.offset, place.live);
   if (forgotten.contains(op) && element.getType().getIntOrFloatBitWidth() < 32)
-    element = b.pure<simt::AfreshOp>(element);
+    element = b.pure<simt::OpaqueOp>(element);
   Value value = widen(b, element);
   if (!value.getType().isF32())
     return value;
@@ -197,13 +197,13 @@ SmallVector<Value> Evaluator::frontier(ValueRange roots, function_ref<bool(Value
   return found;
 }
 
-SmallVector<Value> Evaluator::loadsOf(ValueRange roots, bool settledOnly) {
+SmallVector<Value> Evaluator::loadsOf(ValueRange roots, bool independentOnly) {
   return frontier(roots, [&](Value value) {
     return value.getDefiningOp<kg::LoadOp>() &&
            llvm::none_of(sliceOf(value.getDefiningOp()), [&](Operation *op) {
              auto load = dyn_cast<kg::LoadOp>(op);
              return isa<kg::ReduceOp, kg::MergeOp>(op) ||
-                    (load && settledOnly && !kernel.isSettled(load.getTensor()));
+                    (load && independentOnly && !kernel.isIndependent(load.getTensor()));
            });
   });
 }
@@ -218,7 +218,7 @@ void Evaluator::evaluate(ArrayRef<Value> values, ArrayRef<Point> points) {
       at(value, point);
 }
 
-void Evaluator::warm(ValueRange roots, ArrayRef<Point> points) {
+void Evaluator::prefetchToL2(ValueRange roots, ArrayRef<Point> points) {
   constexpr int64_t SectorBytes = 32, MostSharers = 8;
   Axes all;
   for (const Coordinate &coordinate : points.front())
@@ -233,8 +233,8 @@ void Evaluator::warm(ValueRange roots, ArrayRef<Point> points) {
     int64_t perSector = SectorBytes / access.type().getElementBytes();
     for (const Point &point : points) {
       Place place = locate(access.tensor, access.subscripts, point);
-      if (warmed.insert({place.pointer, place.offset.base, place.offset.offset / perSector}).second)
-        b.emit<simt::WarmOp>(b.advance(place.pointer, place.offset), place.live);
+      if (prefetched.insert({place.pointer, place.offset.base, place.offset.offset / perSector}).second)
+        b.emit<simt::PrefetchOp>(b.advance(place.pointer, place.offset), place.live);
     }
   }
 }
@@ -332,16 +332,16 @@ Value Evaluator::reduceSerially(kg::ReduceOp op, const Point &point) {
 
 Value Evaluator::mergeSerially(kg::MergeOp op, const Point &point) {
   Reducer reducer = reducerOf(b, op);
-  Index shares = kernel.size(Access::of(op.getOperation())->type().getShape().back());
+  Index partials = kernel.size(Access::of(op.getOperation())->type().getShape().back());
   // The shares are few, and unrolled whole so that those of neighbouring points load as vectors.
   State accumulator = reducer.emptyAccumulator();
-  for (int64_t share = 0; share < shares.offset; ++share) {
+  for (int64_t partial = 0; partial < partials.offset; ++partial) {
     State state;
     for (Value field : op.getFields()) {
-      Place place = locateShare(field, op.getSubscripts(), point, b.index(share));
+      Place place = locatePartial(field, op.getSubscripts(), point, b.index(partial));
       state.push_back(b.loadInvariant(place.pointer, place.offset, place.live));
     }
-    accumulator = reducer.absorb(accumulator, state, b.boolean(true), b.boolean(share == 0));
+    accumulator = reducer.absorb(accumulator, state, b.boolean(true), b.boolean(partial == 0));
   }
   return reducer.result(reducer.seal(accumulator), op.getKind());
 }

@@ -15,8 +15,8 @@ Kernel::Kernel(func::FuncOp tiled, func::FuncOp lowered, const Schedule &schedul
 }
 
 bool Kernel::leads() {
-  return !isProduct(*schedule.kind) &&
-         llvm::none_of(tiled.getArguments(), [&](Value v) { return isSettled(v); });
+  return !isGemm(*schedule.kind) &&
+         llvm::none_of(tiled.getArguments(), [&](Value v) { return isIndependent(v); });
 }
 
 // A kernel with settled arguments takes its start as proof that all kernels before the one ahead of
@@ -33,8 +33,8 @@ Index Kernel::size(kg::SizeAttr size) {
   return product * size.getFactor();
 }
 
-bool Kernel::isSettled(Value tensor) {
-  return tiled.getArgAttr(cast<BlockArgument>(tensor).getArgNumber(), kg::SettledKey) != nullptr;
+bool Kernel::isIndependent(Value tensor) {
+  return tiled.getArgAttr(cast<BlockArgument>(tensor).getArgNumber(), kg::IndependentKey) != nullptr;
 }
 
 void Kernel::whileWaiting(function_ref<void()> work) {

@@ -46,7 +46,7 @@ void storeAt(Kernel &kernel, Problem &problem, ArrayRef<Operation *> stores,
              ArrayRef<Point> points) {
   Evaluator evaluator(kernel, problem.free);
   evaluator.evaluate(evaluator.loadsOf(operandsOf(stores), true), points);
-  kernel.whileWaiting([&] { evaluator.warm(operandsOf(stores), points); });
+  kernel.whileWaiting([&] { evaluator.prefetchToL2(operandsOf(stores), points); });
   kernel.waitForPredecessor();
   evaluator.store(stores, points, kernel.b.boolean(true));
 }
@@ -56,7 +56,7 @@ void storeAt(Kernel &kernel, Problem &problem, ArrayRef<Operation *> stores,
 Section lowerMap(Kernel &kernel, Problem &problem) {
   // Left to itself, the assembler would rather spill the shares than lower the occupancy.
   if (!problem.nest.getOps<kg::MergeOp>().empty())
-    kernel.lowered->setAttr(simt::ResidentKey, kernel.b.getI64IntegerAttr(1));
+    kernel.lowered->setAttr(simt::MinBlocksKey, kernel.b.getI64IntegerAttr(1));
   Layout layout = layoutOf(problem.nest);
   Index count = kernel.b.index(1);
   for (const Dim &dim : layout)

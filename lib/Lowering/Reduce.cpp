@@ -41,9 +41,9 @@ public:
         x(kernel.thread % width), y(kernel.thread / width), active(y < height) {
     // The blocks of a cluster are neighbours. Otherwise, neighbours take the slabs of the same
     // rows.
-    share = takeDigit(block, b.index(cluster));
+    split = takeDigit(block, b.index(cluster));
     Index slab = columns ? takeDigit(block, kernel.blocksAlong(layout.back())) : b.index(0);
-    share = share + takeDigit(block, b.index(kernel.schedule[Field::SP]));
+    split = split + takeDigit(block, b.index(kernel.schedule[Field::SP]));
 
     const Dim &kept = layout.front();
     if (!columns) {
@@ -77,7 +77,7 @@ public:
       prefetch(true);
       // For `rows` and for splits, this costs more on data that is in L2 than it gains otherwise.
       if (columns && kernel.schedule[Field::SP] == 1)
-        kernel.whileWaiting([&] { warm(); });
+        kernel.whileWaiting([&] { prefetchToL2(); });
       kernel.waitForPredecessor();
     }
     prefetch(false);
@@ -102,7 +102,7 @@ private:
   }
 
   Index startOf(const Sweep &sweep) {
-    return dimOf(sweep).blocks > 1 ? share * dimOf(sweep).tile() : b.index(0);
+    return dimOf(sweep).blocks > 1 ? split * dimOf(sweep).tile() : b.index(0);
   }
 
   Index limitOf(const Sweep &sweep) {
@@ -141,24 +141,24 @@ private:
            llvm::all_of(sweep.axes, [&](Value axis) { return sweep.boundAlong(axis) == nullptr; });
   }
 
-  void warm() {
+  void prefetchToL2() {
     for (const Sweep &sweep : llvm::make_filter_range(sweeps, startsUnaided)) {
       Index start = startOf(sweep), limit = limitOf(sweep);
       SmallVector<Point> points = pointsOf(sweep, start, limit);
       // The points of a loop's step count on the loop's own test.
       b.when(takesOneStep(sweep) ? b.boolean(true) : start < limit,
-             [&] { evaluator.warm(rootsOf(sweep), points); });
+             [&] { evaluator.prefetchToL2(rootsOf(sweep), points); });
     }
   }
 
   /// Starts the loads of later sweeps, where the registers can be spared, so that they are in
   /// flight during the first one's barriers.
-  void prefetch(bool settledOnly) {
+  void prefetch(bool independentOnly) {
     bool light = columns || sweeps.front().merges() || dimOf(sweeps.front()).unroll <= 2;
     for (const Sweep &sweep : sweeps) {
       if (!startsUnaided(sweep) || (!light && &sweep != sweeps.begin() && !sweep.axes.empty()))
         continue;
-      SmallVector<Value> loads = evaluator.loadsOf(rootsOf(sweep), settledOnly);
+      SmallVector<Value> loads = evaluator.loadsOf(rootsOf(sweep), independentOnly);
       if (takesOneStep(sweep)) {
         evaluator.evaluate(loads, pointsOf(sweep, startOf(sweep), limitOf(sweep)));
         continue;
@@ -192,7 +192,7 @@ private:
       if (!coversSlab)
         for (Point &point : own)
           point.back().live = b.both(point.back().live, b.isZero(point[1].at % reduced));
-      evaluator.store(sweep.ops, own, repeated ? b.isZero(share) : b.boolean(true));
+      evaluator.store(sweep.ops, own, repeated ? b.isZero(split) : b.boolean(true));
       return Builder::Values();
     });
   }
@@ -218,7 +218,7 @@ private:
       size_t index = llvm::find(ops, variance ? variance : op) - ops.begin();
       for (Operation *user : op->getUsers())
         if (auto partial = dyn_cast<kg::PartialOp>(user))
-          saveShare(partial, teams, index);
+          savePartial(partial, teams, index);
       if (!llvm::all_of(op->getUsers(), llvm::IsaPred<kg::PartialOp>)) {
         publish(op, teams, index);
         published = true;
@@ -366,15 +366,15 @@ private:
   }
 
   SmallVector<Team> merge(ArrayRef<Operation *> ops) {
-    int64_t shares = Access::of(ops.front())->type().getShape().back().getFactor();
-    SmallVector<Team> teams = formTeams(shares);
+    int64_t partials = Access::of(ops.front())->type().getShape().back().getFactor();
+    SmallVector<Team> teams = formTeams(partials);
     for (Team &team : teams)
-      gather(team, shares, [&](size_t i, Index entry, Value live) {
+      gather(team, partials, [&](size_t i, Index entry, Value live) {
         auto op = cast<kg::MergeOp>(ops[i]);
         live = b.both(live, entry < Access::of(ops[i])->type().getShape().back().getFactor());
         return llvm::map_to_vector<4>(op.getFields(), [&](Value field) {
           Evaluator::Place place =
-              evaluator.locateShare(field, op.getSubscripts(), team.point, entry);
+              evaluator.locatePartial(field, op.getSubscripts(), team.point, entry);
           return b.load(place.pointer, place.offset, b.both(live, place.live));
         });
       });
@@ -404,7 +404,7 @@ private:
     bool toAll = llvm::any_of(ArrayRef(&sweep + 1, sweeps.end()), [&](const Sweep &later) {
       return dimOf(later).blocks > 1 || !later.stores();
     });
-    Value receives = toAll ? b.boolean(true) : b.isZero(share);
+    Value receives = toAll ? b.boolean(true) : b.isZero(split);
     Value barrier = b.advance(arrivals, b.index(&sweep - sweeps.begin()));
     SmallVector<Table> tables = allocateTables(teams.front().states, results * cluster);
     int64_t bytes = 0;
@@ -424,7 +424,7 @@ private:
           for (auto [table, state] : llvm::zip(tables, team.states))
             for (auto [field, value] : llvm::zip(table.fields, state))
               if (isStored(field))
-                b.emit<simt::PeerStoreOp>(b.advance(field, team.result * cluster + share), value,
+                b.emit<simt::PeerStoreOp>(b.advance(field, team.result * cluster + split), value,
                                           barrier, sender + from);
         });
     }
@@ -439,11 +439,11 @@ private:
     }
   }
 
-  void saveShare(kg::PartialOp partial, ArrayRef<Team> teams, size_t index) {
+  void savePartial(kg::PartialOp partial, ArrayRef<Team> teams, size_t index) {
     for (const Team &team : teams)
       for (auto [field, value] : llvm::zip(partial.getFields(), team.states[index])) {
         Evaluator::Place place =
-            evaluator.locateShare(field, partial.getSubscripts(), team.point, share);
+            evaluator.locatePartial(field, partial.getSubscripts(), team.point, split);
         b.store(value, place.pointer, place.offset, b.both(leads(team), team.point.back().live));
       }
   }
@@ -479,7 +479,7 @@ private:
   /// False for the threads that only fill the last warp.
   Value active;
   /// Which of the blocks that spread a sweep this is.
-  Index share;
+  Index split;
   Value arrivals;
   /// The thread's points before any sweep: one, or one for each of its positions in the slab.
   SmallVector<Point> origins;
@@ -517,7 +517,7 @@ void takeTurns(Kernel &kernel, Problem &problem, const Need &need, Index first) 
 Section lowerReduce(Kernel &kernel, Problem &problem) {
   // Left to itself, the assembler would use each load before the next, to stay near 32 registers.
   if (kernel.schedule.kind == Kind::Rows && !ReduceShape(problem).hasLongStores())
-    kernel.lowered->setAttr(simt::ResidentKey, kernel.b.getI64IntegerAttr(1));
+    kernel.lowered->setAttr(simt::MinBlocksKey, kernel.b.getI64IntegerAttr(1));
   Layout layout = layoutOf(problem.nest);
   Index blocks = kernel.blocksAlong(layout.front()) *
                  (kernel.schedule[Field::SP] * kernel.schedule[Field::CL]);

@@ -113,7 +113,7 @@ Value applyScalarOp(Builder &b, Operation *op, ValueRange operands) {
   }
   Operation *copy = b.clone(*op);
   copy->setOperands(operands);
-  return b.share(copy);
+  return b.intern(copy);
 }
 
 } // namespace kgen

@@ -11,7 +11,7 @@ constexpr size_t MostSides = 5;
 constexpr int64_t LongestSide = 256;
 
 /// Adds the runs of a dimension, so that a box covers `length` flat positions of it.
-bool addSides(Box &box, const Layout &layout, ProductDim dim, int64_t length) {
+bool addSides(Box &box, const Layout &layout, GemmDim dim, int64_t length) {
   const Access &access = box.accesses.front();
   SmallVector<Run> runs = runsOf(access, layout[dim].axes);
   if (runs.empty() && dim != BatchDim) {
@@ -107,11 +107,11 @@ kg::TensorMapOp Box::describe(OpBuilder &builder) const {
                                  access.tensor, offset, shape, strides, lengths, rowBytes);
 }
 
-std::optional<Box> factorBox(Value factor, const Layout &layout, ProductDim rows, int64_t rowBytes,
+std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,
                              int64_t pieces) {
-  if (!factor.getDefiningOp<kg::LoadOp>())
+  if (!operand.getDefiningOp<kg::LoadOp>())
     return std::nullopt;
-  Access load = *Access::of(factor);
+  Access load = *Access::of(operand);
   int64_t bytes = load.type().getElementBytes(), height = layout[rows].tile(),
           depth = layout[KDim].tile();
   Box box{.accesses = {load}, .rowBytes = rowBytes};

@@ -45,7 +45,7 @@ FailureOr<Schedule> scheduleOf(kg::GroupOp group) {
 Kind kindOf(const Problems &problems, size_t index, const Schedule &schedule) {
   Kind kind = schedule.kind.value_or(Kind::Plain);
   Family family = problems[index]->structure.family;
-  if (index == 0 || isProduct(kind) || kind == Kind::Plain)
+  if (index == 0 || isGemm(kind) || kind == Kind::Plain)
     return kind;
   return family == Family::Map ? Kind::Map : Kind::Plain;
 }

@@ -154,7 +154,7 @@ SmallVector<Type> stateOf(kg::Reduction kind, Type operand) {
 
 SmallVector<kg::ReduceOp> splitReductionsOf(Problem &problem, const Schedule &schedule) {
   if (schedule[Field::SK] > 1)
-    return problem.structure.contraction.sums;
+    return problem.structure.gemm.sums;
   SmallVector<kg::ReduceOp> found;
   if (schedule[Field::SP] == 1)
     return found;

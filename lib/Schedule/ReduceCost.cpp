@@ -24,7 +24,7 @@ int instructionsFor(Operation *op) {
 struct Gathering {
   Gathering(const ReduceWork &work, const Schedule &s, int64_t threads, int64_t lanes) {
     if (s.kind == Kind::Rows) {
-      shares = real(divideCeilSigned(work.shares, std::min(s[Field::TX], lanes)));
+      partials = real(divideCeilSigned(work.partials, std::min(s[Field::TX], lanes)));
       exchanged = real(s[Field::TY]);
       return;
     }
@@ -36,14 +36,14 @@ struct Gathering {
     };
     exchanged = real(s[Field::TX] * s[Field::V]) / real(work.isStacked ? 1 : work.inner);
     int64_t runs = work.inner / std::gcd(work.inner, s[Field::V]);
-    shares = steps(work.inner, work.shares);
+    partials = steps(work.inner, work.partials);
     if (work.reduceSweeps > 0)
       states = work.isStacked ? steps(1, s[Field::TY]) : steps(work.inner, s[Field::TY] * runs);
     if (work.hasShortSweep)
       states += steps(work.inner, runs);
   }
 
-  double states = 0, shares = 0;
+  double states = 0, partials = 0;
   /// The states that a block of a cluster has for the others.
   double exchanged = 0;
 };
@@ -62,7 +62,7 @@ ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
     if (!order.empty() && llvm::is_contained(access.memoryOrder(), order.back()))
       widestBytes = std::max<int64_t>(widestBytes, access.type().getElementBytes());
     if (isa<kg::MergeOp>(access.op))
-      shares = access.type().getShape().back().getFactor();
+      partials = access.type().getShape().back().getFactor();
     else if (access.memoryOrder().size() < order.size())
       sideLoads += !access.writes() && llvm::is_contained(access.memoryOrder(), order.back());
     else if (access.writes())
@@ -105,7 +105,7 @@ ReduceWork ReduceWork::secondHalf(int64_t count) const {
   ReduceWork half = *this;
   half.reduceSweeps = half.reduceOps = 0;
   half.read *= storeSweeps > 0;
-  half.shares = count;
+  half.partials = count;
   return half;
 }
 
@@ -171,12 +171,12 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   Gathering gathering(work, s, threads, target.lanes);
   double issue = rounds(each) * real(threads) / 128 *
                  (steps * held * (work.reduceOps + work.storeOps) + 24 + 19 * levels +
-                  8 * (gathering.states + gathering.shares)) /
+                  8 * (gathering.states + gathering.partials)) /
                  3600;
   // Without a reduction to wait for, the loads overlap the launch before.
   double chain = (reduces ? 0.69 + 0.6 * (passes - 1) : 0.18) * steps +
                  levels * (0.039 * gathering.states + 0.2 * (s[Field::CL] > 1)) +
-                 0.12 * gathering.shares;
+                 0.12 * gathering.partials;
   if (double cluster = real(s[Field::CL]); cluster > 1)
     chain += 0.0012 * gathering.exchanged * std::pow(cluster, stores ? 1.5 : 0.5);
 

@@ -49,7 +49,7 @@ private:
     if (work.storeSweeps == 0)
       width = std::min(width, 16 / work.widestBytes);
     width = given.lookup(Field::V).value_or(std::min<int64_t>(width, 8));
-    int64_t vectors = divideCeilSigned(std::max(work.length, work.shares), width);
+    int64_t vectors = divideCeilSigned(std::max(work.length, work.partials), width);
     for (int64_t tx : given.choices(Field::TX, {128, 256, 512, 1024, 64, 32, 16, 8, 4, 2, 1})) {
       int64_t ty = given.lookup(Field::TY).value_or(std::max<int64_t>(128 / tx, 1));
       if (!llvm::isPowerOf2_64(tx) && tx % target.lanes != 0)

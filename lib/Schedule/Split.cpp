@@ -15,14 +15,14 @@ std::optional<kg::Reduction> reductionOf(Operation *op) {
   return std::nullopt;
 }
 
-kg::TensorType shareType(Type element, ArrayRef<Value> kept, int64_t shares, bool sideBySide) {
+kg::TensorType partialsType(Type element, ArrayRef<Value> kept, int64_t partials, bool sideBySide) {
   SmallVector<kg::SizeAttr> shape =
       llvm::map_to_vector(kept, [](Value axis) { return extentOf(axis); });
   MLIRContext *context = element.getContext();
-  auto count = kg::SizeAttr::get(context, shares);
+  auto count = kg::SizeAttr::get(context, partials);
   SmallVector<kg::SizeAttr> strides(kg::TensorType::getDense(element, shape).getStrides());
   for (kg::SizeAttr &stride : strides)
-    stride = stride * (sideBySide ? shares : 1);
+    stride = stride * (sideBySide ? partials : 1);
   shape.push_back(count);
   strides.push_back(sideBySide ? kg::SizeAttr::get(context, 1) : extentOf(context, kept));
   return kg::TensorType::get(context, element, shape, strides, 16);
@@ -39,7 +39,7 @@ Operation *varianceBeside(Operation *mean, ArrayRef<Operation *> ops) {
   return found == ops.end() ? nullptr : *found;
 }
 
-void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, int64_t shares,
+void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, int64_t partials,
                           bool sideBySide) {
   kg::NestOp nest = problem.nest;
   auto group = cast<kg::GroupOp>(nest->getParentOp());
@@ -77,7 +77,7 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
       builder.setInsertionPoint(group);
       for (Type type : stateOf(owner.getKind(), owner.getValue().getType()))
         fields.push_back(
-            kg::AllocOp::create(builder, loc, shareType(type, kept, shares, sideBySide), "shares"));
+            kg::AllocOp::create(builder, loc, partialsType(type, kept, partials, sideBySide), "partials"));
       builder.setInsertionPointToEnd(nest.getBody());
       kg::PartialOp::create(builder, loc, owner, fields, kept);
     }

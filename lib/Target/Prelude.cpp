@@ -77,7 +77,7 @@ std::string wrapperOf(simt::MmaOp op) {
                     list("\"r\"(b.word[{0}])", b))
                 .str();
   return formatv("template <> KG_DEVICE void {0}({1} *d, {2} a, {3} b) {{\n{4}}\n",
-                 spellProduct(op), sumTypeOf(row), spell(op.getA().getType()),
+                 spellMma(op), sumTypeOf(row), spell(op.getA().getType()),
                  spell(op.getB().getType()), statements);
 }
 
@@ -92,7 +92,7 @@ std::string wrapperOf(simt::WgmmaOp op) {
                  "  asm volatile(\"{{.reg .pred keep; setp.ne.b32 keep, %{2}, 0; {3} {{{4}}, {5}, "
                  "keep{6};}\"\n"
                  "      : {7} : \"l\"(a), \"l\"(b), \"r\"(int{{keep}));\n}\n",
-                 spellProduct(op), sumTypeOf(row), sums + 2, name, list("%{0}", sums),
+                 spellMma(op), sumTypeOf(row), sums + 2, name, list("%{0}", sums),
                  list("%{0}", 2, sums), flags, list(sumOperandOf(row), sums));
 }
 
@@ -133,7 +133,7 @@ std::string spell(Type type) {
   return element == DType::F32 ? "float" : element == DType::I32 ? "int" : "long long";
 }
 
-std::string spellProduct(Operation *op) {
+std::string spellMma(Operation *op) {
   const MatrixInstruction &row = instructionOf(op);
   auto element = [&](DType type) {
     return row.tf32 ? "kg_tf32" : spell(kg::toType(op->getContext(), type));
@@ -158,7 +158,7 @@ std::string preludeFor(func::FuncOp kernel, const Target &target) {
   kernel.walk([&](Operation *op) {
     TypeSwitch<Operation *>(op)
         .Case<simt::MmaOp, simt::WgmmaOp>([&](auto product) {
-          if (products.insert(spellProduct(op)).second)
+          if (products.insert(spellMma(op)).second)
             wrappers.insert(wrapperOf(product));
         })
         .Case<simt::TmaLoadOp, simt::TmaMulticastOp, simt::TmaStoreOp>(

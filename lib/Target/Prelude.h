@@ -11,7 +11,7 @@ namespace kgen {
 std::string spell(mlir::Type type);
 
 /// The template name and arguments that call a `simt.mma` or `simt.wgmma`'s instruction.
-std::string spellProduct(mlir::Operation *op);
+std::string spellMma(mlir::Operation *op);
 
 /// The fixed wrappers of the target, then those of the instructions that `kernel` uses whose number
 /// of operands depends on their shape.

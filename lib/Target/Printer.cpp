@@ -87,7 +87,7 @@ public:
     for (BlockArgument argument : kernel.getArguments())
       parameters.push_back(declare(argument));
     auto threads = kernel->getAttrOfType<IntegerAttr>(kg::ThreadsKey);
-    auto resident = kernel->getAttrOfType<IntegerAttr>(simt::ResidentKey);
+    auto resident = kernel->getAttrOfType<IntegerAttr>(simt::MinBlocksKey);
     auto waves = kernel->getAttrOfType<IntegerAttr>(simt::WavesKey);
     line(formatv("KG_KERNEL({0}, {1}){2} void {3}({4}) {{", threads.getInt(),
                  resident ? resident.getInt() : 0,
@@ -217,7 +217,7 @@ private:
         .Case<simt::MmaOp, simt::WgmmaOp>([&](auto product) -> std::string {
           if (!MatrixInstruction::named(product.getInstruction()))
             return {};
-          return formatv("{0}({1} + {2}, {3})", spellProduct(op), nameOf(product.getRegisters()),
+          return formatv("{0}({1} + {2}, {3})", spellMma(op), nameOf(product.getRegisters()),
                          product.getPosition(), argumentsOf(op->getOperands().drop_front()));
         })
         .Default([&](Operation *) -> std::string {

@@ -1,6 +1,6 @@
 // Gives each group a complete schedule.
 #include "kgen/Schedule/Map.h"
-#include "kgen/Schedule/Product.h"
+#include "kgen/Schedule/Gemm.h"
 #include "kgen/Schedule/Reduce.h"
 #include "kgen/Schedule/Split.h"
 #include "kgen/Transforms/Passes.h"
@@ -24,7 +24,7 @@ SmallVector<Kind> kindsFor(Family family) {
     return {Kind::Map, Kind::Plain};
   case Family::Reduce:
     return {Kind::Rows, Kind::Columns, Kind::Plain};
-  case Family::Contraction:
+  case Family::Gemm:
     return {Kind::Wgmma, Kind::Mma, Kind::Mfma, Kind::Fma, Kind::Rows, Kind::Columns, Kind::Plain};
   case Family::Plain:
     break;
@@ -41,8 +41,8 @@ Schedule restrictTo(Family family, const Schedule &wanted) {
     kinds = {*wanted.kind};
   } else if (wanted.kind) {
     kinds = {Kind::Plain};
-  } else if (family == Family::Contraction) {
-    llvm::erase_if(kinds, [](Kind kind) { return !isProduct(kind); });
+  } else if (family == Family::Gemm) {
+    llvm::erase_if(kinds, [](Kind kind) { return !isGemm(kind); });
   }
   for (Field field : wanted.fields())
     if (llvm::any_of(kinds, [&](Kind kind) { return hasField(kind, field); }))
@@ -128,11 +128,11 @@ private:
   /// gains more from `rows`, which skips the others, than from matrix instructions.
   bool offerToSkip(const Problems &problems, const Schedule &given, Contest &contest) {
     constexpr int64_t FewRows = 16;
-    const Contraction &product = problems[0]->structure.contraction;
+    const Gemm &gemm = problems[0]->structure.gemm;
     std::optional<Need> need = markedNeedOf(problems[0]->structure.stores);
     if (!need || problems.size() > 1 || settings.batchInvariant || given.kind ||
         llvm::any_of(given.fields(), [](Field field) { return field != Field::PDL; }) ||
-        countOf(llvm::is_contained(product.m, need->axis) ? product.n : product.m) > FewRows)
+        countOf(llvm::is_contained(gemm.m, need->axis) ? gemm.n : gemm.m) > FewRows)
       return false;
     Contest own = contest;
     offerReduce(*problems[0], settings, given, own);
@@ -154,10 +154,10 @@ private:
       contest.offer(plain, 0);
     } else if (family == Family::Map) {
       offerMap(problems, settings, given, contest);
-    } else if (family == Family::Reduce || (given.kind && !isProduct(*given.kind))) {
+    } else if (family == Family::Reduce || (given.kind && !isGemm(*given.kind))) {
       offerReduce(*problems[0], settings, given, contest);
     } else if (!offerToSkip(problems, given, contest)) {
-      offerProduct(problems, settings, given, contest);
+      offerGemm(problems, settings, given, contest);
     }
     if (!contest.best)
       contest.refuse(formatv("no schedule for {0} has all of these fields", settings.target.name));
@@ -221,7 +221,7 @@ private:
     group.setSchedule(schedule.str());
     if (SmallVector<kg::ReduceOp> split = splitReductionsOf(*problems[0], schedule); !split.empty())
       splitBetweenLaunches(*problems[0], split, schedule[Field::SK] * schedule[Field::SP],
-                           !isProduct(*schedule.kind));
+                           !isGemm(*schedule.kind));
     return success();
   }
 

@@ -13,7 +13,7 @@ namespace {
 struct Differentiate : impl::DifferentiateBase<Differentiate> {
   void runOnOperation() override {
     for (auto function : getOperation().getOps<func::FuncOp>())
-      differentiate(function, ProductPrecision::Rounded);
+      differentiate(function, GemmPrecision::Rounded);
   }
 };
 

@@ -41,7 +41,7 @@ Section lowerNest(Kernel &kernel, Problem &problem, Kind kind) {
     return lowerPlain(kernel, problem);
   if (kind == Kind::Map)
     return lowerMap(kernel, problem);
-  return isProduct(kind) ? lowerWarpProduct(kernel, problem) : lowerReduce(kernel, problem);
+  return isGemm(kind) ? lowerWarpGemm(kernel, problem) : lowerReduce(kernel, problem);
 }
 
 /// Gives each nest a range of the blocks.
@@ -71,7 +71,7 @@ LogicalResult distribute(func::FuncOp tiled, kg::GroupOp group) {
   Kernel kernel(tiled, lowered, *schedule);
   Problems problems = problemsOf(group);
   if (schedule->kind == Kind::Wgmma)
-    lowerGroupProducts(kernel, problems, group.getInstruction().value_or(""));
+    lowerWarpgroupGemms(kernel, problems, group.getInstruction().value_or(""));
   else
     lowerSections(kernel, problems);
 

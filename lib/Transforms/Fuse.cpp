@@ -64,7 +64,7 @@ private:
     // The columns of a product go innermost; anything else keeps the order of what it is made from.
     Axes axes(free.of(value));
     SmallVector<Access> sources = accessesOf(sliceOf(value.getDefiningOp()));
-    if (!sources.empty() && !Contraction::match(value.getDefiningOp(), free))
+    if (!sources.empty() && !Gemm::match(value.getDefiningOp(), free))
       axes = sortLike(largestOf(sources), axes);
     OpBuilder builder(nest);
     auto type = kg::TensorType::getDense(
@@ -127,7 +127,7 @@ private:
     DenseMap<Value, int> depths;
     for (Operation *op : sliceOf(storesOf(nest))) {
       if (auto reduce = dyn_cast<kg::ReduceOp>(op))
-        while (cutInnerReduction(reduce) || cutCastFactor(reduce))
+        while (cutInnerReduction(reduce) || cutCastOperand(reduce))
           ;
       if (op->getNumResults() == 0)
         continue;
@@ -136,9 +136,9 @@ private:
       for (Value operand : op->getOperands())
         depth = std::max(depth, depths.lookup(operand));
       depths[value] = depth += isMajor(op) ? DepthOfReduction : 1;
-      auto isProduct = [&](Operation *user) { return Contraction::match(user, free).has_value(); };
+      auto isGemm = [&](Operation *user) { return Gemm::match(user, free).has_value(); };
       if (depth > (value.hasOneUse() ? Deepest : DeepestShared) && kg::toDType(value.getType()) &&
-          countOf(free.of(value)) <= largest && llvm::none_of(op->getUsers(), isProduct) &&
+          countOf(free.of(value)) <= largest && llvm::none_of(op->getUsers(), isGemm) &&
           !isOnlyStored(op))
         cut(value, "it ends a long chain of operations");
     }
@@ -151,20 +151,20 @@ private:
         continue;
       if (!intersect(free.of(inner->getResult(0)), Axes(outer.getAxes())).empty())
         return cutAfter(inner, "another reduction needs it at many points");
-      if (Contraction::match(outer, free))
-        return cutCastFactor(outer) || cutAfter(inner, "it feeds a matrix product");
+      if (Gemm::match(outer, free))
+        return cutCastOperand(outer) || cutAfter(inner, "it feeds a matrix product");
     }
     return false;
   }
 
   /// A factor that is computed and then cast would be computed again for every tile that needs it.
-  bool cutCastFactor(kg::ReduceOp sum) {
+  bool cutCastOperand(kg::ReduceOp sum) {
     constexpr int64_t OneTile = 64;
-    std::optional<Contraction> product = Contraction::match(sum, free);
-    for (int side = 0; product && side < 2; ++side, product->swapFactors())
-      if (auto round = product->a.getDefiningOp<kg::RoundOp>();
+    std::optional<Gemm> gemm = Gemm::match(sum, free);
+    for (int side = 0; gemm && side < 2; ++side, gemm->swapOperands())
+      if (auto round = gemm->a.getDefiningOp<kg::RoundOp>();
           round && round.getTo().getIntOrFloatBitWidth() < 32 &&
-          (countOf(product->n) > OneTile || llvm::any_of(sliceOf(round.getOperation()), isMajor)))
+          (countOf(gemm->n) > OneTile || llvm::any_of(sliceOf(round.getOperation()), isMajor)))
         return cut(round, "it is a factor of a matrix product");
     return false;
   }
@@ -180,18 +180,18 @@ private:
     Operation *anchor =
         *llvm::max_element(major, [&](auto a, auto b) { return rank(a) < rank(b); });
     Axes kept(free.of(anchor->getResult(0)));
-    std::optional<Contraction> product = Contraction::match(anchor, free);
-    if (product && !sameSet(kept, free.domainOf(store)))
+    std::optional<Gemm> gemm = Gemm::match(anchor, free);
+    if (gemm && !sameSet(kept, free.domainOf(store)))
       return cutAfter(anchor, "a matrix product is stored at other points than its own");
     for (Operation *op : major) {
       if (op == anchor)
         continue;
-      std::optional<Contraction> other = Contraction::match(op, free);
-      if (!product && !other && ridesAlong(op, anchor, free))
+      std::optional<Gemm> other = Gemm::match(op, free);
+      if (!gemm && !other && ridesAlong(op, anchor, free))
         continue;
       if (!sameSet(free.of(op->getResult(0)), kept))
         return cutAfter(op, "its kernel's other reductions keep different axes");
-      if (product ? !other || !product->absorb(*other) : other.has_value())
+      if (gemm ? !other || !gemm->absorb(*other) : other.has_value())
         return cutAfter(other ? op : anchor, "a matrix product shares a kernel only with its like");
     }
     return false;

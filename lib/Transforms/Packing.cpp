@@ -20,10 +20,10 @@ Value targetOf(Operation *store) { return kg::rootOf(cast<kg::StoreOp>(store).ge
 bool canShare(const Group &launch, const Bundle &added) {
   constexpr int64_t LongestSerial = 64, LeastRatio = 16;
   const Bundle &first = launch.front();
-  if (first.family == Family::Contraction || added.family == Family::Contraction)
-    return first.family == added.family && first.contraction.a == added.contraction.a &&
-           storageTypeOf(first.contraction.b[0]) == storageTypeOf(added.contraction.b[0]) &&
-           sameSet(first.contraction.k, added.contraction.k);
+  if (first.family == Family::Gemm || added.family == Family::Gemm)
+    return first.family == added.family && first.gemm.a == added.gemm.a &&
+           storageTypeOf(first.gemm.b[0]) == storageTypeOf(added.gemm.b[0]) &&
+           sameSet(first.gemm.k, added.gemm.k);
   if (first.family == Family::Map && added.family == Family::Map)
     return true;
   // Plain threads do not wait for each other, so they cannot update what they reduce.
@@ -67,17 +67,17 @@ private:
         (access->writes() ? bundle.writes : bundle.reads).insert(kg::rootOf(access->tensor));
       if (!isMajor(op))
         continue;
-      std::optional<Contraction> product = Contraction::match(op, free);
-      bundle.family = product ? Family::Contraction : Family::Reduce;
+      std::optional<Gemm> gemm = Gemm::match(op, free);
+      bundle.family = gemm ? Family::Gemm : Family::Reduce;
       // One that keeps fewer axes rides along with another.
       if (ArrayRef<Value> kept = free.of(op->getResult(0));
           bundle.major.empty() || kept.size() >= bundle.kept.size())
         bundle.kept = Axes(kept);
       bundle.work = std::max(bundle.work, workOf(op, free));
-      if (product && bundle.major.empty())
-        bundle.contraction = *product;
-      else if (product)
-        bundle.contraction.absorb(*product);
+      if (gemm && bundle.major.empty())
+        bundle.gemm = *gemm;
+      else if (gemm)
+        bundle.gemm.absorb(*gemm);
       bundle.major.insert(op);
     }
     return bundle;
@@ -116,11 +116,11 @@ private:
     if (bundle.family == Family::Map) {
       both.family = added.family;
       both.kept = added.kept;
-      both.contraction = added.contraction;
+      both.gemm = added.gemm;
     }
     for (Operation *op : added.major)
-      if (both.major.insert(op) && bundle.family == Family::Contraction &&
-          !both.contraction.absorb(*Contraction::match(op, free)))
+      if (both.major.insert(op) && bundle.family == Family::Gemm &&
+          !both.gemm.absorb(*Gemm::match(op, free)))
         return std::nullopt;
     both.stores.push_back(added.stores.front());
     both.reads.insert_range(added.reads);

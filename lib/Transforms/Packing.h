@@ -12,7 +12,7 @@ struct Bundle {
   Family family = Family::Map;
   /// What the reductions keep; for a map, the domain.
   Axes kept;
-  Contraction contraction;
+  Gemm gemm;
   /// Arguments and temporaries, not views.
   llvm::DenseSet<Value> reads, writes;
   /// The iterations of its largest reduction or store.

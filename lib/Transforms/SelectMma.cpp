@@ -1,5 +1,5 @@
 // Picks each product's matrix instruction.
-#include "kgen/Schedule/Product.h"
+#include "kgen/Schedule/Gemm.h"
 #include "kgen/Transforms/Passes.h"
 
 using namespace mlir;
@@ -15,15 +15,15 @@ LogicalResult select(kg::GroupOp group, const Settings &settings) {
   if (failed(schedule))
     return failure();
   Kind kind = schedule->kind.value_or(Kind::Plain);
-  if (!isProduct(kind))
+  if (!isGemm(kind))
     return success();
   Problem problem(group.getNests().front());
-  if (problem.structure.family != Family::Contraction)
+  if (problem.structure.family != Family::Gemm)
     return group.emitOpError("has a product's schedule, but is not a product");
   if (kind == Kind::Fma)
     return success();
   const MatrixInstruction *instruction =
-      instructionFor(problem.structure.contraction, settings, *schedule);
+      instructionFor(problem.structure.gemm, settings, *schedule);
   if (!instruction)
     return group.emitOpError() << "needs " << nameOf(kind) << " for types that "
                                << settings.target.name << " has none for";

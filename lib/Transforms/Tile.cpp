@@ -51,8 +51,8 @@ private:
     if (own == Kind::Plain || own == Kind::Map) {
       layout = own == Kind::Map ? mapLayout(problem, schedule) : plainLayout(problem);
       blocks += llvm::divideCeilSigned(threadCountOf(layout, own), threads);
-    } else if (isProduct(own)) {
-      layout = productLayout(problem, schedule);
+    } else if (isGemm(own)) {
+      layout = gemmLayout(problem, schedule);
       blocks += tileCountOf(layout, schedule);
     } else {
       layout = reduceLayout(problem, schedule);
@@ -76,18 +76,18 @@ private:
   }
 
   void addTensorMaps(Problem &problem, const Layout &layout) {
-    const Contraction &product = problem.structure.contraction;
+    const Gemm &gemm = problem.structure.gemm;
     int64_t rowBytes = std::min<int64_t>(
-        schedule[Field::BK] * storageTypeOf(product.a).getIntOrFloatBitWidth() / 8, 128);
+        schedule[Field::BK] * storageTypeOf(gemm.a).getIntOrFloatBitWidth() / 8, 128);
     SmallVector<Box> boxes = storeBoxes(problem.structure.stores, layout);
     llvm::erase_if(boxes, [](const Box &box) { return !box.isAddressable(); });
-    auto addFactor = [&](Value factor, ProductDim rows, int64_t pieces) {
-      if (std::optional<Box> box = factorBox(factor, layout, rows, rowBytes, pieces))
+    auto addOperand = [&](Value operand, GemmDim rows, int64_t pieces) {
+      if (std::optional<Box> box = operandBox(operand, layout, rows, rowBytes, pieces))
         boxes.push_back(*box);
     };
-    addFactor(product.a, MDim, 1);
-    for (Value b : product.b)
-      addFactor(b, NDim, schedule[Field::CL]);
+    addOperand(gemm.a, MDim, 1);
+    for (Value b : gemm.b)
+      addOperand(b, NDim, schedule[Field::CL]);
     for (const Box &box : boxes) {
       box.accesses.front().op->setAttr(kg::MapKey,
                                        builder.getI64IntegerAttr(std::ssize(arguments)));
@@ -189,7 +189,7 @@ void chain(kg::LaunchOp earlier, kg::LaunchOp later) {
   auto unit = UnitAttr::get(later.getContext());
   for (auto [index, passed] : llvm::enumerate(later.getArguments()))
     if (isa<kg::TensorType>(passed.getType()) && !written.contains(kg::rootOf(passed))) {
-      second.setArgAttr(index, kg::SettledKey, unit);
+      second.setArgAttr(index, kg::IndependentKey, unit);
       first->setAttr(kg::FollowedKey, unit);
       if (read.contains(kg::rootOf(passed)) && !first->hasAttr(kg::ReversedKey))
         second->setAttr(kg::ReversedKey, unit);

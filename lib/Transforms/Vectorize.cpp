@@ -43,17 +43,17 @@ private:
   /// By pointer, index base and mask.
   using Chains = llvm::MapVector<std::tuple<Value, Value, Value>, Chain>;
 
-  /// Moves `simt.afresh` from elements to their vector.
+  /// Moves `simt.opaque` from elements to their vector.
   void disguiseWholeVectors() {
     DenseMap<std::pair<Block *, Value>, Value> disguised;
-    function.walk([&](simt::AfreshOp op) {
+    function.walk([&](simt::OpaqueOp op) {
       auto extract = op.getValue().getDefiningOp<simt::ExtractOp>();
       if (!extract)
         return;
       builder.setInsertionPoint(op);
       Value &vector = disguised[{op->getBlock(), extract.getVector()}];
       if (!vector)
-        vector = simt::AfreshOp::create(builder, op.getLoc(), extract.getVector());
+        vector = simt::OpaqueOp::create(builder, op.getLoc(), extract.getVector());
       op.replaceAllUsesWith(Value(simt::ExtractOp::create(builder, op.getLoc(), op.getType(),
                                                           vector, extract.getPosition())));
       op.erase();

@@ -109,7 +109,7 @@ LogicalResult checkAccess(const Access &access, FreeAxes &free) {
   return success();
 }
 
-LogicalResult checkShares(Operation *op, ValueRange fields, size_t subscripts) {
+LogicalResult checkPartials(Operation *op, ValueRange fields, size_t subscripts) {
   auto partial = dyn_cast<kg::PartialOp>(op);
   auto reduce = partial ? partial.getValue().getDefiningOp<kg::ReduceOp>() : kg::ReduceOp();
   if (partial && !reduce)
@@ -148,10 +148,10 @@ LogicalResult checkOp(Operation *op, FreeAxes &free) {
       return op->emitOpError("needs one operand for each element, and whole words of them");
   }
   if (auto partial = dyn_cast<kg::PartialOp>(op);
-      partial && failed(checkShares(op, partial.getFields(), partial.getSubscripts().size())))
+      partial && failed(checkPartials(op, partial.getFields(), partial.getSubscripts().size())))
     return failure();
   if (auto merge = dyn_cast<kg::MergeOp>(op);
-      merge && failed(checkShares(op, merge.getFields(), merge.getSubscripts().size())))
+      merge && failed(checkPartials(op, merge.getFields(), merge.getSubscripts().size())))
     return failure();
   std::optional<Access> access = Access::of(op);
   return access ? checkAccess(*access, free) : success();

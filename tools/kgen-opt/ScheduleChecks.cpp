@@ -12,13 +12,13 @@ namespace {
 
 bool suits(Kind kind, const Problems &problems) {
   Family family = problems[0]->structure.family;
-  if (isProduct(kind))
+  if (isGemm(kind))
     return llvm::all_of(problems, [](const auto &problem) {
-      return problem->structure.family == Family::Contraction;
+      return problem->structure.family == Family::Gemm;
     });
   if (kind == Kind::Map)
     return family == Family::Map;
-  return kind == Kind::Plain || family == Family::Reduce || family == Family::Contraction;
+  return kind == Kind::Plain || family == Family::Reduce || family == Family::Gemm;
 }
 
 /// Why the schedule is not one that could have been chosen.
@@ -40,22 +40,22 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
   }
 
   Settings settings(problems[0]->nest);
-  const Contraction &product = problems[0]->structure.contraction;
+  const Gemm &product = problems[0]->structure.gemm;
   // A kernel no longer knows its sizes, so only the limits that hold for all of them apply.
-  if (tiled && isProduct(kind)) {
+  if (tiled && isGemm(kind)) {
     const MatrixInstruction *instruction = instructionFor(product, settings, schedule);
     if (!instruction && kind != Kind::Fma)
       return formatv("{0} has no {1} for these types", settings.target.name, nameOf(kind));
-    return kind == Kind::Wgmma ? GroupProduct(*instruction, settings, schedule).refusal
-                               : WarpProduct(product, settings, schedule).refusal;
+    return kind == Kind::Wgmma ? WarpgroupGemm(*instruction, settings, schedule).refusal
+                               : WarpGemm(product, settings, schedule).refusal;
   }
   if (tiled || kind == Kind::Plain)
     return {};
   Contest contest;
   if (kind == Kind::Map)
     offerMap(problems, settings, schedule, contest);
-  else if (isProduct(kind))
-    offerProduct(problems, settings, schedule, contest);
+  else if (isGemm(kind))
+    offerGemm(problems, settings, schedule, contest);
   else
     offerReduce(*problems[0], settings, schedule, contest);
   return contest.best ? "" : contest.refusal;
@@ -63,16 +63,16 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
 
 /// Whether the tiles have the schedule's sizes, and any tensor maps that it needs are arguments.
 bool fitsProduct(Problem &problem, const Layout &layout, const Schedule &schedule) {
-  const Contraction &product = problem.structure.contraction;
-  for (auto [found, wanted] : llvm::zip(layout, productLayout(problem, schedule)))
+  const Gemm &product = problem.structure.gemm;
+  for (auto [found, wanted] : llvm::zip(layout, gemmLayout(problem, schedule)))
     if (found.role != wanted.role || found.blocks != wanted.blocks || found.tile() != wanted.tile())
       return false;
   if (schedule.kind != Kind::Wgmma)
     return true;
   Settings settings(problem.nest);
-  GroupProduct shape(*instructionFor(product, settings, schedule), settings, schedule);
-  auto hasMap = [&](Value factor, ProductDim rows, int64_t pieces) {
-    std::optional<Box> box = factorBox(factor, layout, rows, shape.swizzle, pieces);
+  WarpgroupGemm shape(*instructionFor(product, settings, schedule), settings, schedule);
+  auto hasMap = [&](Value factor, GemmDim rows, int64_t pieces) {
+    std::optional<Box> box = operandBox(factor, layout, rows, shape.swizzle, pieces);
     return box && box->accesses.front().op->hasAttr(kg::MapKey);
   };
   return hasMap(product.a, MDim, 1) &&
@@ -102,11 +102,11 @@ bool isTiled(Problem &problem, Kind kind, const Schedule &schedule) {
       Axes domain = problem.free.domainOf(store);
       return llvm::any_of(layout, [&](const Dim &dim) { return covers(dim, domain); });
     });
-  if (isProduct(kind))
+  if (isGemm(kind))
     return layout.size() == 4 && covers(ArrayRef(layout).drop_back(), structure.kept) &&
-           covers(layout[KDim], structure.contraction.k) &&
-           subtract(layout[MDim].axes, structure.contraction.m).empty() &&
-           subtract(layout[NDim].axes, structure.contraction.n).empty() &&
+           covers(layout[KDim], structure.gemm.k) &&
+           subtract(layout[MDim].axes, structure.gemm.m).empty() &&
+           subtract(layout[NDim].axes, structure.gemm.n).empty() &&
            fitsProduct(problem, layout, schedule);
 
   SmallVector<Sweep> sweeps = structure.sweeps(problem.free);
@@ -132,7 +132,7 @@ LogicalResult checkSchedule(kg::GroupOp group) {
       llvm::any_of(problems, [](const auto &problem) { return problem->structure.stores.empty(); }))
     return group.emitOpError("needs a nest, and a store in each");
   auto isProductNest = [](const auto &each) {
-    return each->structure.family == Family::Contraction;
+    return each->structure.family == Family::Gemm;
   };
   bool tiled = group->getParentOp()->hasAttr(kg::ThreadsKey);
   if (!tiled && !group.getSchedule()) {

@@ -15,7 +15,7 @@
 
 namespace kgen {
 
-enum class Family : uint8_t { Plain, Map, Reduce, Contraction };
+enum class Family : uint8_t { Plain, Map, Reduce, Gemm };
 
 /// A `kg.reduce` that is too long to unroll, or a `kg.merge` whose shares lie side by side.
 bool isMajor(Operation *op);
@@ -25,13 +25,13 @@ bool isMajor(Operation *op);
 bool ridesAlong(Operation *op, Operation *host, FreeAxes &free);
 
 /// Sums of products that share their first factor.
-struct Contraction {
+struct Gemm {
   /// Empty unless `op` is a major sum of two factors that each have kept axes of their own, enough
   /// of them for tiles to pay.
-  static std::optional<Contraction> match(Operation *op, FreeAxes &free);
+  static std::optional<Gemm> match(Operation *op, FreeAxes &free);
   /// Adds the sums of `other`, if they have the same axes and types and a factor in common.
-  bool absorb(Contraction other);
-  void swapFactors();
+  bool absorb(Gemm other);
+  void swapOperands();
 
   Value a;
   SmallVector<Value> b;
@@ -69,7 +69,7 @@ struct Structure {
   /// What some of them keep besides. Only `kgen-stack-reductions` makes such nests.
   Axes stacked;
   /// Oriented so that `n` is contiguous in the output where there is a choice.
-  Contraction contraction;
+  Gemm gemm;
 };
 
 /// Whether the threads that reduce a row wait for each other before they store. Under the plain

@@ -32,7 +32,7 @@ constexpr llvm::StringLiteral ClauseKey = "kg.clause", ClauseLocKey = "kg.clause
 /// Attributes of a kernel's function, its arguments and its accesses; see `kg.launch`.
 constexpr llvm::StringLiteral ThreadsKey = "kg.threads", WideKey = "kg.wide",
                               FollowedKey = "kg.followed", ReversedKey = "kg.reversed",
-                              SymbolKey = "kg.symbol", SettledKey = "kg.settled", MapKey = "kg.map";
+                              SymbolKey = "kg.symbol", IndependentKey = "kg.independent", MapKey = "kg.map";
 
 /// Attributes of the module: the target's name, and the `CompileOptions` that are set.
 constexpr llvm::StringLiteral TargetKey = "kg.target", MultiprocessorsKey = "kg.multiprocessors",

@@ -16,7 +16,7 @@
 namespace kgen::simt {
 
 constexpr llvm::StringLiteral MultipleKey = "simt.multiple", AlignKey = "simt.align",
-                              SharedKey = "simt.shared", ResidentKey = "simt.resident",
+                              SharedKey = "simt.shared", MinBlocksKey = "simt.min_blocks",
                               WavesKey = "simt.waves";
 
 } // namespace kgen::simt

@@ -17,10 +17,10 @@ constexpr llvm::StringLiteral GradientKey = "kg.gradient";
 constexpr llvm::StringLiteral SavedKey = "kg.saved";
 
 /// Whether a gradient that enters a product of 16-bit factors is rounded to their type.
-enum class ProductPrecision : uint8_t { Rounded, Exact };
+enum class GemmPrecision : uint8_t { Rounded, Exact };
 
 /// Adds the statements that write the marked gradients, and drops those that they do not need. A
 /// function with no such argument is left alone.
-void differentiate(mlir::func::FuncOp function, ProductPrecision precision);
+void differentiate(mlir::func::FuncOp function, GemmPrecision precision);
 
 } // namespace kgen

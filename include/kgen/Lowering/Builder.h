@@ -51,9 +51,9 @@ public:
   }
   /// The result of an op that may be folded, or shared with an equal one that is in scope.
   template <class Op, class... Arguments> Value pure(Arguments &&...arguments) {
-    return share(emit<Op>(std::forward<Arguments>(arguments)...));
+    return intern(emit<Op>(std::forward<Arguments>(arguments)...));
   }
-  Value share(Operation *op);
+  Value intern(Operation *op);
   bool isInScope(Value value) const;
 
   Value constant(mlir::TypedAttr value);

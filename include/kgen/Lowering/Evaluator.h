@@ -48,20 +48,20 @@ public:
   /// The element of `tensor` that the subscripts name at a point.
   Place locate(Value tensor, ValueRange subscripts, const Point &point);
   /// The same for share number `share` of a field of a split reduction.
-  Place locateShare(Value field, ValueRange subscripts, const Point &point, Index share);
+  Place locatePartial(Value field, ValueRange subscripts, const Point &point, Index partial);
 
   /// Carries out `kg.store`s at each point where `allowed`. All loads come first, so that they are
   /// in flight together, and so that an output may be an input's memory.
   void store(ArrayRef<Operation *> stores, ArrayRef<Point> points, Value allowed);
 
-  /// The loads that `roots` need outside reductions, and that wait for none. If `settledOnly`,
+  /// The loads that `roots` need outside reductions, and that wait for none. If `independentOnly`,
   /// those that may precede the wait for the kernel before.
-  SmallVector<Value> loadsOf(ValueRange roots, bool settledOnly = false);
+  SmallVector<Value> loadsOf(ValueRange roots, bool independentOnly = false);
   /// The parts of `roots` that do not vary along `axes`.
   SmallVector<Value> invariantsOf(ValueRange roots, ArrayRef<Value> axes);
   void evaluate(ArrayRef<Value> values, ArrayRef<Point> points);
   /// Asks L2 for what `roots` will load at `points`, where the addresses depend on no data.
-  void warm(ValueRange roots, ArrayRef<Point> points);
+  void prefetchToL2(ValueRange roots, ArrayRef<Point> points);
   /// Drops the values that vary along `axes` and are cheap to compute again. The loaded elements
   /// stay, as narrow as they were in memory.
   void forgetAlong(kg::NestOp nest, ArrayRef<Value> axes);
@@ -99,7 +99,7 @@ private:
   std::map<std::vector<intptr_t>, Value> computed;
   llvm::DenseSet<Value> forgotten;
   /// The pointer, the base of the offset, and the sector from there.
-  llvm::DenseSet<std::tuple<Value, Value, int64_t>> warmed;
+  llvm::DenseSet<std::tuple<Value, Value, int64_t>> prefetched;
 };
 
 /// The operands of ops, which are the roots of what they need.

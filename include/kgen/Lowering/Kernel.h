@@ -21,7 +21,7 @@ struct Kernel {
   }
 
   /// Whether a tensor may be read before `waitForPredecessor`.
-  bool isSettled(Value tensor);
+  bool isIndependent(Value tensor);
   /// Runs `work` in the blocks that may start before the kernel ahead has finished, unless that is
   /// known to have just touched this one's inputs.
   void whileWaiting(llvm::function_ref<void()> work);
@@ -52,8 +52,8 @@ struct Section {
 Section lowerMap(Kernel &kernel, Problem &problem);
 Section lowerPlain(Kernel &kernel, Problem &problem);
 Section lowerReduce(Kernel &kernel, Problem &problem);
-Section lowerWarpProduct(Kernel &kernel, Problem &problem);
+Section lowerWarpGemm(Kernel &kernel, Problem &problem);
 /// Its blocks stay resident and work through all the nests.
-void lowerGroupProducts(Kernel &kernel, const Problems &problems, llvm::StringRef instruction);
+void lowerWarpgroupGemms(Kernel &kernel, const Problems &problems, llvm::StringRef instruction);
 
 } // namespace kgen

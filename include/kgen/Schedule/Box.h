@@ -1,14 +1,14 @@
 // Which accesses of a product the copy engine can make, and in what boxes.
 #pragma once
 
-#include "kgen/Schedule/Product.h"
+#include "kgen/Schedule/Gemm.h"
 
 namespace kgen {
 
 struct Box {
   /// One axis of the tensor map: a run of one of the product's dimensions.
   struct Side {
-    ProductDim dim;
+    GemmDim dim;
     Run run;
     int64_t length;
   };
@@ -27,12 +27,12 @@ struct Box {
   /// Innermost first.
   SmallVector<Side> sides;
   int64_t rowBytes = 0;
-  /// A factor that is contiguous along M or N, not K.
+  /// A operand that is contiguous along M or N, not K.
   bool transposed = false;
 };
 
-/// The box for one factor, along `rows`. `pieces` blocks each load a part of it for all of them.
-std::optional<Box> factorBox(Value factor, const Layout &layout, ProductDim rows, int64_t rowBytes,
+/// The box for one operand, along `rows`. `pieces` blocks each load a part of it for all of them.
+std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,
                              int64_t pieces);
 
 /// Boxes of 16 rows for those stores that can have one.

@@ -31,7 +31,7 @@ struct ReduceWork {
   bool hasShortSweep = false, isStacked = false, isCrowded = false;
   /// Its reductions compute something costly for each element.
   bool hasCostly = false;
-  int64_t shares = 0;
+  int64_t partials = 0;
   /// The states of all its reductions, and how many those are.
   int64_t stateBytes = 0, reductions = 0;
 };

@@ -41,7 +41,7 @@ enum class Field : uint8_t {
 
 llvm::StringRef nameOf(Kind kind);
 llvm::StringRef nameOf(Field field);
-constexpr bool isProduct(Kind kind) { return kind >= Kind::Fma; }
+constexpr bool isGemm(Kind kind) { return kind >= Kind::Fma; }
 bool hasField(Kind kind, Field field);
 
 /// Any part may be missing: a user's config and a clause are schedules too.

@@ -9,7 +9,7 @@ namespace kgen {
 /// rest moves to a new group after it, together with the group's other nests, and merges those
 /// states. The shares of a point lie side by side if many threads are to merge them, and else far
 /// apart.
-void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, int64_t shares,
+void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, int64_t partials,
                           bool sideBySide);
 
 /// The variance whose state holds that of `mean` too, if `ops` have one.

@@ -34,7 +34,7 @@ template <class V> KG_DEVICE V kg_load(const void *from, bool live) {
 template <class V> KG_DEVICE void kg_store(void *to, V value, bool live) {
   kg_host->store(to, &value, sizeof(V), live, KG_SITE);
 }
-KG_DEVICE void kg_warm(const void *address, bool live) {
+KG_DEVICE void kg_prefetch(const void *address, bool live) {
   char unused = 0;
   kg_host->load(&unused, address, 1, live, KG_SITE);
 }

@@ -45,7 +45,7 @@ template <int I, class T, int N> KG_DEVICE T kg_extract(kg_vec<T, N> vector) {
 }
 
 // A lone element fills a register anyway. Each back end has its own for a vector.
-template <class T> KG_DEVICE T kg_afresh(T value) { return value; }
+template <class T> KG_DEVICE T kg_opaque(T value) { return value; }
 
 // One word from the elements that fill it, lowest first.
 template <class T> KG_DEVICE unsigned kg_word(T a) { return kg_bitcast<unsigned>(a); }

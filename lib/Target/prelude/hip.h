@@ -26,7 +26,7 @@ template <class T, int N> struct kg_moved<kg_vec<T, N>> {
   static constexpr bool isSixteenBytes = sizeof(T) == 1 && N == 16;
 };
 __attribute__((device, const)) bool kg_is_shared(const void *) asm("llvm.amdgcn.is.shared");
-template <class T, int N> KG_DEVICE kg_vec<T, N> kg_afresh(kg_vec<T, N> vector) {
+template <class T, int N> KG_DEVICE kg_vec<T, N> kg_opaque(kg_vec<T, N> vector) {
   for (unsigned &word : vector.word)
     asm volatile("" : "+v"(word));
   return vector;

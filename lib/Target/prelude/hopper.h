@@ -6,7 +6,7 @@ KG_DEVICE void kg_grid_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"
 KG_DEVICE void kg_grid_release() { asm volatile("griddepcontrol.launch_dependents;"); }
 // All multiprocessors see one L2, so this cannot make a load after the wait stale. Of the lanes
 // that share a line, only the one at its start asks.
-KG_DEVICE void kg_warm(const void *address, bool live) {
+KG_DEVICE void kg_prefetch(const void *address, bool live) {
   if (live && reinterpret_cast<unsigned long long>(address) % 128 == 0)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -15,14 +15,14 @@ func.func @all(%p: !p, %map: !kg.tensor_map, %live: i1, %x: f32, %bits: i64)
   %q = simt.advance %p[%i] : !p
   %v = simt.load %p[%i] if %live : !p -> !v
   simt.store %v, %s[%i] if %live : !v, !p
-  simt.warm %q, %live : !p, i1
+  simt.prefetch %q, %live : !p, i1
   simt.copy_async %s, %p, %live : !p, !p, i1
   simt.copy_commit
   simt.copy_wait {pending = 1}
   %h = simt.extract %v {position = 1} : (!v) -> f16
   %packed = simt.pack %h, %h : (f16, f16) -> !v
   %wide = simt.widen %h : (f16) -> f32
-  %afresh = simt.afresh %v : (!v) -> !v
+  %opaque = simt.opaque %v : (!v) -> !v
   %narrow = simt.narrow %x : (f32) -> f16
   %i32 = simt.to_i32 %x : (f32) -> i32
   %i64 = simt.to_i64 %x : (f32) -> i64

@@ -74,18 +74,18 @@ func.func @read_back(%p: !p {simt.align = 16}, %i: index {simt.multiple = 4}, %a
   return
 }
 
-// CHECK-LABEL: func @afresh
+// CHECK-LABEL: func @opaque
 // CHECK: %[[PAIR:.*]] = simt.load {{.*}} -> vector<2xf16>
-// CHECK-NEXT: simt.afresh %[[PAIR]]
-// CHECK-NOT: simt.afresh
-func.func @afresh(%p: !simt.ptr<f16> {simt.align = 16}, %i: index {simt.multiple = 4}, %a: i1)
+// CHECK-NEXT: simt.opaque %[[PAIR]]
+// CHECK-NOT: simt.opaque
+func.func @opaque(%p: !simt.ptr<f16> {simt.align = 16}, %i: index {simt.multiple = 4}, %a: i1)
     attributes {kg.threads = 32, simt.shared = 0} {
   %c1 = arith.constant 1 : index
   %j = arith.addi %i, %c1 : index
   %u = simt.load %p[%i] if %a : !simt.ptr<f16> -> f16
   %v = simt.load %p[%j] if %a : !simt.ptr<f16> -> f16
-  %x = simt.afresh %u : (f16) -> f16
-  %y = simt.afresh %v : (f16) -> f16
+  %x = simt.opaque %u : (f16) -> f16
+  %y = simt.opaque %v : (f16) -> f16
   simt.store %y, %p[%i] if %a : f16, !simt.ptr<f16>
   simt.store %x, %p[%j] if %a : f16, !simt.ptr<f16>
   return

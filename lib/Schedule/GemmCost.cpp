@@ -12,16 +12,16 @@ namespace {
 
 double real(int64_t value) { return static_cast<double>(value); }
 
-class ProductSearch {
+class GemmSearch {
 public:
-  ProductSearch(const Problems &problems, const Settings &settings, const Schedule &given,
+  GemmSearch(const Problems &problems, const Settings &settings, const Schedule &given,
                 Contest &contest)
-      : problems(problems), product(problems[0]->structure.contraction), settings(settings),
+      : problems(problems), gemm(problems[0]->structure.gemm), settings(settings),
         target(settings.target), given(given), contest(contest) {
-    depth = countOf(product.k);
-    height = countOf(product.m);
+    depth = countOf(gemm.k);
+    height = countOf(gemm.m);
     for (const auto &problem : problems) {
-      const Contraction &own = problem->structure.contraction;
+      const Gemm &own = problem->structure.gemm;
       sums = std::max(sums, std::ssize(own.b));
       double operations = 0;
       for (Operation *op : sliceOf(problem->structure.stores, [](Value v) {
@@ -63,16 +63,16 @@ public:
         Schedule base = given;
         base.kind = kind;
         base.set(Field::Tile, size ? std::optional(size) : std::nullopt);
-        const MatrixInstruction *instruction = instructionFor(product, settings, base);
+        const MatrixInstruction *instruction = instructionFor(gemm, settings, base);
         if (instruction && kind == Kind::Wgmma)
-          offerGroups(base, *instruction);
+          offerWarpgroups(base, *instruction);
         else if (instruction || kind == Kind::Fma)
           offerWarps(base, instruction);
         else if (given.kind)
           contest.refuse(formatv("{0} has no {1}{2} for {3} times {4}", target.name, nameOf(kind),
                                  size ? std::to_string(size) : "",
-                                 nameOf(*kg::toDType(storageTypeOf(product.a))),
-                                 nameOf(*kg::toDType(storageTypeOf(product.b[0])))));
+                                 nameOf(*kg::toDType(storageTypeOf(gemm.a))),
+                                 nameOf(*kg::toDType(storageTypeOf(gemm.b[0])))));
       }
     }
   }
@@ -92,10 +92,10 @@ private:
   int64_t tilesOf(const Schedule &s) {
     if (!layouts.contains(*s.kind))
       for (const auto &problem : problems) {
-        Layout layout = productLayout(*problem, s);
+        Layout layout = gemmLayout(*problem, s);
         layouts[*s.kind].push_back({countOf(layout[BatchDim].axes), countOf(layout[MDim].axes),
                                     countOf(layout[NDim].axes),
-                                    std::ssize(problem->structure.contraction.b)});
+                                    std::ssize(problem->structure.gemm.b)});
       }
     int64_t tiles = 0;
     for (auto [batch, m, n, parts] : layouts[*s.kind])
@@ -116,26 +116,26 @@ private:
                : "";
   }
 
-  Refusal checkBoxes(const Schedule &s, const GroupProduct &shape) {
+  Refusal checkBoxes(const Schedule &s, const WarpgroupGemm &shape) {
     for (const auto &problem : problems) {
-      const Contraction &own = problem->structure.contraction;
+      const Gemm &own = problem->structure.gemm;
       if (s[Field::BN] % (8 * std::ssize(own.b)) != 0)
         return formatv("BN must be a multiple of {0}", 8 * own.b.size());
-      Layout layout = productLayout(*problem, s);
-      SmallVector<std::optional<Box>> boxes = {factorBox(own.a, layout, MDim, shape.swizzle, 1)};
+      Layout layout = gemmLayout(*problem, s);
+      SmallVector<std::optional<Box>> boxes = {operandBox(own.a, layout, MDim, shape.swizzle, 1)};
       for (Value b : own.b)
-        boxes.push_back(factorBox(b, layout, NDim, shape.swizzle, s[Field::CL]));
+        boxes.push_back(operandBox(b, layout, NDim, shape.swizzle, s[Field::CL]));
       for (const std::optional<Box> &box : boxes)
         if (!box || !box->isAddressable() ||
             (&box != boxes.begin() && box->transposed != boxes[1]->transposed))
-          return "wgmma needs factors that the copy engine can fetch in such tiles: plain loads, "
+          return "wgmma needs operands that the copy engine can fetch in such tiles: plain loads, "
                  "not "
                  "empty, contiguous along one axis and 16-byte aligned along the others";
     }
     return {};
   }
 
-  void offerGroups(Schedule s, const MatrixInstruction &instruction) {
+  void offerWarpgroups(Schedule s, const MatrixInstruction &instruction) {
     struct Arrangement {
       int64_t rows, warps, pingPong, depth;
     };
@@ -166,11 +166,11 @@ private:
             s.set(field, value);
           s.set(Field::GM,
                 given.lookup(Field::GM).value_or(std::clamp<int64_t>(8 * columns / rows, 8, 16)));
-          GroupProduct trial(instruction, settings, s);
+          WarpgroupGemm trial(instruction, settings, s);
           int64_t room = (target.sharedBytesPerBlock - trial.fixedBytes) / trial.stageBytes;
           s.set(Field::Stages,
                 given.lookup(Field::Stages).value_or(std::clamp<int64_t>(room, 2, 16)));
-          GroupProduct shape(instruction, settings, s);
+          WarpgroupGemm shape(instruction, settings, s);
           int64_t tiles = tilesOf(s), steps = divideCeilSigned(depth, s[Field::BK]);
           for (int64_t split : splits(tiles, steps)) {
             s.set(Field::SK, split);
@@ -179,13 +179,13 @@ private:
               contest.refuse(refusal);
             else
               ranked.emplace_back(
-                  groupCycles(s, shape, tiles * split, divideCeilSigned(steps, split)), s);
+                  warpgroupCycles(s, shape, tiles * split, divideCeilSigned(steps, split)), s);
           }
         }
     llvm::stable_sort(ranked, llvm::less_first());
     Refusal unfetchable;
     for (auto &[cost, candidate] : ranked) {
-      unfetchable = checkBoxes(candidate, GroupProduct(instruction, settings, candidate));
+      unfetchable = checkBoxes(candidate, WarpgroupGemm(instruction, settings, candidate));
       if (unfetchable.empty())
         contest.offer(candidate, cost);
       if (contest.best && !contest.wantsAll)
@@ -199,7 +199,7 @@ private:
 
   /// The terms are the limits of the matrix unit, shared memory, L2 and latency. Their weights were
   /// fitted to timings on an H200.
-  double groupCycles(const Schedule &s, const GroupProduct &shape, int64_t tiles,
+  double warpgroupCycles(const Schedule &s, const WarpgroupGemm &shape, int64_t tiles,
                      int64_t steps) const {
     auto softMax = [](std::initializer_list<double> terms, double sharpness) {
       double sum = 0;
@@ -285,9 +285,9 @@ private:
 
   void offerSplits(Schedule s) {
     for (const auto &problem : problems)
-      if (WarpProduct shape(problem->structure.contraction, settings, s); !shape.refusal.empty())
+      if (WarpGemm shape(problem->structure.gemm, settings, s); !shape.refusal.empty())
         return contest.refuse(shape.refusal);
-    WarpProduct shape(product, settings, s);
+    WarpGemm shape(gemm, settings, s);
     int64_t tiles = tilesOf(s), steps = divideCeilSigned(depth, s[Field::BK]);
     for (int64_t split : splits(tiles, steps)) {
       s.set(Field::SK, split);
@@ -298,7 +298,7 @@ private:
     }
   }
 
-  double warpCycles(const Schedule &s, const WarpProduct &shape, int64_t tiles,
+  double warpCycles(const Schedule &s, const WarpGemm &shape, int64_t tiles,
                     int64_t steps) const {
     double bm = real(s[Field::BM]), bn = real(s[Field::BN]),
            threads = real(s[Field::Warps] * target.lanes);
@@ -325,7 +325,7 @@ private:
     double rate = s.kind == Kind::Fma ? 400 : (target.matrixUnits & Cdna2) != 0 ? 1024 : 2048;
     double multiply = bm * bn * bytes / rate;
     double shared = (bm * real(shape.warpsN) + bn * real(shape.warpsM) + bm + bn) * bytes / 128;
-    double fetch = (std::min(bm, real(countOf(product.m))) + bn) * bytes / 32;
+    double fetch = (std::min(bm, real(countOf(gemm.m))) + bn) * bytes / 32;
     double busy = std::max({multiply, shared, fetch}) + 0.2 * (shared + fetch);
     double stall = 150 + 700 / real(std::max<int64_t>(shape.buffers - 1, 1));
     double time = perUnit * (real(steps) * (busy + stall / std::min(resident, perUnit) / 2) +
@@ -333,22 +333,22 @@ private:
     return time * (registers > limit || crowded ? 4 : 1) + splitCost(s);
   }
 
-  /// Registers for each word of a tile on its way to shared memory. A factor takes more if it must
+  /// Registers for each word of a tile on its way to shared memory. A operand takes more if it must
   /// be turned over, and most if it comes one element at a time.
   double stagingRegisters() const {
-    auto needed = [&](Value factor, ArrayRef<Value> rows) {
-      std::optional<Access> load = Access::of(factor);
-      if (load && vectorWidth(*load, sortLike(*load, product.k)) > 1)
+    auto needed = [&](Value operand, ArrayRef<Value> rows) {
+      std::optional<Access> load = Access::of(operand);
+      if (load && vectorWidth(*load, sortLike(*load, gemm.k)) > 1)
         return 1.0;
       return load && vectorWidth(*load, sortLike(*load, rows)) > 1 ? 2.25 : 3.0;
     };
     if (!staging)
-      staging = std::max(needed(product.a, product.m), needed(product.b[0], product.n));
+      staging = std::max(needed(gemm.a, gemm.m), needed(gemm.b[0], gemm.n));
     return *staging;
   }
 
   const Problems &problems;
-  const Contraction &product;
+  const Gemm &gemm;
   const Settings &settings;
   const Target &target;
   const Schedule &given;
@@ -370,9 +370,9 @@ private:
 
 } // namespace
 
-void offerProduct(const Problems &problems, const Settings &settings, const Schedule &given,
+void offerGemm(const Problems &problems, const Settings &settings, const Schedule &given,
                   Contest &contest) {
-  ProductSearch(problems, settings, given, contest).run();
+  GemmSearch(problems, settings, given, contest).run();
 }
 
 } // namespace kgen

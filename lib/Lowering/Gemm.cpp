@@ -1,4 +1,4 @@
-#include "kgen/Lowering/Product.h"
+#include "kgen/Lowering/Gemm.h"
 
 #include "kgen/Lowering/Scalars.h"
 
@@ -19,7 +19,7 @@ Index tileCount(Kernel &kernel, const Layout &layout) {
          kernel.extent(layout[BatchDim].axes) * layout[KDim].blocks;
 }
 
-ProductTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index rank) {
+GemmTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index rank) {
   Builder &b = kernel.b;
   int64_t cluster = kernel.schedule[Field::CL], splits = layout[KDim].blocks;
   int64_t band = std::max<int64_t>(kernel.schedule[Field::GM] / cluster, 1);
@@ -33,10 +33,10 @@ ProductTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index
   Index within = takeDigit(number, columns * band), top = number * band;
   Index row = top + takeDigit(within, minimum(rows - top, b.index(band)));
 
-  ProductTile tile;
+  GemmTile tile;
   tile.split = takeDigit(rest, b.index(splits));
   Index steps = divideCeil(kernel.extent(layout[KDim].axes), layout[KDim].tile());
-  // A split with nothing to do takes one step past the end, where the factors read as zero.
+  // A split with nothing to do takes one step past the end, where the operands read as zero.
   Index count = divideCeil(steps - minimum(tile.split, steps), splits);
   tile.steps = b.index(b.select(b.isZero(count), b.index(1), count));
   tile.origin = {rest, (row * cluster + rank) * layout[MDim].tile(), within * layout[NDim].tile(),
@@ -52,12 +52,12 @@ Index placeOf(ArrayRef<Digit> digits, Index lane, int64_t reg) {
   return place;
 }
 
-Epilogue::Epilogue(Kernel &kernel, Problem &problem, const Layout &layout, const ProductTile &tile,
+Epilogue::Epilogue(Kernel &kernel, Problem &problem, const Layout &layout, const GemmTile &tile,
                    Value accumulators, int64_t stride)
     : kernel(kernel), layout(layout), tile(tile), free(problem.free),
       evaluator(kernel, problem.free),
       loads(evaluator.loadsOf(operandsOf(problem.structure.stores))) {
-  for (auto [index, sum] : llvm::enumerate(problem.structure.contraction.sums))
+  for (auto [index, sum] : llvm::enumerate(problem.structure.gemm.sums))
     evaluator.provide(
         sum,
         [this, accumulators, type = sum.getType(),
@@ -70,7 +70,7 @@ Epilogue::Epilogue(Kernel &kernel, Problem &problem, const Layout &layout, const
 Point Epilogue::pointOf(const Element &element) {
   Index m = tile.origin[MDim] + element.row, n = tile.origin[NDim] + element.column;
   positions[{m.offset, n.offset}] = element.position;
-  auto along = [&](ProductDim dim, Index at) {
+  auto along = [&](GemmDim dim, Index at) {
     Index extent = kernel.extent(layout[dim].axes);
     int64_t span = layout[dim].tile() * (dim == MDim ? kernel.schedule[Field::CL] : 1);
     return Coordinate{layout[dim].axes, at,
@@ -116,7 +116,7 @@ void Epilogue::store(ArrayRef<Operation *> stores, ArrayRef<Element> elements, V
     for (const Point &point : points) {
       auto partial = cast<kg::PartialOp>(op);
       Evaluator::Place place =
-          evaluator.locateShare(partial.getFields()[0], partial.getSubscripts(), point, tile.split);
+          evaluator.locatePartial(partial.getFields()[0], partial.getSubscripts(), point, tile.split);
       b.store(evaluator.at(partial.getValue(), point), place.pointer, place.offset,
               b.both(allowed, b.both(point[MDim].live, point[NDim].live)));
     }

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "kgen/Lowering/Evaluator.h"
-#include "kgen/Schedule/Product.h"
+#include "kgen/Schedule/Gemm.h"
 
 namespace kgen {
 
 /// One block's piece of a product.
-struct ProductTile {
-  /// The first flat position along each `ProductDim`.
+struct GemmTile {
+  /// The first flat position along each `GemmDim`.
   std::array<Index, 4> origin;
   /// Splits take the steps along K in turn, so that together they read memory in long runs.
   Index split, steps;
@@ -18,8 +18,8 @@ struct ProductTile {
 Index tileCount(Kernel &kernel, const Layout &layout);
 
 /// Tiles run down a band of GM rows before they move along N, so that those in progress share their
-/// factors in L2. `rank` is the block's place in its cluster. There is always at least one step.
-ProductTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index rank);
+/// operands in L2. `rank` is the block's place in its cluster. There is always at least one step.
+GemmTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index rank);
 
 Index placeOf(ArrayRef<Digit> digits, Index lane, int64_t reg);
 
@@ -35,7 +35,7 @@ public:
   };
 
   /// The accumulators of one sum are `stride` from those of the next.
-  Epilogue(Kernel &kernel, Problem &problem, const Layout &layout, const ProductTile &tile,
+  Epilogue(Kernel &kernel, Problem &problem, const Layout &layout, const GemmTile &tile,
            Value accumulators, int64_t stride);
 
   /// Starts the loads that the stores will need.
@@ -52,7 +52,7 @@ private:
 
   Kernel &kernel;
   const Layout &layout;
-  const ProductTile &tile;
+  const GemmTile &tile;
   FreeAxes &free;
   Evaluator evaluator;
   SmallVector<Value> loads;

@@ -1,4 +1,4 @@
-#include "Shares.h"
+#include "Terms.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
@@ -20,15 +20,15 @@ bool meet(ArrayRef<Place> a, ArrayRef<Place> b) {
   });
 }
 
-/// Splits `places` along the short axes at which some share has a constant.
-SmallVector<SmallVector<Place>> unroll(ArrayRef<Share> shares, Value target,
+/// Splits `places` along the short axes at which some term has a constant.
+SmallVector<SmallVector<Place>> unroll(ArrayRef<Term> terms, Value target,
                                        ArrayRef<Place> places) {
   constexpr int64_t MostCopies = 8;
   SmallVector<SmallVector<Place>> copies = {SmallVector<Place>(places)};
   for (auto [axis, extent] : llvm::enumerate(shapeOf(target))) {
     if (places[axis] || !extent.isStatic() ||
         extent.getFactor() > MostCopies / std::ssize(copies) ||
-        llvm::none_of(shares, [&](const Share &share) { return share.places[axis].has_value(); }))
+        llvm::none_of(terms, [&](const Term &term) { return term.places[axis].has_value(); }))
       continue;
     SmallVector<SmallVector<Place>> split;
     for (const SmallVector<Place> &copy : copies)
@@ -39,14 +39,14 @@ SmallVector<SmallVector<Place>> unroll(ArrayRef<Share> shares, Value target,
   return copies;
 }
 
-Value read(NestBuilder &nest, const Share &share, ArrayRef<Value> subscripts) {
+Value read(NestBuilder &nest, const Term &term, ArrayRef<Value> subscripts) {
   SmallVector<Value> own, conditions;
-  for (auto [place, subscript] : llvm::zip(share.places, subscripts))
+  for (auto [place, subscript] : llvm::zip(term.places, subscripts))
     if (!place)
       own.push_back(subscript);
     else if (subscript.getDefiningOp<kg::AxisOp>())
       conditions.push_back(nest.equal(subscript, nest.index(*place)));
-  Value value = nest.load(share.temporary, own);
+  Value value = nest.load(term.temporary, own);
   for (Value condition : conditions)
     value = nest.onlyIf(condition, value);
   return value;
@@ -58,7 +58,7 @@ SmallVector<Place> placesOf(ValueRange subscripts) {
   return llvm::map_to_vector(subscripts, [](Value each) { return getConstantIntValue(each); });
 }
 
-void Shares::add(NestBuilder &nest, Value view, ValueRange subscripts, Value gradient) {
+void Terms::add(NestBuilder &nest, Value view, ValueRange subscripts, Value gradient) {
   SmallVector<Place> places = placesOf(subscripts);
   Axes axes;
   for (auto [place, subscript, extent] : llvm::zip(places, subscripts, shapeOf(view))) {
@@ -77,48 +77,48 @@ void Shares::add(NestBuilder &nest, Value view, ValueRange subscripts, Value gra
   }
   gradient = nest.sum(gradient, subtract(nest.free.of(subscripts), axes));
   Value temporary = views.allocate(
-      nameOfTensor(view) + ".share", gradient.getType(),
+      nameOfTensor(view) + ".term", gradient.getType(),
       llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); }), nest.loc);
   nest.store(gradient, temporary, axes);
   byRoot[kg::rootOf(view)][view].push_back({temporary, places});
 }
 
-SmallVector<Share> Shares::collect(Value view, ArrayRef<Place> places) {
+SmallVector<Term> Terms::collect(Value view, ArrayRef<Place> places) {
   Value root = kg::rootOf(view);
-  SmallVector<Share> found;
+  SmallVector<Term> found;
   ByView others;
-  for (const auto &[read, shares] : byRoot[root])
+  for (const auto &[read, terms] : byRoot[root])
     if (read == view)
       found =
-          llvm::filter_to_vector(shares, [&](const Share &s) { return meet(s.places, places); });
+          llvm::filter_to_vector(terms, [&](const Term &s) { return meet(s.places, places); });
     else if (!views.areDisjoint(read, view))
-      others[read] = shares;
+      others[read] = terms;
   if (!others.empty())
     found.push_back({views.alias(accumulate(others, root), view), everywhere(view)});
   return found;
 }
 
-bool Shares::write(ArrayRef<Share> shares, Value target, ArrayRef<Place> places, Value plus) {
+bool Terms::write(ArrayRef<Term> terms, Value target, ArrayRef<Place> places, Value plus) {
   NestBuilder nest(views.addNest(target.getLoc()));
   SmallVector<Value> axes = nest.axesOf(target);
-  SmallVector<SmallVector<Place>> copies = unroll(shares, target, places);
+  SmallVector<SmallVector<Place>> copies = unroll(terms, target, places);
   for (ArrayRef<Place> copy : copies) {
     SmallVector<Value> subscripts;
     for (auto [place, axis] : llvm::zip(copy, axes))
       subscripts.push_back(place ? nest.index(*place) : axis);
     Value total = plus ? nest.load(plus, subscripts) : Value();
-    for (const Share &share : shares) {
-      if (!meet(share.places, copy))
+    for (const Term &term : terms) {
+      if (!meet(term.places, copy))
         continue;
-      Value term = read(nest, share, subscripts);
-      total = total ? nest.add(total, term) : term;
+      Value value = read(nest, term, subscripts);
+      total = total ? nest.add(total, value) : value;
     }
     nest.store(total ? total : nest.real(0), target, subscripts);
   }
   return copies.size() > 1;
 }
 
-bool Shares::isPartition(const ByView &parts, Value root) const {
+bool Terms::isPartition(const ByView &parts, Value root) const {
   SmallVector<Value> seen;
   int64_t volume = 0;
   for (Value view : llvm::make_first_range(parts)) {
@@ -130,7 +130,7 @@ bool Shares::isPartition(const ByView &parts, Value root) const {
   return volume == views.volumeOf(root);
 }
 
-Value Shares::accumulate(const ByView &parts, Value root) {
+Value Terms::accumulate(const ByView &parts, Value root) {
   auto volume = kg::SizeAttr::get(root.getContext(), 1);
   for (kg::SizeAttr extent : shapeOf(root))
     volume = volume * extent;
@@ -141,22 +141,22 @@ Value Shares::accumulate(const ByView &parts, Value root) {
     total.getDefiningOp()->setAttr(kg::InoutKey, UnitAttr::get(root.getContext()));
     write({}, total, everywhere(total));
   }
-  for (const auto &[view, shares] : parts) {
+  for (const auto &[view, terms] : parts) {
     Value part = views.alias(total, view);
-    write(shares, part, everywhere(part), adds ? part : Value());
+    write(terms, part, everywhere(part), adds ? part : Value());
   }
   return total;
 }
 
-void Shares::finish(Value argument) {
+void Terms::finish(Value argument) {
   ByView &parts = byRoot[argument];
   if (!isPartition(parts, argument))
     parts.remove_if([](const auto &part) { return part.second.empty(); });
   if (parts.empty()) {
     write({}, argument, everywhere(argument));
   } else if (isPartition(parts, argument)) {
-    for (const auto &[view, shares] : parts)
-      write(shares, view, everywhere(view));
+    for (const auto &[view, terms] : parts)
+      write(terms, view, everywhere(view));
   } else {
     write({}, argument, everywhere(argument), views.alias(accumulate(parts, argument), argument));
   }

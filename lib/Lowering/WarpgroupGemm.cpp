@@ -4,11 +4,11 @@
 // the consumers multiply from it. Each stage has a `full` barrier, which counts its bytes in, and
 // an `empty` one, which counts the consumers out. Both sides number the steps through all their
 // tiles, so step s is in stage s % stages, during phase s / stages. The blocks of a cluster take
-// neighbouring rows, and each loads part of the second factor for all.
+// neighbouring rows, and each loads part of the second operand for all.
 //
 // Two groups of consumers either halve each tile, or in ping-pong take whole tiles in turn, so that
 // one stores while the other multiplies.
-#include "kgen/Lowering/Product.h"
+#include "kgen/Lowering/Gemm.h"
 #include "kgen/Schedule/Box.h"
 
 using namespace mlir;
@@ -22,24 +22,24 @@ constexpr int64_t GroupThreads = 128, WarpRows = 16, GroupRows = 64;
 struct Part {
   Problem *problem;
   Layout layout;
-  /// The first factor, then the second of each sum.
-  SmallVector<Box> factors;
+  /// The first operand, then the second of each sum.
+  SmallVector<Box> operands;
   SmallVector<Box> stores;
 };
 
-class GroupLowering {
+class WarpgroupLowering {
 public:
-  GroupLowering(Kernel &kernel, const Problems &problems, const MatrixInstruction &instruction)
+  WarpgroupLowering(Kernel &kernel, const Problems &problems, const MatrixInstruction &instruction)
       : kernel(kernel), b(kernel.b), schedule(kernel.schedule), instruction(instruction),
         shape(instruction, kernel.settings, schedule), cluster(schedule[Field::CL]),
         stages(schedule[Field::Stages]), bytes(bytesOf(instruction.a)),
         depth(schedule[Field::BK] * bytes), lane(kernel.thread % kernel.lanes) {
     for (const auto &problem : problems) {
-      const Contraction &product = problem->structure.contraction;
+      const Gemm &gemm = problem->structure.gemm;
       Part part{problem.get(), layoutOf(problem->nest)};
-      part.factors.push_back(*factorBox(product.a, part.layout, MDim, shape.swizzle, 1));
-      for (Value factor : product.b)
-        part.factors.push_back(*factorBox(factor, part.layout, NDim, shape.swizzle, cluster));
+      part.operands.push_back(*operandBox(gemm.a, part.layout, MDim, shape.swizzle, 1));
+      for (Value operand : gemm.b)
+        part.operands.push_back(*operandBox(operand, part.layout, NDim, shape.swizzle, cluster));
       part.stores = storeBoxes(problem->structure.stores, part.layout);
       llvm::erase_if(part.stores,
                      [](const Box &box) { return !box.accesses[0].op->hasAttr(kg::MapKey); });
@@ -50,7 +50,7 @@ public:
   void run() {
     ring = b.allocateShared(b.getI8Type(), stages * shape.stageBytes, 1024);
     stagingStart = b.sharedBytes();
-    b.allocateShared(b.getI8Type(), shape.groups * 4 * 2 * GroupProduct::StagingBytes);
+    b.allocateShared(b.getI8Type(), shape.groups * 4 * 2 * WarpgroupGemm::StagingBytes);
     barriers = b.allocateShared(b.getI64Type(), 2 * stages + 2);
     // The shuffle tells the compiler that the whole warp agrees.
     warp = b.bounded(b.emit<simt::ShuffleOp>(Value(kernel.thread / kernel.lanes), b.index(0)),
@@ -61,7 +61,7 @@ public:
 
     // 384 threads start with 168 registers each, which the producer's group mostly gives up.
     bool trades = shape.groups > 1;
-    kernel.lowered->setAttr(simt::ResidentKey, b.getI64IntegerAttr(1));
+    kernel.lowered->setAttr(simt::MinBlocksKey, b.getI64IntegerAttr(1));
     b.when(
         warp < 4 * shape.groups,
         [&] {
@@ -89,7 +89,7 @@ private:
   void setUp() {
     b.when(b.isZero(kernel.thread), [&] {
       for (const Part &part : parts)
-        for (const Box &box : llvm::concat<const Box>(part.factors, part.stores))
+        for (const Box &box : llvm::concat<const Box>(part.operands, part.stores))
           b.emit<simt::TmaPrefetchOp>(mapOf(box));
       int64_t readers = 4 * (schedule[Field::PP] ? 1 : shape.groups) * cluster;
       for (int64_t stage = 0; stage < stages; ++stage) {
@@ -109,13 +109,13 @@ private:
   }
 
   /// Visits the block's tiles, with the steps and the tiles before each. Returns the steps in all.
-  Index forEachTile(function_ref<void(const Part &, const ProductTile &, Index, Index)> visit) {
+  Index forEachTile(function_ref<void(const Part &, const GemmTile &, Index, Index)> visit) {
     Index clusters = b.index(b.pure<simt::BlockCountOp>()) / cluster, next = block / cluster;
     Builder::Values before = {b.index(0), b.index(0)};
     for (const Part &part : parts) {
       Index count = tileCount(kernel, part.layout);
       before = b.loop(next, count, clusters, before, [&](Index number, ValueRange carried) {
-        ProductTile tile = locateTile(kernel, part.layout, number, block % cluster);
+        GemmTile tile = locateTile(kernel, part.layout, number, block % cluster);
         Index steps = b.index(carried[0]), tiles = b.index(carried[1]);
         visit(part, tile, steps, tiles);
         return Builder::Values{steps + tile.steps, tiles + 1};
@@ -136,7 +136,7 @@ private:
     return at;
   }
 
-  /// Where byte `k` of row `row` of a factor is in its stage, before swizzling. K-major boxes are
+  /// Where byte `k` of row `row` of a operand is in its stage, before swizzling. K-major boxes are
   /// `swizzle` bytes deep; transposed ones are 64 rows wide. `row` is a multiple of 8, or of 64.
   Index offsetOf(const Box &box, bool second, Index row, Index k) {
     int64_t rows = schedule[second ? Field::BN : Field::BM],
@@ -147,10 +147,10 @@ private:
            start;
   }
 
-  void fetch(const Part &part, size_t factor, std::array<Index, 4> origin, Index step) {
-    const Box &box = part.factors[factor];
-    bool second = factor > 0;
-    ProductDim dim = second ? NDim : MDim;
+  void fetch(const Part &part, size_t operand, std::array<Index, 4> origin, Index step) {
+    const Box &box = part.operands[operand];
+    bool second = operand > 0;
+    GemmDim dim = second ? NDim : MDim;
     int64_t rows = part.layout[dim].tile(), pieces = second ? cluster : 1;
     Index piece = block % pieces;
     for (int64_t i = 0; i < (box.transposed ? rows / GroupRows : depth / shape.swizzle); ++i) {
@@ -159,7 +159,7 @@ private:
       std::array<Index, 4> at = origin;
       at[dim] = at[dim] + row;
       at[KDim] = at[KDim] + k / bytes;
-      int64_t firstRow = second ? static_cast<int64_t>(factor - 1) * rows : 0;
+      int64_t firstRow = second ? static_cast<int64_t>(operand - 1) * rows : 0;
       Value to = b.advance(ring, step % stages * shape.stageBytes +
                                      offsetOf(box, second, row + firstRow, k));
       if (pieces == 1)
@@ -175,9 +175,9 @@ private:
     auto awaitEmpty = [&](Index step) {
       b.emit<simt::MbarrierWaitOp>(empty(step), phase(step) ^ b.index(1));
     };
-    Index steps = forEachTile([&](const Part &part, const ProductTile &tile, Index before, Index) {
+    Index steps = forEachTile([&](const Part &part, const GemmTile &tile, Index before, Index) {
       Index rows = b.index(schedule[Field::BM]);
-      if (const Box::Side *side = part.factors[0].shrinkingSide())
+      if (const Box::Side *side = part.operands[0].shrinkingSide())
         rows = minimum(rows, kernel.size(side->run.extent));
       b.loop(b.index(0), tile.steps, b.index(1), [&](Index k) {
         Index step = before + k;
@@ -185,8 +185,8 @@ private:
         b.emit<simt::MbarrierExpectOp>(full(step), (rows + schedule[Field::BN]) * depth);
         std::array<Index, 4> origin = tile.origin;
         origin[KDim] = origin[KDim] + k * (schedule[Field::BK] * schedule[Field::SK]);
-        for (size_t factor = 0; factor < part.factors.size(); ++factor)
-          fetch(part, factor, origin, step);
+        for (size_t operand = 0; operand < part.operands.size(); ++operand)
+          fetch(part, operand, origin, step);
       });
     });
     // The block must stay until its peers have sent their last signal here.
@@ -201,7 +201,7 @@ private:
     Index group = warp / 4;
     firstRow = schedule[Field::PP] ? b.index(0) : group * shape.rowsPerGroup;
 
-    forEachTile([&](const Part &part, const ProductTile &tile, Index before, Index tiles) {
+    forEachTile([&](const Part &part, const GemmTile &tile, Index before, Index tiles) {
       b.when(schedule[Field::PP] ? b.equal(tiles % 2, group) : b.boolean(true), [&] {
         // New for each tile, so that the epilogue can reuse the registers of the sums it has
         // stored.
@@ -238,7 +238,7 @@ private:
     });
   }
 
-  /// The descriptor of a factor's rows from `row` on, at byte `k` of a step.
+  /// The descriptor of a operand's rows from `row` on, at byte `k` of a step.
   Value descriptorOf(const Box &box, bool second, Index step, Index row, int64_t k) {
     int64_t mode = box.rowBytes == 128 ? 1 : box.rowBytes == 64 ? 2 : 3;
     int64_t betweenGroups = 8 * box.rowBytes,
@@ -252,8 +252,8 @@ private:
     return b.pure<arith::AddIOp>(start, b.constant(b.getI64IntegerAttr(offset.offset >> 4)));
   }
 
-  void multiply(const Part &part, const ProductTile &tile, Index before) {
-    const Box &first = part.factors[0], &second = part.factors[1];
+  void multiply(const Part &part, const GemmTile &tile, Index before) {
+    const Box &first = part.operands[0], &second = part.operands[1];
     int64_t columns = schedule[Field::BN],
             count = cast<simt::RegistersType>(totals.getType()).getCount();
 
@@ -321,7 +321,7 @@ private:
     return chunks;
   }
 
-  void storeChunk(const Part &part, const ProductTile &tile, Epilogue &epilogue,
+  void storeChunk(const Part &part, const GemmTile &tile, Epilogue &epilogue,
                   const Chunk &chunk) {
     SmallVector<Operation *> direct = part.problem->structure.stores;
     for (const Box &box : part.stores) {
@@ -345,7 +345,7 @@ private:
     int64_t size = type.getElementBytes(), perChunk = 16 / size, members = std::ssize(box.accesses);
     Value memory =
         b.pure<simt::SharedOp>(b.getType<simt::PointerType>(type.getElementType()), stagingStart);
-    Index buffer = (warp * 2 + slabs % 2) * (GroupProduct::StagingBytes / size);
+    Index buffer = (warp * 2 + slabs % 2) * (WarpgroupGemm::StagingBytes / size);
 
     SmallVector<std::pair<Value, Index>> writes;
     for (auto [index, element] : llvm::enumerate(elements))
@@ -377,7 +377,7 @@ private:
   Builder &b;
   const Schedule &schedule;
   const MatrixInstruction &instruction;
-  GroupProduct shape;
+  WarpgroupGemm shape;
   /// `depth` is BK in bytes.
   int64_t cluster, stages, bytes, depth;
   SmallVector<Part, 1> parts;
@@ -390,8 +390,8 @@ private:
 
 } // namespace
 
-void lowerGroupProducts(Kernel &kernel, const Problems &problems, StringRef instruction) {
-  GroupLowering(kernel, problems, *MatrixInstruction::named(instruction)).run();
+void lowerWarpgroupGemms(Kernel &kernel, const Problems &problems, StringRef instruction) {
+  WarpgroupLowering(kernel, problems, *MatrixInstruction::named(instruction)).run();
 }
 
 } // namespace kgen

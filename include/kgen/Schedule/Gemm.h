@@ -1,7 +1,7 @@
 // Schedules for matrix products.
 //
 // A block computes a BM x BN tile, BK terms of the sum at a time. Sums that share their first
-// factor share the tile: each has an equal part of its columns, so one thread ends up with all of
+// operand share the tile: each has an equal part of its columns, so one thread ends up with all of
 // them at the same (m, n), and an epilogue that combines them needs no exchange.
 #pragma once
 
@@ -10,23 +10,23 @@
 
 namespace kgen {
 
-void offerProduct(const Problems &problems, const Settings &settings, const Schedule &given,
+void offerGemm(const Problems &problems, const Settings &settings, const Schedule &given,
                   Contest &contest);
 
-/// Null for `fma`, and where the target has no such instruction for the factors' types.
-const MatrixInstruction *instructionFor(const Contraction &product, const Settings &settings,
+/// Null for `fma`, and where the target has no such instruction for the operands' types.
+const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settings,
                                         const Schedule &schedule);
 
 /// The dimensions of a product's layout, in order.
-enum ProductDim : uint8_t { BatchDim, MDim, NDim, KDim };
-Layout productLayout(Problem &problem, const Schedule &schedule);
+enum GemmDim : uint8_t { BatchDim, MDim, NDim, KDim };
+Layout gemmLayout(Problem &problem, const Schedule &schedule);
 
 /// Output tiles times splits in this call, with whole clusters along M.
 int64_t tileCountOf(const Layout &layout, const Schedule &schedule);
 
 /// What a schedule of kind `fma`, `mma` or `mfma` comes to. Every warp both loads and multiplies.
-struct WarpProduct {
-  WarpProduct(const Contraction &product, const Settings &settings, const Schedule &schedule);
+struct WarpGemm {
+  WarpGemm(const Gemm &gemm, const Settings &settings, const Schedule &schedule);
 
   Refusal refusal;
   MatrixInstruction instruction;
@@ -41,8 +41,8 @@ struct WarpProduct {
 };
 
 /// What a schedule of kind `wgmma` comes to. One warp loads; groups of four multiply.
-struct GroupProduct {
-  GroupProduct(const MatrixInstruction &instruction, const Settings &settings,
+struct WarpgroupGemm {
+  WarpgroupGemm(const MatrixInstruction &instruction, const Settings &settings,
                const Schedule &schedule);
 
   /// Each warp stores through two buffers of 16 rows by up to 128 bytes.

@@ -1,6 +1,6 @@
 // Adds up the gradients that the loads of a tensor send back to it.
 //
-// Temporaries are written once, so each load's share gets a temporary of its own, and whoever needs
+// Temporaries are written once, so each load's term gets a temporary of its own, and whoever needs
 // the total adds them. Forwarding then removes those temporaries. Only a tensor that is read
 // through views which overlap, or which leave a gap, has its total accumulated in memory.
 #pragma once
@@ -12,32 +12,32 @@ namespace kgen::gradient {
 /// What a subscript is: a constant, or empty for the whole axis.
 using Place = std::optional<int64_t>;
 
-struct Share {
+struct Term {
   /// Has an axis for each place that is not a constant.
   Value temporary;
   SmallVector<Place> places;
 };
 
-class Shares {
+class Terms {
 public:
-  explicit Shares(Views &views) : views(views) {}
+  explicit Terms(Views &views) : views(views) {}
 
   /// Notes a view, whose gradient is zero until something is added.
   void declare(Value view) { byRoot[kg::rootOf(view)][view]; }
   /// Stores `gradient`, which is that of a load of `view` at `subscripts`.
   void add(NestBuilder &nest, Value view, ValueRange subscripts, Value gradient);
 
-  /// All that was added to the elements that a store to `view` at `places` writes. Shares that came
+  /// All that was added to the elements that a store to `view` at `places` writes. Terms that came
   /// through other views are first brought together, by new nests.
-  SmallVector<Share> collect(Value view, ArrayRef<Place> places);
-  /// Writes the sum of `shares` to `target` at `places`, in a new nest. Returns whether that took
+  SmallVector<Term> collect(Value view, ArrayRef<Place> places);
+  /// Writes the sum of `terms` to `target` at `places`, in a new nest. Returns whether that took
   /// one store for each constant along some axis.
-  bool write(ArrayRef<Share> shares, Value target, ArrayRef<Place> places, Value plus = {});
-  /// Writes every element of an argument, from the shares of its views.
+  bool write(ArrayRef<Term> terms, Value target, ArrayRef<Place> places, Value plus = {});
+  /// Writes every element of an argument, from the terms of its views.
   void finish(Value argument);
 
 private:
-  using ByView = llvm::MapVector<Value, SmallVector<Share>>;
+  using ByView = llvm::MapVector<Value, SmallVector<Term>>;
 
   bool isPartition(const ByView &parts, Value root) const;
   /// A new f32 tensor with the layout of `root`, which holds the sum of `parts`.

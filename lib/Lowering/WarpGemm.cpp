@@ -1,9 +1,9 @@
 // Distributes products to warps: mma.sync, mfma, or plain multiply-adds.
 //
-// Both factors pass through shared memory as rows of BK elements, whatever their layout or origin,
-// in 16-byte chunks whose order depends on the row. A factor that is contiguous along M or N is
+// Both operands pass through shared memory as rows of BK elements, whatever their layout or origin,
+// in 16-byte chunks whose order depends on the row. A operand that is contiguous along M or N is
 // turned over in registers on the way.
-#include "kgen/Lowering/Product.h"
+#include "kgen/Lowering/Gemm.h"
 #include "kgen/Lowering/Scalars.h"
 
 #include <numeric>
@@ -13,10 +13,10 @@ using namespace mlir;
 namespace kgen {
 namespace {
 
-/// One factor's rows of the tile in shared memory.
-struct Factor {
+/// One operand's rows of the tile in shared memory.
+struct Operand {
   Value value;
-  ProductDim dim;
+  GemmDim dim;
   Value memory;
   int64_t firstRow, rows, rowsPerBuffer;
   /// The block of elements that a thread moves at once.
@@ -34,8 +34,8 @@ struct Staged {
 class WarpLowering {
 public:
   WarpLowering(Kernel &kernel, Problem &problem, Index block)
-      : kernel(kernel), b(kernel.b), problem(problem), product(problem.structure.contraction),
-        layout(layoutOf(problem.nest)), shape(product, kernel.settings, kernel.schedule),
+      : kernel(kernel), b(kernel.b), problem(problem), gemm(problem.structure.gemm),
+        layout(layoutOf(problem.nest)), shape(gemm, kernel.settings, kernel.schedule),
         instruction(shape.instruction), evaluator(kernel, problem.free),
         tile(locateTile(kernel, layout, block, b.index(0))), depth(layout[KDim].tile()),
         perChunk(16 / bytesOf(instruction.a)), lane(kernel.thread % kernel.lanes) {
@@ -48,14 +48,14 @@ public:
   }
 
   void run() {
-    addFactors(product.a, MDim);
-    addFactors(product.b, NDim);
+    addOperands(gemm.a, MDim);
+    addOperands(gemm.b, NDim);
     int64_t perSum =
         counts[0] * counts[1] * instruction.resultsPerLane(static_cast<int>(kernel.lanes));
     accumulators = b.emit<simt::RegistersOp>(
-        b.getType<simt::RegistersType>(perSum * std::ssize(product.b), product.a.getType()));
+        b.getType<simt::RegistersType>(perSum * std::ssize(gemm.b), gemm.a.getType()));
     // Left to itself, ptxas spills a few registers to make room for one more block.
-    kernel.lowered->setAttr(simt::ResidentKey, b.getI64IntegerAttr(1));
+    kernel.lowered->setAttr(simt::MinBlocksKey, b.getI64IntegerAttr(1));
     kernel.waitForPredecessor();
     shape.buffers > 1 ? runRing() : runSingleBuffer();
 
@@ -81,37 +81,37 @@ private:
            instruction.resultsPerLane(static_cast<int>(kernel.lanes));
   }
 
-  void addFactors(ArrayRef<Value> values, ProductDim dim) {
+  void addOperands(ArrayRef<Value> values, GemmDim dim) {
     int64_t rows = layout[dim].tile(), total = rows * std::ssize(values);
     Type element =
         kg::toType(b.getContext(), (dim == MDim) != shape.swapped ? instruction.a : instruction.b);
     Value memory = b.allocateShared(element, shape.buffers * total * depth);
     for (auto [index, value] : llvm::enumerate(values)) {
-      Factor factor{value, dim,   memory, static_cast<int64_t>(index) * rows,
+      Operand operand{value, dim,   memory, static_cast<int64_t>(index) * rows,
                     rows,  total, 1,      perChunk};
       SmallVector<Access> loads = accessesOf(sliceOf(value.getDefiningOp()));
       Axes order = loads.empty() ? Axes() : largestOf(loads).memoryOrder();
       if (!order.empty() && llvm::is_contained(layout[dim].axes, order.back())) {
-        factor.blockRows = std::min(perChunk, rows);
-        factor.blockDepth =
-            std::clamp(rows * depth / (kernel.threads * factor.blockRows), perChunk / 4, perChunk);
+        operand.blockRows = std::min(perChunk, rows);
+        operand.blockDepth =
+            std::clamp(rows * depth / (kernel.threads * operand.blockRows), perChunk / 4, perChunk);
       } else if (std::optional<Access> load = Access::of(value)) {
-        factor.isDirect = kernel.settings.target.hasAsyncCopy && shape.buffers > 1 &&
+        operand.isDirect = kernel.settings.target.hasAsyncCopy && shape.buffers > 1 &&
                           !load->isIrregular() && load->type().getElementType() == element &&
                           vectorWidth(*load, layout[KDim].axes) == perChunk;
       }
-      factors.push_back(factor);
+      operands.push_back(operand);
     }
   }
 
   /// Lanes that read at the same time must find their chunks in different banks. Those are eight
   /// rows, or two rows of four chunks if neighbouring lanes share a row.
-  Index offsetOf(const Factor &factor, Index buffer, Index row, Index k) {
+  Index offsetOf(const Operand &operand, Index buffer, Index row, Index k) {
     int64_t chunks = depth / perChunk, span = std::min<int64_t>(chunks, 8);
-    row = row + factor.firstRow;
+    row = row + operand.firstRow;
     bool lanesShareRows = instruction.groups() > 1 && instruction.group.divisor == 1;
     Index shuffle = lanesShareRows && span == 8 ? row % 2 * 4 : row / (8 / span) % span;
-    return (buffer * factor.rowsPerBuffer + row) * depth + (k / perChunk ^ shuffle) * perChunk +
+    return (buffer * operand.rowsPerBuffer + row) * depth + (k / perChunk ^ shuffle) * perChunk +
            k % perChunk;
   }
 
@@ -119,53 +119,53 @@ private:
   bool avoidsMasks() const { return kernel.settings.target.backend == Backend::Hip; }
 
   /// Row `within` of the block that starts at row `first` of the tile.
-  Coordinate rowOf(const Factor &factor, Index first, int64_t within, Value own) {
-    const Axes &axes = layout[factor.dim].axes;
-    Index at = tile.origin[factor.dim] + first + within, extent = kernel.extent(axes);
+  Coordinate rowOf(const Operand &operand, Index first, int64_t within, Value own) {
+    const Axes &axes = layout[operand.dim].axes;
+    Index at = tile.origin[operand.dim] + first + within, extent = kernel.extent(axes);
     if (!avoidsMasks())
       return {axes, at, b.both(own, at < extent)};
     // The sums of rows past the end are never stored, so those may repeat the first rows.
-    int64_t rest = within % std::gcd(b.multipleOf(extent), factor.blockRows);
+    int64_t rest = within % std::gcd(b.multipleOf(extent), operand.blockRows);
     at = at + -rest;
     return {axes, b.index(b.select(at < extent, at, b.index(0))) + rest, b.boolean(true)};
   }
 
-  /// Starts to bring step `step` of both factors to `buffer`. Returns what `put` has left to write.
+  /// Starts to bring step `step` of both operands to `buffer`. Returns what `put` has left to write.
   /// A step that `isWhole` does not reach the end of the sum.
   SmallVector<Staged> fetch(Index step, Index buffer, bool isWhole = false) {
     const Dim &along = layout[KDim];
     Index first = tile.origin[KDim] + step * (depth * along.blocks),
           end = kernel.extent(along.axes);
     SmallVector<Staged> staged;
-    for (const Factor &factor : factors) {
-      int64_t across = depth / factor.blockDepth,
-              blocks = across * (factor.rows / factor.blockRows);
-      Type element = cast<simt::PointerType>(factor.memory.getType()).getElementType();
-      std::optional<Access> load = Access::of(factor.value);
+    for (const Operand &operand : operands) {
+      int64_t across = depth / operand.blockDepth,
+              blocks = across * (operand.rows / operand.blockRows);
+      Type element = cast<simt::PointerType>(operand.memory.getType()).getElementType();
+      std::optional<Access> load = Access::of(operand.value);
       for (int64_t from = 0; from < blocks; from += kernel.threads) {
         Index number = kernel.thread + from;
         Value own = number < blocks;
-        for (int64_t i = 0; i < (factor.isDirect ? 1 : factor.blockRows * factor.blockDepth); ++i) {
-          Index top = number / across * factor.blockRows, row = top + i / factor.blockDepth;
-          Index k = number % across * factor.blockDepth + i % factor.blockDepth;
-          Index offset = offsetOf(factor, buffer, row, k);
+        for (int64_t i = 0; i < (operand.isDirect ? 1 : operand.blockRows * operand.blockDepth); ++i) {
+          Index top = number / across * operand.blockRows, row = top + i / operand.blockDepth;
+          Index k = number % across * operand.blockDepth + i % operand.blockDepth;
+          Index offset = offsetOf(operand, buffer, row, k);
           Point point = {
               {layout[BatchDim].axes, tile.origin[BatchDim], b.boolean(true)},
-              rowOf(factor, top, i / factor.blockDepth, own),
+              rowOf(operand, top, i / operand.blockDepth, own),
               {along.axes, first + k, isWhole ? b.boolean(true) : first + k < end, true}};
-          if (factor.isDirect) {
+          if (operand.isDirect) {
             Evaluator::Place place = evaluator.locate(load->tensor, load->subscripts, point);
             b.when(own, [&] {
-              b.emit<simt::CopyAsyncOp>(b.advance(factor.memory, offset),
+              b.emit<simt::CopyAsyncOp>(b.advance(operand.memory, offset),
                                         b.advance(place.pointer, place.offset), place.live);
             });
             continue;
           }
-          Value value = evaluator.at(factor.value, point);
+          Value value = evaluator.at(operand.value, point);
           // Past the end of the sum, a plain load is zero already.
           if (!load || load->isIrregular())
             value = b.select(point.back().live, value, b.number(value.getType(), 0));
-          staged.push_back({narrow(b, value, element), factor.memory, offset, own});
+          staged.push_back({narrow(b, value, element), operand.memory, offset, own});
         }
       }
     }
@@ -175,7 +175,7 @@ private:
   }
 
   bool usesCopies() const {
-    return llvm::any_of(factors, [](const Factor &factor) { return factor.isDirect; });
+    return llvm::any_of(operands, [](const Operand &operand) { return operand.isDirect; });
   }
 
   void put(ArrayRef<Staged> staged) {
@@ -230,12 +230,12 @@ private:
   /// A lane's elements for `Pack` instructions on one stripe of rows: [instruction][element].
   using Fragments = SmallVector<SmallVector<Value>>;
 
-  Fragments readFragments(const Factor &factor, Index buffer, int64_t stripe, Index k) {
-    bool first = (factor.dim == MDim) != shape.swapped;
+  Fragments readFragments(const Operand &operand, Index buffer, int64_t stripe, Index k) {
+    bool first = (operand.dim == MDim) != shape.swapped;
     Digit digit = first ? instruction.rowOfA : instruction.rowOfB;
     int64_t each = instruction.k / instruction.groups(), pack = kernel.schedule[Field::Pack],
             perWord = perChunk / 4;
-    Index row = corner[factor.dim == NDim] + placeOf(digit, lane, 0) +
+    Index row = corner[operand.dim == NDim] + placeOf(digit, lane, 0) +
                 stripe * (first ? instruction.m : instruction.n);
     k = k + placeOf(instruction.group, lane, 0) * (each * pack);
     // A lane with two rows holds them a word of each in turn.
@@ -244,7 +244,7 @@ private:
       for (int64_t r = 0; r < (first ? instruction.rowsPerLane() : 1); ++r)
         for (int64_t e = word; e < word + perWord; ++e)
           fragments[e / each].push_back(
-              b.load(factor.memory, offsetOf(factor, buffer, row + r * digit.extent, k + e),
+              b.load(operand.memory, offsetOf(operand, buffer, row + r * digit.extent, k + e),
                      b.boolean(true)));
     return fragments;
   }
@@ -254,10 +254,10 @@ private:
     auto slice = [&](Index k) {
       SmallVector<Fragments> rows, columns;
       for (int64_t i = 0; i < counts[0]; ++i)
-        rows.push_back(readFragments(factors[0], buffer, i, k));
-      for (const Factor &factor : llvm::drop_begin(factors))
+        rows.push_back(readFragments(operands[0], buffer, i, k));
+      for (const Operand &operand : llvm::drop_begin(operands))
         for (int64_t j = 0; j < counts[1]; ++j)
-          columns.push_back(readFragments(factor, buffer, j, k));
+          columns.push_back(readFragments(operand, buffer, j, k));
       // Consecutive instructions use different accumulators, so none waits for the one before.
       for (int64_t part = 0; part < kernel.schedule[Field::Pack]; ++part)
         for (int64_t i = 0; i < counts[0]; ++i)
@@ -291,12 +291,12 @@ private:
   Kernel &kernel;
   Builder &b;
   Problem &problem;
-  const Contraction &product;
+  const Gemm &gemm;
   Layout layout;
-  WarpProduct shape;
+  WarpGemm shape;
   const MatrixInstruction &instruction;
   Evaluator evaluator;
-  ProductTile tile;
+  GemmTile tile;
   int64_t depth, perChunk;
   Index lane;
   /// Along M and N: the warp's first position in the tile, and its instructions per sum.
@@ -304,12 +304,12 @@ private:
   std::array<int64_t, 2> counts{};
   /// False for warps that repeat another's work because the tile is small.
   Value stores;
-  SmallVector<Factor> factors;
+  SmallVector<Operand> operands;
   Value accumulators;
 };
 
 /// Blocks are dealt to the dies in turn. This gives each die runs of neighbouring tiles instead,
-/// which share their factors in that die's L2.
+/// which share their operands in that die's L2.
 Index gatherOnDies(Kernel &kernel, Index block, Index count) {
   constexpr int64_t Run = 16;
   int64_t dies = kernel.settings.target.dies, round = dies * Run;
@@ -321,7 +321,7 @@ Index gatherOnDies(Kernel &kernel, Index block, Index count) {
 
 } // namespace
 
-Section lowerWarpProduct(Kernel &kernel, Problem &problem) {
+Section lowerWarpGemm(Kernel &kernel, Problem &problem) {
   Index count = tileCount(kernel, layoutOf(problem.nest));
   return {count, [&kernel, &problem, count](Index block) {
             WarpLowering(kernel, problem, gatherOnDies(kernel, block, count)).run();

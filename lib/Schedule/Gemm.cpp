@@ -1,5 +1,5 @@
 // The layouts and limits of the contraction family.
-#include "kgen/Schedule/Product.h"
+#include "kgen/Schedule/Gemm.h"
 
 using namespace mlir;
 using llvm::formatv;
@@ -7,18 +7,18 @@ using llvm::formatv;
 namespace kgen {
 namespace {
 
-Axes orderFor(Value factor, ArrayRef<Value> axes) {
-  SmallVector<Access> loads = accessesOf(sliceOf(factor.getDefiningOp()));
+Axes orderFor(Value operand, ArrayRef<Value> axes) {
+  SmallVector<Access> loads = accessesOf(sliceOf(operand.getDefiningOp()));
   return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
 }
 
-/// A box can span a break in `factor`'s strides only if whole steps of the outer axis fit in a
+/// A box can span a break in `operand`'s strides only if whole steps of the outer axis fit in a
 /// tile. Moves the axes outside any other break from `axes` to `batch`.
-void peelOuterAxes(Value factor, Axes &axes, Axes &batch) {
-  std::optional<Access> load = Access::of(factor);
+void peelOuterAxes(Value operand, Axes &axes, Axes &batch) {
+  std::optional<Access> load = Access::of(operand);
   for (size_t i = axes.size(); load && i-- > 1;) {
     ArrayRef<Value> inner = ArrayRef(axes).drop_front(i), wider = ArrayRef(axes).drop_front(i - 1);
-    kg::SizeAttr extent = extentOf(factor.getContext(), inner);
+    kg::SizeAttr extent = extentOf(operand.getContext(), inner);
     if (runsOf(*load, wider).size() > std::max<size_t>(runsOf(*load, inner).size(), 1) &&
         !(extent.isStatic() && llvm::isPowerOf2_64(extent.getFactor()))) {
       batch.append(axes.begin(), axes.begin() + i);
@@ -37,7 +37,7 @@ Refusal checkShared(int64_t bytes, const Target &target) {
 
 } // namespace
 
-const MatrixInstruction *instructionFor(const Contraction &product, const Settings &settings,
+const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settings,
                                         const Schedule &schedule) {
   using Form = MatrixInstruction::Form;
   if (schedule.kind == Kind::Fma)
@@ -45,7 +45,7 @@ const MatrixInstruction *instructionFor(const Contraction &product, const Settin
   Form form = schedule.kind == Kind::Wgmma ? Form::Warpgroup
               : schedule.kind == Kind::Mma ? Form::Warp
                                            : Form::Wave;
-  DType a = *kg::toDType(storageTypeOf(product.a)), b = *kg::toDType(storageTypeOf(product.b[0]));
+  DType a = *kg::toDType(storageTypeOf(gemm.a)), b = *kg::toDType(storageTypeOf(gemm.b[0]));
   auto find = [&](DType first, DType second) {
     return MatrixInstruction::find(settings.target, form, first, second,
                                    settings.tf32 && a == DType::F32,
@@ -55,19 +55,19 @@ const MatrixInstruction *instructionFor(const Contraction &product, const Settin
   return row && row->runsAlongRows() ? find(b, a) : row;
 }
 
-Layout productLayout(Problem &problem, const Schedule &schedule) {
-  const Contraction &product = problem.structure.contraction;
-  Axes batch = product.batch, m = orderFor(product.a, product.m),
-       n = orderFor(product.b[0], product.n);
+Layout gemmLayout(Problem &problem, const Schedule &schedule) {
+  const Gemm &gemm = problem.structure.gemm;
+  Axes batch = gemm.batch, m = orderFor(gemm.a, gemm.m),
+       n = orderFor(gemm.b[0], gemm.n);
   if (schedule.kind == Kind::Wgmma) {
-    peelOuterAxes(product.a, m, batch);
-    peelOuterAxes(product.b[0], n, batch);
+    peelOuterAxes(gemm.a, m, batch);
+    peelOuterAxes(gemm.b[0], n, batch);
   }
   return {{.role = kg::Role::Batch, .axes = batch},
           {.role = kg::Role::M, .axes = m, .vector = schedule[Field::BM]},
-          {.role = kg::Role::N, .axes = n, .vector = schedule[Field::BN] / std::ssize(product.b)},
+          {.role = kg::Role::N, .axes = n, .vector = schedule[Field::BN] / std::ssize(gemm.b)},
           {.role = kg::Role::K,
-           .axes = orderFor(product.b[0], product.k),
+           .axes = orderFor(gemm.b[0], gemm.k),
            .blocks = schedule[Field::SK],
            .vector = schedule[Field::BK]}};
 }
@@ -77,11 +77,11 @@ int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {
          static_cast<int64_t>(llvm::alignTo(layout[MDim].blockCount(), schedule[Field::CL]));
 }
 
-WarpProduct::WarpProduct(const Contraction &product, const Settings &settings, const Schedule &s) {
+WarpGemm::WarpGemm(const Gemm &gemm, const Settings &settings, const Schedule &s) {
   const Target &target = settings.target;
-  const MatrixInstruction *row = instructionFor(product, settings, s);
+  const MatrixInstruction *row = instructionFor(gemm, settings, s);
   instruction =
-      row ? *row : MatrixInstruction::scalar(target.lanes, *kg::toDType(product.a.getType()));
+      row ? *row : MatrixInstruction::scalar(target.lanes, *kg::toDType(gemm.a.getType()));
   swapped = instruction.runsAlongRows();
   stepM = swapped ? instruction.n : instruction.m;
   stepN = swapped ? instruction.m : instruction.n;
@@ -91,7 +91,7 @@ WarpProduct::WarpProduct(const Contraction &product, const Settings &settings, c
   int64_t stages = s[Field::Stages] == 0 ? 2 : s[Field::Stages];
   buffers = target.hasAsyncCopy ? stages : std::max<int64_t>(stages - 1, 1);
   prefetches = stages > 1;
-  int64_t sums = std::ssize(product.b), bm = s[Field::BM], bn = s[Field::BN] / sums;
+  int64_t sums = std::ssize(gemm.b), bm = s[Field::BM], bn = s[Field::BN] / sums;
   int64_t bytes = bytesOf(instruction.a), warps = s[Field::Warps];
   sharedBytes = buffers * (bm + s[Field::BN]) * s[Field::BK] * bytes;
 
@@ -127,7 +127,7 @@ WarpProduct::WarpProduct(const Contraction &product, const Settings &settings, c
     refusal = checkShared(sharedBytes, target);
 }
 
-GroupProduct::GroupProduct(const MatrixInstruction &instruction, const Settings &settings,
+WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Settings &settings,
                            const Schedule &s) {
   constexpr int64_t MostAccumulators = 192;
   int64_t bytes = bytesOf(instruction.a), depth = s[Field::BK] * bytes;
