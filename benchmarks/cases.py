@@ -53,7 +53,7 @@ class Case:
     # For a backward case, the inputs whose gradients `run` returns. The last input is then the
     # output's gradient, which `formula` does not take.
     gradients: tuple[int, ...] = ()
-    # Called on each set of inputs before `run` is, and not timed.
+    # Called on each set of inputs before `run` is, and not timed. `run` compiles without it.
     prepare: Function | None = None
     # The same again, taking jax.numpy and then the inputs.
     jax_formula: Function | None = None

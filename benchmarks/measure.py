@@ -6,11 +6,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import timing
 import torch
 from cases import Arena, Case, Function, Tensors
+from plans import compiling
 
 import kgen
 
@@ -38,10 +38,6 @@ class Result:
     failures: dict[str, str] = field(default_factory=dict)
 
 
-class _CompiledError(Exception):
-    """Leaves a call once its op is compiled, with the plan's config."""
-
-
 def _sets(case: Case, arena: Arena, wanted: int | None = None) -> list[Tensors]:
     sets = arena.sets(case.inputs, case.set_count, wanted)
     if case.prepare is not None:
@@ -53,26 +49,14 @@ def _sets(case: Case, arena: Arena, wanted: int | None = None) -> list[Tensors]:
 def compile_ahead(cases: list[Case], arena: Arena, sweep: list[str]) -> list[str]:
     """Fills kgen's cache on all cores, and returns each case's config where it shows."""
 
-    # The functions of kgen.ops have no `compile`, so their ops' calls are turned into one.
-    def intercept(op: Any, /, *arguments: Any, **keywords: Any) -> None:
-        raise _CompiledError(op.compile(*arguments, **keywords).config)
-
     def compile_one(case: Case, function: Function, options: dict[str, Any]) -> str:
         # Anything else that goes wrong will do so again, and be reported, when the case is timed.
-        with contextlib.suppress(Exception), kgen.options(**options):
-            try:
-                function(*first[id(case)])
-            except _CompiledError as compiled:
-                return str(compiled)
+        with contextlib.suppress(Exception):
+            return str(plan_of(function, first[id(case)], options).config)
         return ""
 
     first = {id(case): _sets(case, arena, 1)[0] for case in cases}
-    op = kgen.jit("op copy(x: T[N]) -> (y: T[N]) { y[n] = x[n] }")
-    with (
-        mock.patch.object(type(op), "__call__", intercept),
-        mock.patch.object(type(op.vjp), "__call__", intercept),
-        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
-    ):
+    with compiling() as plan_of, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         defaults = [pool.submit(compile_one, case, case.run, case.options) for case in cases]
         for case in cases:
             for config in sweep:

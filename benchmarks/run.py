@@ -6,27 +6,16 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Collection
 from pathlib import Path
 
 import timing
-from cases import TYPES, Arena, Case, Suite
+from cases import Arena
 from measure import DEFAULT, Method, Result, compile_ahead, describe, measure
 from report import Report
+from selection import add_case_flags, list_of, select
 from suites import SUITES
 
 MOST_RESTARTS = 2
-
-
-def _list_of(known: Collection[str] | None) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        items = list(dict.fromkeys(filter(None, text.split(","))))
-        for item in items:
-            if known is not None and item not in known:
-                raise argparse.ArgumentTypeError(f"'{item}' is none of {', '.join(known)}")
-        return items
-
-    return parse
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -35,40 +24,22 @@ def _parse_arguments() -> argparse.Namespace:
     add("suites", nargs="+", choices=SUITES, metavar="SUITE", help=", ".join(SUITES))
     add("--quick", action="store_true", help="every third case, and 3 rounds in place of 9")
     add("--out", type=Path, metavar="DIR", help="write SUITE.csv there")
-    add("--types", type=_list_of(TYPES), default=["f16"], help="any of f16,bf16,f32")
-    add("--direction", choices=["forward", "backward", "both"], default="forward")
-    add(
-        "--match",
-        type=_list_of(None),
-        default=[""],
-        help="only cases with one of these in their name",
-    )
+    add_case_flags(parser, "forward")
     add(
         "--sweep",
-        type=_list_of(None),
+        type=list_of(None),
         default=[],
         metavar="CONFIG,...",
         help="also time these configs",
     )
     add(
         "--peers",
-        type=_list_of(["eager", "compile", "jax"]),
+        type=list_of(["eager", "compile", "jax"]),
         default=[],
         help="any of eager,compile,jax",
     )
     add("--resume", type=Path, help=argparse.SUPPRESS)
     return parser.parse_args()
-
-
-def _select(suite: Suite, arguments: argparse.Namespace) -> list[Case]:
-    directions = {"forward": [False], "backward": [True], "both": [False, True]}
-    cases: dict[str, Case] = {}
-    for backward in directions[arguments.direction]:
-        for type_name in arguments.types if suite.has_backward or not backward else ():
-            made = suite.cases(type_name, backward)
-            found = [case for case in made if any(part in case.name for part in arguments.match)]
-            cases |= {case.name: case for case in found[:: 3 if arguments.quick else 1]}
-    return list(cases.values())
 
 
 def _restart(done: dict[str, list[Result]], restarts: int) -> None:
@@ -99,7 +70,7 @@ def main() -> int:
     for name in dict.fromkeys(arguments.suites):
         if name in done and name != resumed:
             continue
-        cases, results = _select(SUITES[name], arguments), done.setdefault(name, [])
+        cases, results = select(SUITES[name], arguments), done.setdefault(name, [])
         if not cases:
             print(f"\n{name}: no case fits these flags")
             continue

@@ -1,5 +1,6 @@
 """GroupNorm against stream."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,7 +51,7 @@ def _case(
     def forward(x: Any, weight: Any, bias: Any) -> Any:
         return kgen.ops.group_norm(x, groups, weight, bias, EPS, act="silu" if silu else None)
 
-    statistics: dict[int, Any] = {}
+    statistics: dict[int, Any] = defaultdict(lambda: torch.empty(shape[0], groups, 2))
 
     def gradients(x: Any, weight: Any, bias: Any, dy: Any) -> Any:
         op, act = library("group_norm").group_norm_stats, "silu" if silu else "identity"

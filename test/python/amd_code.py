@@ -1,16 +1,13 @@
-"""Reads AMD code objects. As a script, prints the main loops of the default products."""
+"""Compiles the default products. As a script, prints their main loops on AMD's chips."""
 
-import collections
 import itertools
 import re
-import shutil
-import subprocess
 
 from gradients import library_op
+from machine_code import disassemble, main_loop, mnemonics
 
 import kgen
 
-OBJDUMP = shutil.which("llvm-objdump-22") or shutil.which("llvm-objdump")
 LAYOUTS = ["TN", "TT", "NN", "NT"]
 PRODUCTS = [
     (chip, dtype, layout)
@@ -43,36 +40,12 @@ def compile_product(target, dtype, layout="TN", shape=(4096, 4096, 4096), **opti
     return op.compile(a, b, **keywords)
 
 
-def disassemble(kernel):
-    """The instructions, by address."""
-    command = [OBJDUMP, "-d", "-"]
-    text = subprocess.run(command, input=kernel.binary, capture_output=True, check=True).stdout
-    found = re.findall(r"^\t(.*?)\s*// ([0-9A-F]+):", text.decode(), re.MULTILINE)
-    return {int(address, 16): line for line, address in found}
-
-
-def main_loop(code):
-    """The instructions of the loop around the first mfma."""
-    product = next(at for at, line in code.items() if line.startswith("v_mfma"))
-    loops = [
-        (at + 4 + 4 * (int(line.split()[1]) - 65536), at)
-        for at, line in code.items()
-        if re.match("s_c?branch", line) and int(line.split()[1]) >= 32768
-    ]
-    first, last = next((first, last) for first, last in loops if first <= product < last)
-    return [line for at, line in code.items() if first <= at <= last]
-
-
-def mnemonics(lines, pattern=""):
-    return collections.Counter(line.split()[0] for line in lines if re.match(pattern, line))
-
-
 def main():
     print("| chip | type | layout | tile | registers |", " | ".join(KINDS), "|")
     print("|---" * (5 + len(KINDS)) + "|")
     for product in PRODUCTS:
         plan = compile_product(*product)
-        loop = main_loop(disassemble(plan.kernels[0]))
+        loop = main_loop(disassemble(plan.kernels[0].binary))
         counts = (mnemonics(loop, pattern).total() for pattern in KINDS.values())
         tile = "x".join(re.findall(r"B[MNK](\d+)", plan.config))
         cells = itertools.chain(product, [tile, plan.kernels[0].registers], counts)

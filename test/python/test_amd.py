@@ -5,11 +5,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from amd_code import OBJDUMP, PRODUCTS, compile_product, disassemble, main_loop, mnemonics
+from amd_code import PRODUCTS, compile_product
 from checking import BF16, F16, F32, check, normal
 from conftest import lacking
 from evaluators import AMD
 from gradients import library_op
+from machine_code import OBJDUMP, disassemble, main_loop, mnemonics
 
 import kgen
 
@@ -50,7 +51,7 @@ def test_the_default_product(objdump, rng, monkeypatch, capfd, chip, dtype, layo
     (kernel,) = plan.kernels
     assert (kernel.spill_bytes, kernel._scratch_bytes) == (0, 0)
     assert kernel.registers <= 256 and kernel.shared_bytes <= 64 << 10
-    loop = main_loop(disassemble(kernel))
+    loop = main_loop(disassemble(kernel.binary))
     products = mnemonics(loop, "v_mfma")
     assert list(products) == [f"v_mfma_{MFMA[chip][dtype]}"]
     assert list(mnemonics(loop, "global_|flat_|buffer_|scratch_")) == ["global_load_dwordx4"]
@@ -83,7 +84,7 @@ def test_each_field_changes_the_machine_code(objdump):
     configs = [base] + [re.sub(re.sub(r"\d+", r"\\d+", each), each, base) for each in changes]
     plans = [compile_product("gfx942", "f16", config=config) for config in configs]
     assert [plan.config.split("+")[0] for plan in plans] == configs
-    codes = [tuple(disassemble(plan.kernels[0]).values()) for plan in plans]
+    codes = [tuple(disassemble(plan.kernels[0].binary).values()) for plan in plans]
     assert len(set(codes)) == len(codes)
     assert list(mnemonics(codes[-1], "v_mfma")) == ["v_mfma_f32_32x32x8_f16"]
 
@@ -139,7 +140,7 @@ def test_maps_and_reductions_move_16_bytes_on_whole_waves(objdump, name, chip):
     arguments, sizes = STREAMS[name]
     plan = library_op(*name.split(".")).with_options(target=chip).compile(*arguments, **sizes)
     (kernel,) = plan.kernels
-    accesses = mnemonics(disassemble(kernel).values(), "global_|flat_|buffer_|scratch_")
+    accesses = mnemonics(disassemble(kernel.binary).values(), "global_|flat_|buffer_|scratch_")
     assert set(accesses) == {"global_load_dwordx4", "global_store_dwordx4"}, plan.config
     assert int(re.search(r"KG_KERNEL\((\d+)", kernel.source)[1]) % 64 == 0
 
