@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 
 import kgen
-from kgen._tune import gemm
+from kgen._cli.tune import gemm
+from kgen._cli.tune.gemm_files import Row
 from kgen._tune.case import Case, Destination
 from kgen._tune.farm import Farm
-from kgen._tune.gemm_files import Row
 from kgen._tune.search import Search
 
 SIZES = [(512, 512, 512), (1, 8192, 28672)]

@@ -29,7 +29,14 @@ target_link_options(KgenPython PRIVATE LINKER:--wrap=__gxx_personality_v0)
 
 # Links, so that an edit to the Python sources needs no build.
 file(MAKE_DIRECTORY ${package})
-file(GLOB members CONFIGURE_DEPENDS kgen/*.py kgen/*.pyi kgen/py.typed kgen/library kgen/_tune)
+file(GLOB earlier ${package}/*)
+foreach(link IN LISTS earlier)
+  if(IS_SYMLINK ${link} AND NOT EXISTS ${link})
+    file(REMOVE ${link})
+  endif()
+endforeach()
+# All but __pycache__.
+file(GLOB members CONFIGURE_DEPENDS kgen/[a-z]* kgen/_[a-z]* kgen/__*.py)
 foreach(member IN LISTS members)
   cmake_path(GET member FILENAME name)
   file(CREATE_LINK ${member} ${package}/${name} SYMBOLIC)

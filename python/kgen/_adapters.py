@@ -3,36 +3,20 @@
 `family` selects the code in python/src/Arrays.cpp that calls an adapter's methods.
 """
 
-import functools
-import importlib
 import sys
 from typing import Any
 
 from . import _core
-from ._dtypes import FRAMEWORK_NAMES, find_type, name_of
+from ._dtypes import FRAMEWORK_NAMES, find_type, name_of, numpy_type
 from ._fork import cached_property
 from ._spec import Spec
+from ._views import memory_order
 
 Sizes = tuple[int, ...]
 # The memory's owner, its address, type, shape, strides in elements, and whether it is read-only.
 Description = tuple[object, int, str, Sizes, Sizes, bool]
 
 _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_CUDA_MANAGED = 2, 10, 13
-
-
-@functools.cache
-def numpy_type(name: str) -> Any:
-    """NumPy's dtype for one of the language's types."""
-    import numpy as np
-
-    theirs = FRAMEWORK_NAMES[name]
-    if hasattr(np, theirs):
-        return np.dtype(theirs)
-    try:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), theirs))
-    except ImportError:
-        message = f"a NumPy array of {name} needs ml_dtypes; `pip install ml_dtypes` installs it"
-        raise _core.ToolchainError(message) from None
 
 
 def _export(array: Any, stream: int | None) -> object:
@@ -104,7 +88,9 @@ class TorchAdapter(Adapter):
     @cached_property
     def call(self) -> Any:
         """For the calls that autograd, autocast or a tracer must see."""
-        return importlib.import_module("._torch", __package__).call
+        from ._frameworks.torch_calls import call
+
+        return call
 
     def empty(self, like: Any, shape: Sizes, strides: Sizes, name: str) -> Any:
         dtype = self.types[name]
@@ -150,7 +136,9 @@ class JaxAdapter(ForeignAdapter):
 
     @cached_property
     def call(self) -> Any:
-        return importlib.import_module("._jax", __package__).call
+        from ._frameworks.jax_calls import call
+
+        return call
 
 
 class CuPyAdapter(Adapter):
@@ -194,11 +182,6 @@ class PlaceholderAdapter(ForeignAdapter):
 
     def call(self, op: _core.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         raise Chosen(op, arguments, keywords)
-
-
-def memory_order(strides: Sizes) -> list[int]:
-    """The axes of a dense array, outermost first."""
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
 def adapter_for(kind: type) -> Adapter | None:

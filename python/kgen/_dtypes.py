@@ -3,6 +3,11 @@
 import functools
 
 # NumPy, ml_dtypes, torch, JAX and CuPy agree on the names on the right.
+import importlib
+from typing import Any
+
+from . import _core
+
 FRAMEWORK_NAMES = {
     "f32": "float32",
     "f16": "float16",
@@ -49,3 +54,18 @@ def type_name(dtype: object) -> str:
     if name := find_type(dtype):
         return name
     raise ValueError(f"unknown element type {dtype!r}; the types are {', '.join(FRAMEWORK_NAMES)}")
+
+
+@functools.cache
+def numpy_type(name: str) -> Any:
+    """NumPy's dtype for one of the language's types."""
+    import numpy as np
+
+    theirs = FRAMEWORK_NAMES[name]
+    if hasattr(np, theirs):
+        return np.dtype(theirs)
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), theirs))
+    except ImportError:
+        message = f"a NumPy array of {name} needs ml_dtypes; `pip install ml_dtypes` installs it"
+        raise _core.ToolchainError(message) from None

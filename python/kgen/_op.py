@@ -6,11 +6,11 @@ import functools
 import itertools
 import os
 import sys
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _core
+from ._dynamo import by_key
 from ._fork import cached_property
 from ._options import make_options
 from ._views import Views
@@ -23,8 +23,6 @@ LIBRARY = os.path.join(os.path.dirname(__file__), "library")
 # Enough for the parser to see that a file is too long, should it be a checkpoint or endless.
 _READ_BYTES = 4 << 20
 
-# torch.compile's graphs refer to an op by a constant.
-by_key: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
 _keys = map(str, itertools.count())
 
 
@@ -67,18 +65,18 @@ class Op(_core.Op):
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         # Only torch.compile comes here. It reads this, where Python goes straight to the runtime.
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            from . import _dynamo
+            from ._dynamo.graph import call
 
-            return _dynamo.call_op(self._key, *arguments, **keywords)
+            return call(self._key, *arguments, **keywords)
         return super().__call__(*arguments, **keywords)
 
     def __deepcopy__(self, copies: object) -> Op:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from . import _calls
+        from ._forms import form_of
 
-        return _calls.rebuild, (_calls.form_of(self),)
+        return rebuild, (form_of(self),)
 
     @cached_property
     def _slots(self) -> Slots:
@@ -138,6 +136,22 @@ class Op(_core.Op):
 
 
 _core.skip_python_call(Op)
+
+
+def rebuild(form: str) -> Op:
+    """The op that `form_of` was given."""
+    from ._forms import fields_of
+
+    fields = fields_of(form)
+    description = fields["op"]
+    op = Op(_core.parse_op_text(description["text"]), make_options(fields["options"]))
+    if description["wrt"]:
+        return op._derivative(tuple(description["wrt"]), tuple(description["saved"]))
+    return op
+
+
+# Every version of kgen reads and writes this name in pickles.
+rebuild.__module__ = "kgen._calls"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -45,3 +45,8 @@ def taken(array: Any, view: View, broadcast_to: Callable[[Any, Sizes], Any]) -> 
         array = array[tuple(slice(0, count) for count in used)]
     array = array.reshape([extent if step else 1 for extent, _, step in view])
     return broadcast_to(array, tuple(extent for extent, _, _ in view))
+
+
+def memory_order(strides: Sizes) -> list[int]:
+    """The axes of a dense array, outermost first."""
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])

@@ -4,8 +4,10 @@ import typing as _t
 
 import torch as _torch
 
-from . import _torch_library  # noqa: F401 (so that saved graphs which name its operators load)
 from . import ops as _ops
+
+# So that saved graphs which name its operators load.
+from ._frameworks import torch_library as _torch_library  # noqa: F401
 
 __all__ = ["GroupNorm", "patch"]
 

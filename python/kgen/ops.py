@@ -4,7 +4,10 @@ import functools as _functools
 import typing as _t
 from collections.abc import Mapping as _Mapping
 
-from . import _arguments, _dtypes, _op, _rope, _shortcut, _views
+from . import _dtypes, _op, _views
+from ._library import arguments as _arguments
+from ._library import rope as _rope
+from ._library import shortcut as _shortcut
 
 __all__ = [
     "group_norm",

@@ -98,7 +98,7 @@ private:
 /// The call of an op that a function makes of such arguments.
 class Route {
 public:
-  /// `answer` is that of `_learn` in kgen/_shortcut.py.
+  /// `answer` is that of `_learn` in kgen/_library/shortcut.py.
   Route(const Given &given, const py::object &answer) : key(given.key.begin(), given.key.end()) {
     for (PyObject *object : given.byAddress)
       kept.append(py::handle(object));

@@ -5,7 +5,7 @@
 
 namespace kgen::python {
 
-/// Defines the base of kgen._shortcut.Shortcut.
+/// Defines the base of kgen._library.shortcut.Shortcut.
 void defineShortcut(py::module_ &module);
 
 } // namespace kgen::python

@@ -1,4 +1,4 @@
-// A custom call has one attribute: the JSON that kgen/_jax.py writes. It holds the op's text and
+// A custom call has one attribute: the JSON that jax_calls.py writes. It holds the op's text and
 // the whole signature, so a program that was cached or exported runs in any process. The operands
 // are the tensors that were passed. The results are the op's, the inout tensors, and a workspace.
 #include "Xla.h"

@@ -16,7 +16,9 @@ import xxhash
 from seeds import BETWEEN_MEMBERS
 
 with atheris.instrument_imports(include=["kgen"]):
-    from kgen import _bundle, _cache_files, _core
+    from kgen import _core
+    from kgen._cache import files
+    from kgen._cache.bundle import import_bundle
 
 
 def packed(data):
@@ -29,8 +31,8 @@ def packed(data):
     for entry in entries:
         if entry.startswith(b"kgen "):
             entry = entry[:-8] + xxhash.xxh3_64_intdigest(entry[:-8]).to_bytes(8, "little")
-        fields = _core.inspect_entry(entry) or _cache_files.parse_tuned(entry)
-        name = _cache_files.file_name(fields, bundled=True) if fields else "unknown"
+        fields = _core.inspect_entry(entry) or files.parse_tuned(entry)
+        name = files.file_name(fields, bundled=True) if fields else "unknown"
         members[name.encode(errors="replace")[:1000].decode(errors="replace")] = entry
     with zipfile.ZipFile(archive, "w") as bundle:
         for name, contents in members.items():
@@ -43,12 +45,12 @@ def try_input(folder, data):
     shutil.rmtree(cache, ignore_errors=True)
     path.write_bytes(packed(data) if BETWEEN_MEMBERS in data else data)
     try:
-        counts = _bundle.import_bundle(str(path))
+        counts = import_bundle(str(path))
     except ValueError as refusal:
         assert str(path) in str(refusal)
         assert not cache.exists()
         return
-    entries = _cache_files.entries()
+    entries = files.entries()
     assert len(entries) == sum(counts.values())
     assert all(entry.read() for entry in entries)
     assert set(folder.iterdir()) <= {path, cache}

@@ -218,7 +218,7 @@ def test_xla_gives_the_device_the_stream_and_the_workspace(on_mock, nvrtc):
     events = on_mock(
         """
         import fake_xla
-        from kgen._calls import describe
+        from kgen._forms import describe
         x = {"shape": [1 << 24], "strides": [1], "type": "f32"}
         form = {"version": 1, "op": describe(total), "options": {}, "keywords": {}}
         form["arguments"] = [x]

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import kgen
-from kgen import _cli, _doctor
+from kgen import _cli
+from kgen._cli import doctor
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -74,7 +75,7 @@ def test_doctor_says_what_to_install(capsys):
 
 
 def test_the_self_test_covers_the_library():
-    assert set(kgen.ops.__all__) - {"matmul"} | {"gemm"} <= {case[1] for case in _doctor._CASES}
+    assert set(kgen.ops.__all__) - {"matmul"} | {"gemm"} <= {case[1] for case in doctor._CASES}
 
 
 def test_the_self_test_reports_a_wrong_answer(tmp_path, capsys, monkeypatch):
@@ -82,7 +83,7 @@ def test_the_self_test_reports_a_wrong_answer(tmp_path, capsys, monkeypatch):
     command = ["doctor", "--self-test", "--target", "emu:gfx942", "--report", str(report), "--op"]
     assert _cli.main([*command, "rope"]) == 0
     assert "2 of 2 checks passed" in report.read_text()
-    monkeypatch.setattr(_doctor, "tolerance", lambda *_: 1e-9)
+    monkeypatch.setattr(doctor, "tolerance", lambda *_: 1e-9)
     assert _cli.main([*command, "rope"]) == 1
     assert "FAILED rope T=f16,U=f32 backward" in report.read_text()
     assert _cli.main([*command, "nothing"]) == 1

@@ -43,6 +43,7 @@ def test_a_pickled_op():
     data, x = (FORMATS / "op-1.pickle").read_bytes(), np.float32([1, 2, 3])
     op = pickle.loads(data)
     assert op(x, 2.5).tolist() == [3.5, 4.5, 5.5] and "gfx942" in op.compile(x, 0).kernels[0].key
+    assert pickle.dumps(op, 0).startswith(b"ckgen._calls\nrebuild\n")
     with pytest.raises(ValueError, match="saved by another version of kgen"):
         pickle.loads(data.replace(b'"version": 1', b'"version": 2'))
 

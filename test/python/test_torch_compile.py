@@ -80,7 +80,7 @@ def test_autocast_inside_a_graph(torch, torch_device, compiled):
 
 
 def test_opcheck(torch, torch_device):
-    from kgen._torch_library import encode
+    from kgen._frameworks.torch_library import encode
 
     def leaf(*shape):
         return torch.randn(shape, device=torch_device, requires_grad=True)

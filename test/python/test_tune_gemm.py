@@ -7,10 +7,10 @@ import yaml
 
 import kgen
 from kgen._cli import main
-from kgen._tune import gemm
+from kgen._cli.tune import gemm
+from kgen._cli.tune.gemm_files import Appender, Row, figure, read_rows, result_line
 from kgen._tune.case import Destination
 from kgen._tune.farm import Farm
-from kgen._tune.gemm_files import Appender, Row, figure, read_rows, result_line
 
 SIZE = "- {'M': 512, 'N': 256, 'K': 64, 'rowMajorA': 'T', 'rowMajorB': 'N'}\n"
 CONFIG = "BM32_BN32_BK256_GM4_SK1_nW4_nS0_EU0_kP2_mfma16"

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._adapters import numpy_type
+from .._dtypes import numpy_type
 from .case import Tensor
 
 _ALIGNMENT = 256

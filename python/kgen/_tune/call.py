@@ -5,10 +5,9 @@ import os
 import threading
 from typing import Any
 
-from .._op import Op
 from .._options import wanted_target
 from .._spec import Spec
-from .case import Case
+from .case import Case, Tunable
 from .farm import Farm
 from .progress import Bar
 from .search import Search, Tuned
@@ -27,7 +26,7 @@ os.register_at_fork(after_in_child=_free_turn)
 
 
 def tune(
-    op: Op,
+    op: Tunable,
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
     exhaustive: bool,

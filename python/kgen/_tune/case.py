@@ -3,13 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .. import _core
 from .._dtypes import type_name
-from .._op import Op
-from .._options import make_options
 from .._spec import Spec
+
+
+class Tunable(Protocol):
+    """What the tuner needs of an op."""
+
+    _name: str
+    _text: bytes
+    _parameters: list[tuple[str, str, bool, bool]]
+    _results: list[str]
+
+    @property
+    def _plain(self) -> Tunable | None: ...
+    def _out_keyword(self, arrays: list[Any]) -> dict[str, Any]: ...
+    def _workload(
+        self, arguments: tuple[Any, ...], keywords: dict[str, Any], /
+    ) -> tuple[_core.Workload, int | None, dict[int, bytes]]: ...
+    def _reference(
+        self, arguments: tuple[Any, ...], keywords: dict[str, Any], /
+    ) -> tuple[list[Any], dict[str, Any]]: ...
+    def with_options(self, **options: Any) -> Tunable: ...
 
 
 class Tensor(NamedTuple):
@@ -38,7 +56,7 @@ class Destination(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Case:
     # Another process gets a copy, so cases are told apart by its text.
-    base: Op = dataclasses.field(compare=False)
+    base: Tunable = dataclasses.field(compare=False)
     text: bytes
     # By slot: the parameters, then the results.
     tensors: list[Tensor | None]
@@ -55,7 +73,9 @@ class Case:
     is_product: bool = False
 
     @staticmethod
-    def of(op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Case, int | None]:
+    def of(
+        op: Tunable, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[Case, int | None]:
         """Also gives the index of the GPU that the arguments are on."""
         workload, gpu, integers = op._workload(arguments, keywords)
         kinds = {name: kind for name, kind, _, _ in op._parameters}
@@ -75,8 +95,8 @@ class Case:
     def with_options(self, **options: Any) -> Case:
         return dataclasses.replace(self, options=self.options | options)
 
-    def op(self) -> Op:
-        return Op(self.base, make_options(self.options))
+    def op(self) -> Tunable:
+        return self.base.with_options(**self.options)
 
     def workload(self, destination: Destination) -> _core.Workload:
         op = self.op()

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from .. import _core
-from .._cache_files import TUNED, parse_tuned, publish, shelf
+from .._cache.files import TUNED, parse_tuned, publish, shelf
 from .farm import Trial
 
 

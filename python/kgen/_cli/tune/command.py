@@ -11,13 +11,16 @@ import os
 import sys
 import time
 
-from .. import _core
-from .._inputs import read_call
-from .._options import wanted_target
+from ... import _core
+from ..._options import wanted_target
+from ..._tune.case import Case, Destination
+from ..._tune.cluster import Cluster
+from ..._tune.farm import AnyFarm, Farm
+from ..._tune.progress import Bar
+from ..._tune.search import Search, Tuned, listing
+from ..._tune.worker import Failure, Worker
+from ..inputs import read_call
 from . import gemm, plot
-from .case import Case, Destination
-from .cluster import Cluster
-from .farm import AnyFarm, Farm
 from .flags import IDLE
 from .gemm_files import (
     Appender,
@@ -29,9 +32,6 @@ from .gemm_files import (
     speed,
     tflops_of,
 )
-from .progress import Bar
-from .search import Search, Tuned, listing
-from .worker import Failure, Worker
 
 _USAGE_STATUS, _INTERRUPTED_STATUS = 64, 130
 _PRODUCT_FLAGS = "-m -n -k -col_a -col_b -dtype_a -dtype_b -dtype_c --gemm_size_file --config_str"

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from . import _cache_command, _core, _doctor, _op_commands
-from ._tune import flags as tune_flags
+from .. import _core
+from . import cache_command, doctor, op_commands, tune
 
 
 class _Single(argparse.Action):
@@ -46,10 +46,10 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    _op_commands.add_commands(command)
-    tune_flags.add_flags(command("tune", "find and keep the fastest schedule"))
-    _cache_command.add_flags(command("cache", "look after the cache; bundles"))
-    _doctor.add_flags(command("doctor", "say what kgen finds here, and what to install"))
+    op_commands.add_commands(command)
+    tune.add_flags(command("tune", "find and keep the fastest schedule"))
+    cache_command.add_flags(command("cache", "look after the cache; bundles"))
+    doctor.add_flags(command("doctor", "say what kgen finds here, and what to install"))
     return parser
 
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import _core
-from ._bundle import export_bundle, import_bundle
-from ._cache_files import BUNDLED, TUNED, Entry, entries, shelf
+from .. import _core
+from .._cache.bundle import export_bundle, import_bundle
+from .._cache.files import BUNDLED, TUNED, Entry, entries, shelf
 
 
 def _size(count: float) -> str:

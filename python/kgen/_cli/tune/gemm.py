@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from .._dtypes import type_name
-from .._op import LIBRARY, jit, load
-from .._spec import spec
-from .case import Case
+from ..._dtypes import type_name
+from ..._op import LIBRARY, jit, load
+from ..._spec import spec
+from ..._tune.case import Case
 from .gemm_files import Note, Row
 
 _WITH_BIAS = """

@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from . import _core, cache
-from ._accuracy import relative_error, tolerance
-from ._calls import as_tuple
-from ._device import upload
-from ._inputs import Inputs, add_call_flags, assignments, read_call, save
-from ._op import Op
-from ._options import wanted_target
+from .. import _core, cache
+from .._accuracy import relative_error, tolerance
+from .._device import upload
+from .._frameworks.calls import as_tuple
+from .._op import Op
+from .._options import wanted_target
+from .inputs import Inputs, add_call_flags, assignments, read_call, save
 
 # Enough that no input is still in L2 when its turn comes again.
 _ROTATED_BYTES = 160 << 20

@@ -4,8 +4,8 @@ import operator
 import sys
 from typing import Any
 
-from . import _core
-from ._dtypes import name_of
+from .. import _core
+from .._dtypes import name_of
 
 
 def whole_number(name: str, value: Any, lowest: int) -> int:
@@ -42,6 +42,6 @@ def autocast(a: Any, b: Any) -> tuple[Any, Any]:
     torch = sys.modules.get("torch")
     if torch is None or not torch._C._is_any_autocast_enabled():
         return a, b
-    from ._torch import lowered
+    from .._frameworks.torch_calls import lowered
 
     return lowered(a), lowered(b)

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
-from . import _calls, _torch
-from ._dtypes import FRAMEWORK_NAMES, name_of
-from ._op import Op
-from ._spec import Spec
+from .. import _forms
+from .._dtypes import FRAMEWORK_NAMES, name_of
+from .._op import Op, rebuild
+from .._spec import Spec
+from . import calls
+from .torch_autograd import gradients, remember
 
 _LIBRARY = torch.library.Library("kgen", "DEF")
 # A new result follows its input's axis order, so the compiler must not choose other strides.
@@ -55,14 +57,14 @@ def encode(op: Op, values: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any
             raise TypeError(f"{op._name}: '{name}' must be {wanted[kind]}, not {found}")
         sources.append([source, len(lists[source])])
         lists[source].append(value)
-    form = _calls.form_of(op, keywords=keywords, arguments=sources)
+    form = _forms.form_of(op, keywords=keywords, arguments=sources)
     _traced.setdefault(form, op)
     return form, *lists.values()
 
 
 @functools.lru_cache(maxsize=1024)
 def _read(form: str) -> tuple[Op, list[Any], dict[str, Any]]:
-    op, fields = _traced.get(form) or _calls.rebuild(form), json.loads(form)
+    op, fields = _traced.get(form) or rebuild(form), json.loads(form)
     return op, fields["arguments"], fields["keywords"]
 
 
@@ -115,13 +117,13 @@ def _new_results(op: Op, values: Sequence[Any], keywords: dict[str, Any]) -> lis
 
 def _run(form: str, *lists: Sequence[Any]) -> list[Any]:
     op, values, keywords = _decode(form, *lists)
-    return list(_calls.as_tuple(op._run(values, keywords)))
+    return list(calls.as_tuple(op._run(values, keywords)))
 
 
 def _update(form: str, *lists: Sequence[Any]) -> None:
     op, values, keywords = _decode(form, *lists)
     outs = lists[-1][len(lists[-1]) - len(op._slots.results) :]
-    results = _calls.as_tuple(op._run(values, keywords | op._out_keyword(outs)))
+    results = calls.as_tuple(op._run(values, keywords | op._out_keyword(outs)))
     for out, result in zip(outs, results, strict=True):
         if result is not out:
             out.copy_(result)
@@ -129,7 +131,7 @@ def _update(form: str, *lists: Sequence[Any]) -> None:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
     op, values, keywords = _decode(*inputs)
-    _torch.remember(ctx, op, keywords, values, output)
+    remember(ctx, op, keywords, values, output)
     ctx.places = [place for place, value in enumerate(values) if torch.is_tensor(value)]
 
 
@@ -138,7 +140,7 @@ def _backward(context: Any, seeds: list[Any]) -> tuple[Any, ...]:
     wanted = [False] * len(context.others)
     for place, flag in zip(context.places, flags, strict=True):
         wanted[place] = flag
-    found = _torch.gradients(context, wanted, seeds)
+    found = gradients(context, wanted, seeds)
     # torch takes an empty list for a list of tensors.
     return None, [found[at] for at in context.places], *([] if it == [] else None for it in numbers)
 

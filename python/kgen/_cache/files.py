@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import _core
+from .. import _core
 
 # What was compiled here, what came in bundles, and tuned results.
 LOCAL, BUNDLED, TUNED = "v1", "bundled-v1", "tuned-v1"

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from .search import fields_of
+from ..._tune.search import fields_of
 
 Note = Callable[[str], None]
 

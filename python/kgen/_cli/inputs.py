@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ._adapters import numpy_type
-from ._dtypes import FRAMEWORK_NAMES, type_name
-from ._op import Op, choose, load
-from ._spec import spec
+from .._dtypes import FRAMEWORK_NAMES, numpy_type, type_name
+from .._op import Op, choose, load
+from .._spec import spec
 
 
 def add_call_flags(add: Callable[..., Any]) -> None:

@@ -8,13 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _core, ops
-from ._accuracy import relative_error, tolerance
-from ._calls import as_tuple
-from ._device import upload
-from ._inputs import Inputs
-from ._op import jit
-from ._spec import spec
+from .. import _core, ops
+from .._accuracy import relative_error, tolerance
+from .._device import upload
+from .._frameworks.calls import as_tuple
+from .._op import jit
+from .._spec import spec
+from .inputs import Inputs
 
 _REPORT_VERSION = 1
 _FRAMEWORKS = ("numpy", "ml_dtypes", "torch", "jax", "cupy", "cupy-cuda12x", "cupy-cuda13x")

@@ -10,8 +10,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from . import _core
-from ._cache_files import BUNDLED, TUNED, entries, file_name, inspect, publish, shelf
+from .. import _core
+from .files import BUNDLED, TUNED, entries, file_name, inspect, publish, shelf
 
 _MANIFEST, _FORMAT = "kgen-bundle.json", 1
 _MOST_ENTRY_BYTES = 256 << 20

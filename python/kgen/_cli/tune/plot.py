@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from .. import _core
+from ... import _core
 
 
 def load_figure() -> Any:

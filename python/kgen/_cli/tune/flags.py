@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from .._inputs import add_call_flags
+from ..inputs import add_call_flags
 
 # These are taken, and reported as having no effect.
 IDLE = {
@@ -38,15 +38,7 @@ def _indices(text: str) -> list[int]:
     return list(dict.fromkeys(_count(it.strip()) for it in text.split(",")))
 
 
-def _run(args: argparse.Namespace) -> int:
-    from .command import main
-
-    return main(args)
-
-
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(action=_run)
-
     add = parser.add_argument_group("any op").add_argument
     add("file", metavar="FILE.kg", nargs="?")
     add_call_flags(add)

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from . import _core
-from ._adapters import Chosen, Placeholder
+from .. import _core
+from .._adapters import Chosen, Placeholder
+from .._dynamo import by_key
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -19,13 +20,14 @@ class Shortcut(_core.Shortcut):
         super().__init__(function, autocasts)
         self._function, self._name = function, function.__name__
         functools.update_wrapper(self, function)
+        by_key[self._name] = self
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         # Only torch.compile comes here, and it is to record the function rather than read it.
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            from . import _dynamo
+            from .._dynamo.graph import call
 
-            return _dynamo.call_library(self._name, *arguments, **keywords)
+            return call(self._name, *arguments, **keywords)
         return self._function(*arguments, **keywords)
 
     def __reduce__(self) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from ._arguments import whole_number
-from ._views import Axis, Sizes, Views, broadcast
+from .._views import Axis, Sizes, Views, broadcast
+from .arguments import whole_number
 
 _CONTEXT = "original_max_position_embeddings"
 # For each kind of scaling, the keys that it needs and those that it may have.

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from . import _calls, _core, _views
-from ._adapters import memory_order, numpy_type
-from ._dtypes import name_of
-from ._op import Op, through
-from ._spec import Spec, spec
+from .. import _core, _forms, _views
+from .._dtypes import name_of, numpy_type
+from .._op import Op, through
+from .._spec import Spec, spec
+from . import calls
 
 _TARGET = "kgen"
 for _platform, _handler in _core.xla_handlers().items():
@@ -65,11 +65,11 @@ def _custom_call(
         else constant
         for slot, constant in zip(slots, constants, strict=False)
     ]
-    form = _calls.form_of(op, keywords=keywords, arguments=arguments)
+    form = _forms.form_of(op, keywords=keywords, arguments=arguments)
     op._offer_to_xla()
 
     # XLA's buffers are row-major, so a result is declared with its axes in memory order.
-    orders = [memory_order(strides) for _, strides, *_ in slots[len(arrays) :]]
+    orders = [_views.memory_order(strides) for _, strides, *_ in slots[len(arrays) :]]
     types = [
         jax.ShapeDtypeStruct([shape[axis] for axis in order], numpy_type(kind))
         for (shape, _, kind, _), order in zip(slots[len(arrays) :], orders, strict=True)
@@ -109,7 +109,7 @@ def _function(
         return _custom_call(op, arrays, constants, keywords)
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
-        _calls.refuse_inout(op)
+        calls.refuse_inout(op)
         arrays = [it and it.value for it in primals]
         results = _custom_call(training, arrays, constants, keywords)
         # What is kept may hold only arrays, so () and None say whether a gradient is wanted.
@@ -137,7 +137,7 @@ def _function(
 
 
 def call(op: _core.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    parts = _calls.Call(op, arguments, keywords)
+    parts = calls.Call(op, arguments, keywords)
     op = parts.op
     if any(out is not None for out in parts.outs):
         raise TypeError(f"{op._name}: JAX arrays cannot be written, so there can be no 'out'")
@@ -157,4 +157,4 @@ def call(op: _core.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
     for index, name in enumerate(op._slots.results):
         if name in packed:
             results[index] = results[index].squeeze(0)
-    return _calls.returned(results)
+    return calls.returned(results)

@@ -1,0 +1,1 @@
+"""The cache folder's files, and bundles of them."""

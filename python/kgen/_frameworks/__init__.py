@@ -1,0 +1,1 @@
+"""The calls that torch or JAX must differentiate or trace."""

@@ -1,0 +1,1 @@
+"""What the functions of kgen.ops are made with."""
