@@ -50,6 +50,8 @@ def rows_of(tmp_path):
         "---\n- M: 0512  # rows\n  N: '256'\n  K: 64.0\n  rowMajorA: t\n  rowMajorB: n\n...\n",
         '[{"m": 512, "n": 256, "k":\t64, "rowmajora": "T", "rowmajorb": "N"}]',
         "- {<<: {rowMajorA: T, rowMajorB: N, K: 1}, M: 512, N: 256, K: 64}",
+        "- {<<: [{m: 512, K: 64}, {M: 1, N: 256}], rowMajorA: T, rowMajorB: N}",
+        "- M:\xa0512\r\tN: 256\r  K: 64\r  rowMajorA: T\r  rowMajorB: N",
     ],
 )
 def test_files_as_people_save_them(rows_of, contents):
@@ -62,7 +64,9 @@ def test_files_as_people_save_them(rows_of, contents):
         (SIZE + SIZE.replace("'K': 64, ", ""), "sizes.yaml:2: the key 'K' is missing"),
         (SIZE.replace("64", "6.4"), "K must be a whole number, at least 1, not '6.4'"),
         (SIZE.replace("'T'", "yes"), "rowMajorA must be T or N, not 'yes'"),
-        (SIZE.replace("'K'", "'M'"), "the key 'M' is given twice"),
+        (SIZE.replace("'K'", "'M'"), "sizes.yaml:1: the key 'M' is given twice"),
+        (SIZE + "\x1a", r"sizes.yaml:2: YAML allows no '\x1a'"),
+        (SIZE + "- {<<: 5}", "sizes.yaml:2: this is not YAML: expected a mapping"),
         ("- 512", "a size must be a map with the keys M, N, K"),
         (SIZE[:-3], "sizes.yaml:1: this is not YAML"),
         ("# nothing", "sizes.yaml lists no sizes"),
@@ -71,6 +75,11 @@ def test_files_as_people_save_them(rows_of, contents):
 def test_bad_files(rows_of, contents, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         rows_of(contents)
+
+
+def test_a_size_that_overrides_another_can_be_used_again(rows_of):
+    text = SIZE.replace("{", "&a {") + "- &b {<<: *a, M: 1}\n- *b\n- {<<: *b, K: 2}"
+    assert [(row.m, row.k) for row in rows_of(text)] == [(512, 64), (1, 64), (1, 64), (1, 2)]
 
 
 def test_result_lines_are_the_scripts_own(rows_of):

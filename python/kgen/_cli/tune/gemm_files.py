@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
+import io
+import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -73,30 +75,35 @@ def _spell(fields: dict[str, int]) -> str:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    # Only a comment has any use for more than ASCII.
-    return data.decode("utf-8-sig", "replace").rstrip("\x1a")
+    # YAML has JSON's encodings. Only a comment has any use for more than ASCII.
+    return data.decode(json.detect_encoding(data), "replace")
 
 
-def _entries(node: Any, where: str) -> dict[str, Any]:
+def _name(key: yaml.Node) -> str:
+    name = str(key.value).strip()
+    return _SPELLINGS.get(name.lower(), name)
+
+
+class _Loader(yaml.SafeLoader):
+    """Applies a map's merge keys, once it has seen that none of the map's own keys repeats."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        for name, count in Counter(_name(key) for key, _ in node.value).items():
+            if count > 1 and name != "<<":
+                where = f"{self.name}:{node.start_mark.line + 1}"
+                raise ValueError(f"{where}: the key '{name}' is given twice")
+        self.flatten_mapping(node)
+        return node
+
+
+def _entries(node: yaml.Node, where: str) -> dict[str, Any]:
     if not isinstance(node, yaml.MappingNode):
         raise ValueError(f"{where}: a size must be a map with the keys {', '.join(_SIZE_KEYS)}")
-    merged: dict[str, Any] = {}
-    own = {}
-    for key, value in node.value:
-        name = str(key.value).strip()
-        name = _SPELLINGS.get(name.lower(), name)
-        if name == "<<":
-            for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                merged = _entries(base, where) | merged
-        elif name in own:
-            raise ValueError(f"{where}: the key '{name}' is given twice")
-        else:
-            own[name] = (
-                value.value.strip() if isinstance(value, yaml.ScalarNode) else "a list or map"
-            )
-    return merged | own
+    return {
+        _name(key): value.value.strip() if isinstance(value, yaml.ScalarNode) else "a list or map"
+        for key, value in node.value
+    }
 
 
 def _row(entries: dict[str, Any], where: str, note: Note) -> Row:
@@ -128,12 +135,16 @@ def _row(entries: dict[str, Any], where: str, note: Note) -> Row:
 
 
 def _parse(text: str, path: str, note: Note) -> list[Row]:
-    lines, rows = re.split(r"\r\n|\r|\n", text), []
-    # YAML allows few tabs, and no value here holds one or a no-break space.
-    text = "\n".join(line.replace("\xa0", " ").expandtabs(2) for line in lines)
+    # YAML takes only the plain space as blank, and no value here holds another.
+    text = re.sub(r"[^\S\r\n]", " ", text.expandtabs(2))
+    lines, rows, stream = text.splitlines(), [], io.StringIO(text)
+    stream.name = path
     try:
         # Nodes keep their lines and their spelling: 0512 is not octal, and N is not false.
-        documents = list(yaml.compose_all(text, yaml.BaseLoader))
+        documents = list(yaml.compose_all(stream, _Loader))
+    except yaml.reader.ReaderError as error:
+        line = len(text[: error.position + 1].splitlines())
+        raise ValueError(f"{path}:{line}: YAML allows no {chr(error.character)!r}") from None
     except (yaml.YAMLError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         place = f":{mark.line + 1}" if mark else ""
@@ -209,7 +220,7 @@ class Appender:
             os.unlink(path)
         data = self._contents()
         text = _decode(data)
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if not json.detect_encoding(data).startswith("utf-8"):
             fits = False
         elif header:
             fits = not text.strip() or text.startswith(header)
