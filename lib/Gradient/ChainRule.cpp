@@ -3,6 +3,11 @@
 // leaves sums of plain products, whose common parts `kgen-factor-sums` can find.
 #include "ChainRule.h"
 
+#include "kgen/Analysis/Structure.h"
+
+#include "llvm/Support/SaveAndRestore.h"
+
+#include <cmath>
 #include <numbers>
 
 using namespace mlir;
@@ -12,18 +17,33 @@ namespace {
 
 /// `value` where all of `conditions` hold, and 0 elsewhere. They are applied as late as possible,
 /// so that an infinity or NaN in a branch not taken, or past a bound, never meets a zero in a
-/// product.
+/// product. Where they must be applied, before a sum or at the end of a statement, one new
+/// condition takes their place: that the result is not 0.
 struct Adjoint {
   Value value;
   SmallVector<Value, 2> conditions;
+  Guard guard = Guard::None;
 
-  Adjoint with(Value other) const { return {other, conditions}; }
-  Adjoint when(Value condition) const {
+  Adjoint with(Value other) const { return {other, conditions, guard}; }
+  Adjoint when(Value condition, Guard why = Guard::Choice) const {
     Adjoint narrowed = *this;
     narrowed.conditions.push_back(condition);
+    narrowed.guard = std::max(guard, why);
     return narrowed;
   }
 };
+
+/// The product that `value` sums, if that makes it a GEMM.
+arith::MulFOp gemmProductOf(Value value, FreeAxes &free) {
+  auto sum = value.getDefiningOp<kg::ReduceOp>();
+  if (!sum || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty())
+    return {};
+  auto product = sum.getValue().getDefiningOp<arith::MulFOp>();
+  return product && Gemm::fits(free.of(product.getLhs()), free.of(product.getRhs()),
+                               Axes(sum.getAxes()))
+             ? product
+             : arith::MulFOp();
+}
 
 /// The 16-bit type that holds `factor` exactly, or null.
 Type narrowTypeOf(Value factor) {
@@ -45,10 +65,11 @@ public:
   ChainRule(NestBuilder &nest, const DenseSet<Value> &active, GemmPrecision precision)
       : b(nest), active(active), precision(precision) {}
 
-  SmallVector<std::pair<kg::LoadOp, Value>> run(Value result, Value seed, ArrayRef<Value> domain) {
-    SmallVector<std::pair<kg::LoadOp, Value>> loads;
+  SmallVector<std::pair<kg::LoadOp, Gradient>> run(Value result, Gradient seed,
+                                                   ArrayRef<Value> domain) {
+    SmallVector<std::pair<kg::LoadOp, Gradient>> loads;
     points = Axes(domain);
-    send(result, {seed});
+    send(result, guarded({seed.value, {}, seed.guard}));
     SmallVector<Operation *> ops = sliceOf(result.getDefiningOp());
     for (Operation *op : llvm::reverse(ops)) {
       Adjoint adjoint = adjoints.lookup(op->getResult(0));
@@ -57,7 +78,7 @@ public:
       b.loc = op->getLoc();
       points = Axes(b.free.of(op->getResult(0)));
       if (auto load = dyn_cast<kg::LoadOp>(op))
-        loads.emplace_back(load, settle(adjoint));
+        loads.emplace_back(load, Gradient{settle(adjoint), adjoint.guard});
       else
         visit(op, adjoint);
     }
@@ -65,13 +86,22 @@ public:
   }
 
 private:
+  /// Keeps the zeros that a guard has left in `adjoint` from meeting what lies behind them.
+  Adjoint guarded(const Adjoint &adjoint) {
+    if (adjoint.guard == Guard::None)
+      return adjoint;
+    Value condition = isNonzero(adjoint.value);
+    tested[condition] = adjoint.value;
+    return adjoint.when(condition);
+  }
+
   /// Applies the conditions, except those that `keep` picks.
   Adjoint apply(const Adjoint &adjoint, function_ref<bool(Value)> keep) {
-    Adjoint result{adjoint.value};
+    Adjoint result{adjoint.value, {}, adjoint.guard};
     for (Value condition : adjoint.conditions)
       if (keep(condition))
         result.conditions.push_back(condition);
-      else
+      else if (tested.lookup(condition) != adjoint.value)
         result.value = b.onlyIf(condition, result.value);
     return result;
   }
@@ -86,7 +116,8 @@ private:
     Adjoint masked = apply(adjoint, [&](Value condition) {
       return intersect(repeated, b.free.of(condition)).empty();
     });
-    return masked.with(b.sum(masked.value, repeated));
+    Adjoint sum = masked.with(b.sum(masked.value, repeated));
+    return masked.conditions.size() < adjoint.conditions.size() ? guarded(sum) : sum;
   }
 
   /// Adds to the gradient of `operand`. `finish` is applied after the sum.
@@ -106,7 +137,12 @@ private:
              llvm::is_contained(added.conditions, condition);
     };
     Adjoint earlier = apply(total, common), later = apply(added, common);
+    bool applied = earlier.conditions.size() + later.conditions.size() <
+                   total.conditions.size() + added.conditions.size();
     total = earlier.with(b.add(earlier.value, later.value));
+    total.guard = joinGuards(earlier.guard, later.guard);
+    if (applied)
+      total = guarded(total);
   }
 
   Adjoint times(const Adjoint &g, Value slope) { return g.with(b.multiply(g.value, slope)); }
@@ -120,10 +156,33 @@ private:
     return times(g, slope).when(isNonzero(slope));
   }
 
-  /// `g` as a factor for the matrix units, if `product` uses them.
-  Adjoint roundedFor(Value product, const Adjoint &g) {
-    Type type = precision == GemmPrecision::Rounded ? operandTypeOf(product, b.free) : Type();
-    return type && active.contains(product) ? Adjoint{b.make<kg::RoundOp>(settle(g), type)} : g;
+  /// `g` as an operand for the tensor cores, if `sum` uses them.
+  Adjoint roundedFor(Value sum, const Adjoint &g) {
+    Type type = precision == GemmPrecision::Rounded ? operandTypeOf(sum, b.free) : Type();
+    return type && active.contains(sum) ? Adjoint{b.make<kg::RoundOp>(settle(g), type), {}, g.guard}
+                                        : g;
+  }
+
+  /// A condition inside their sums would keep a GEMM's gradients from being GEMMs. So the guard is
+  /// applied to `g` first, and what is not finite in the other operand counts as 0. A 16-bit GEMM
+  /// would need a copy of each operand for that, and makes it only under a mask.
+  void visitGemm(kg::ReduceOp sum, arith::MulFOp product, const Adjoint &g) {
+    Type narrow = operandTypeOf(sum, b.free);
+    Value weight = settle(roundedFor(sum, g));
+    for (unsigned side : {0, 1}) {
+      Value own = product->getOperand(side), other = product->getOperand(1 - side);
+      if (g.guard >= (narrow ? Guard::Mask : Guard::Choice)) {
+        other = b.onlyIf(
+            compare(arith::CmpFPredicate::OLT, b.make<math::AbsFOp>(other), b.real(INFINITY)),
+            other);
+        other = narrow ? b.make<kg::RoundOp>(other, narrow) : other;
+      }
+      if (!active.contains(own))
+        continue;
+      Adjoint term = guarded(gather(own, {b.multiply(weight, other), {}, g.guard}));
+      llvm::SaveAndRestore keep(points, Axes(b.free.of(own)));
+      send(own, term);
+    }
   }
 
   void visit(Operation *op, const Adjoint &g) {
@@ -131,8 +190,13 @@ private:
     Value x = op->getOperand(0), y = op->getOperands().back(), result = op->getResult(0);
     auto negate = [&](Value value) { return b.negate(value); };
     auto choose = [&](Value first, Value ifTrue, Value ifFalse) {
-      send(ifTrue, g.when(first));
-      send(ifFalse, g.when(b.make<arith::XOrIOp>(first, b.make<arith::ConstantIntOp>(1, 1))));
+      bool looks = first.getDefiningOp() &&
+                   llvm::any_of(sliceOf(first.getDefiningOp()), [&](Operation *each) {
+                     return active.contains(each->getResult(0));
+                   });
+      Guard why = looks ? Guard::Choice : Guard::Mask;
+      send(ifTrue, g.when(first, why));
+      send(ifFalse, g.when(b.make<arith::XOrIOp>(first, b.make<arith::ConstantIntOp>(1, 1)), why));
     };
     TypeSwitch<Operation *>(op)
         .Case([&](kg::RoundOp) { send(x, g); })
@@ -237,11 +301,14 @@ private:
     points = unite(points, Axes(reduce.getAxes()));
     for (Value axis : reduce.getAxes())
       if (Value bound = boundAlong(reduce, axis))
-        g = g.when(b.make<arith::CmpIOp>(arith::CmpIPredicate::slt, b.toInteger(axis, 64), bound));
+        g = g.when(b.make<arith::CmpIOp>(arith::CmpIPredicate::slt, b.toInteger(axis, 64), bound),
+                   Guard::Mask);
     auto share = [&](double total) { return times(g, b.divide(b.real(total), termsOf(reduce))); };
     switch (reduce.getKind()) {
     case kg::Reduction::Sum:
-      return send(body, roundedFor(reduce, g));
+      if (arith::MulFOp product = gemmProductOf(reduce, b.free))
+        return visitGemm(reduce, product, g);
+      return send(body, g);
     case kg::Reduction::Mean:
       return send(body, share(1));
     case kg::Reduction::Var:
@@ -261,6 +328,8 @@ private:
   const DenseSet<Value> &active;
   GemmPrecision precision;
   DenseMap<Value, Adjoint> adjoints;
+  /// The gradient that each condition made by `guarded` compares with 0.
+  DenseMap<Value, Value> tested;
   /// The axes along which the current op runs.
   Axes points;
 };
@@ -268,22 +337,15 @@ private:
 } // namespace
 
 Type operandTypeOf(Value value, FreeAxes &free) {
-  auto sum = value.getDefiningOp<kg::ReduceOp>();
-  if (!sum || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty())
-    return {};
-  auto product = sum.getValue().getDefiningOp<arith::MulFOp>();
-  if (!product || narrowTypeOf(product.getLhs()) != narrowTypeOf(product.getRhs()))
-    return {};
-  ArrayRef<Value> left = free.of(product.getLhs()), right = free.of(product.getRhs());
-  ArrayRef<Value> kept = free.of(value);
-  bool isMatrix = !subtract(kept, left).empty() && !subtract(kept, right).empty();
-  return isMatrix ? narrowTypeOf(product.getLhs()) : Type();
+  arith::MulFOp product = gemmProductOf(value, free);
+  Type type = product ? narrowTypeOf(product.getLhs()) : Type();
+  return type && type == narrowTypeOf(product.getRhs()) ? type : Type();
 }
 
-SmallVector<std::pair<kg::LoadOp, Value>> applyChainRule(NestBuilder &nest, Value result,
-                                                         Value seed, ArrayRef<Value> domain,
-                                                         const DenseSet<Value> &active,
-                                                         GemmPrecision precision) {
+SmallVector<std::pair<kg::LoadOp, Gradient>> applyChainRule(NestBuilder &nest, Value result,
+                                                            Gradient seed, ArrayRef<Value> domain,
+                                                            const DenseSet<Value> &active,
+                                                            GemmPrecision precision) {
   return ChainRule(nest, active, precision).run(result, seed, domain);
 }
 

@@ -29,7 +29,7 @@ public:
           stores.push_back(store);
     }
     for (kg::StoreOp store : llvm::reverse(stores))
-      if (Value seed = gradientOf(store))
+      if (Gradient seed = gradientOf(store); seed.value)
         reverse(store, seed);
     for (kg::NestOp nest : last)
       nest->moveBefore(function.front().getTerminator());
@@ -74,22 +74,23 @@ private:
   }
 
   /// A tensor with the gradient of what `store` writes, at the same subscripts; null if it is zero.
-  Value gradientOf(kg::StoreOp store) {
+  Gradient gradientOf(kg::StoreOp store) {
     SmallVector<Place> places = placesOf(store.getSubscripts());
     Value given = views.markOf(store, GradientKey);
     SmallVector<Term> own = terms.collect(store.getTensor(), places);
     if (own.empty())
-      return given;
+      return {given};
     Type narrow = roundingFor(store.getValue());
     Value total = views.allocate(nameOfTensor(store.getTensor()) + ".grad",
                                  narrow ? narrow : store.getValue().getType(),
                                  store.getTensor().getType().getShape(), store.getLoc());
     bool inParts = terms.write(own, total, places, given);
     // Read from memory, the parts make one factor, and the sum over all of them one product.
-    return narrow && inParts ? views.alias(total, total) : total;
+    return {narrow && inParts ? views.alias(total, total) : total,
+            given ? Guard::None : guardOf(own, places)};
   }
 
-  void reverse(kg::StoreOp store, Value seed) {
+  void reverse(kg::StoreOp store, Gradient seed) {
     NestBuilder nest(views.addNest(store.getLoc()));
     IRMapping copies;
     for (Operation *op : sliceOf(store.getOperation()))
@@ -101,16 +102,17 @@ private:
         llvm::map_to_vector(store.getSubscripts(), [&](Value v) { return copies.lookup(v); });
 
     bool onlyInputs = true;
-    for (auto [load, gradient] :
-         applyChainRule(nest, copies.lookup(store.getValue()), nest.load(seed, subscripts),
-                        nest.free.of(subscripts), active, precision)) {
+    for (auto [load, gradient] : applyChainRule(nest, copies.lookup(store.getValue()),
+                                                {nest.load(seed.value, subscripts), seed.guard},
+                                                nest.free.of(subscripts), active, precision)) {
       Value input = inputGradientOf(load);
       onlyInputs &= input != nullptr;
       nest.loc = load.getLoc();
       terms.add(nest, input ? input : load.getTensor(), load.getSubscripts(), gradient);
     }
     // Forwarding stops at the first load that must come from memory, so those go first.
-    bool fromMemory = seed.getDefiningOp<kg::ViewOp>() && kg::rootOf(seed).getDefiningOp();
+    bool fromMemory =
+        seed.value.getDefiningOp<kg::ViewOp>() && kg::rootOf(seed.value).getDefiningOp();
     if (onlyInputs)
       last.insert(fromMemory ? last.begin() : last.end(), nest.nest);
   }

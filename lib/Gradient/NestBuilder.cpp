@@ -1,5 +1,7 @@
 #include "NestBuilder.h"
 
+#include "kgen/Gradient/Gradient.h"
+
 using namespace mlir;
 
 namespace kgen::gradient {
@@ -52,8 +54,10 @@ Value NestBuilder::volumeOf(ArrayRef<Value> axes) {
 
 Value NestBuilder::sum(Value value, ArrayRef<Value> axes) {
   Axes varying = intersect(axes, free.of(value)), repeated = kgen::subtract(axes, varying);
-  if (!varying.empty())
+  if (!varying.empty()) {
     value = make<kg::ReduceOp>(kg::Reduction::Sum, value, ValueRange(varying), ValueRange());
+    value.getDefiningOp()->setAttr(DerivedKey, builder.getUnitAttr());
+  }
   return repeated.empty() ? value : multiply(value, volumeOf(repeated));
 }
 

@@ -13,7 +13,10 @@ public:
   template <typename Op, typename... Operands> Value make(Operands... operands) {
     return Op::create(builder, loc, operands...);
   }
-  Value add(Value a, Value b) { return make<mlir::arith::AddFOp>(a, b); }
+  /// No text prescribes its rounding, so it may fuse with a product.
+  Value add(Value a, Value b) {
+    return make<mlir::arith::AddFOp>(a, b, mlir::arith::FastMathFlags::contract);
+  }
   Value subtract(Value a, Value b) { return make<mlir::arith::SubFOp>(a, b); }
   Value multiply(Value a, Value b) { return make<mlir::arith::MulFOp>(a, b); }
   Value divide(Value a, Value b) { return make<mlir::arith::DivFOp>(a, b); }

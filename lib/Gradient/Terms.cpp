@@ -21,8 +21,7 @@ bool meet(ArrayRef<Place> a, ArrayRef<Place> b) {
 }
 
 /// Splits `places` along the short axes at which some term has a constant.
-SmallVector<SmallVector<Place>> unroll(ArrayRef<Term> terms, Value target,
-                                       ArrayRef<Place> places) {
+SmallVector<SmallVector<Place>> unroll(ArrayRef<Term> terms, Value target, ArrayRef<Place> places) {
   constexpr int64_t MostCopies = 8;
   SmallVector<SmallVector<Place>> copies = {SmallVector<Place>(places)};
   for (auto [axis, extent] : llvm::enumerate(shapeOf(target))) {
@@ -58,7 +57,21 @@ SmallVector<Place> placesOf(ValueRange subscripts) {
   return llvm::map_to_vector(subscripts, [](Value each) { return getConstantIntValue(each); });
 }
 
-void Terms::add(NestBuilder &nest, Value view, ValueRange subscripts, Value gradient) {
+Guard guardOf(ArrayRef<Term> terms, ArrayRef<Place> places) {
+  Guard guard = Guard::None;
+  for (const Term &term : terms) {
+    bool covers = llvm::all_of(llvm::zip(term.places, places), [](auto pair) {
+      return !std::get<0>(pair) || std::get<0>(pair) == std::get<1>(pair);
+    });
+    if (covers && term.guard == Guard::None)
+      return Guard::None;
+    guard = std::max(guard, term.guard);
+  }
+  return guard;
+}
+
+void Terms::add(NestBuilder &nest, Value view, ValueRange subscripts, Gradient added) {
+  auto [gradient, guard] = added;
   SmallVector<Place> places = placesOf(subscripts);
   Axes axes;
   for (auto [place, subscript, extent] : llvm::zip(places, subscripts, shapeOf(view))) {
@@ -70,6 +83,7 @@ void Terms::add(NestBuilder &nest, Value view, ValueRange subscripts, Value grad
     }
     // A gather or a diagonal. Each element sums what was read from it, which needs no atomics.
     Value row = axes.emplace_back(nest.axis("row", extent));
+    guard = Guard::Mask;
     bool wide = subscript.getType().isInteger(64) || countOf(row) > INT32_MAX;
     unsigned bits = wide ? 64 : 32;
     Value position = nest.toInteger(row, bits);
@@ -80,7 +94,7 @@ void Terms::add(NestBuilder &nest, Value view, ValueRange subscripts, Value grad
       nameOfTensor(view) + ".term", gradient.getType(),
       llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); }), nest.loc);
   nest.store(gradient, temporary, axes);
-  byRoot[kg::rootOf(view)][view].push_back({temporary, places});
+  byRoot[kg::rootOf(view)][view].push_back({temporary, places, guard});
 }
 
 SmallVector<Term> Terms::collect(Value view, ArrayRef<Place> places) {
@@ -89,12 +103,15 @@ SmallVector<Term> Terms::collect(Value view, ArrayRef<Place> places) {
   ByView others;
   for (const auto &[read, terms] : byRoot[root])
     if (read == view)
-      found =
-          llvm::filter_to_vector(terms, [&](const Term &s) { return meet(s.places, places); });
+      found = llvm::filter_to_vector(terms, [&](const Term &s) { return meet(s.places, places); });
     else if (!views.areDisjoint(read, view))
       others[read] = terms;
-  if (!others.empty())
-    found.push_back({views.alias(accumulate(others, root), view), everywhere(view)});
+  if (others.empty())
+    return found;
+  Guard guard = Guard::None;
+  for (const auto &[read, terms] : others)
+    guard = std::max(guard, guardOf(terms, everywhere(read)));
+  found.push_back({views.alias(accumulate(others, root), view), everywhere(view), guard});
   return found;
 }
 

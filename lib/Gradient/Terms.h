@@ -5,6 +5,7 @@
 // through views which overlap, or which leave a gap, has its total accumulated in memory.
 #pragma once
 
+#include "ChainRule.h"
 #include "Views.h"
 
 namespace kgen::gradient {
@@ -16,6 +17,7 @@ struct Term {
   /// Has an axis for each place that is not a constant.
   Value temporary;
   SmallVector<Place> places;
+  Guard guard = Guard::None;
 };
 
 class Terms {
@@ -25,7 +27,7 @@ public:
   /// Notes a view, whose gradient is zero until something is added.
   void declare(Value view) { byRoot[kg::rootOf(view)][view]; }
   /// Stores `gradient`, which is that of a load of `view` at `subscripts`.
-  void add(NestBuilder &nest, Value view, ValueRange subscripts, Value gradient);
+  void add(NestBuilder &nest, Value view, ValueRange subscripts, Gradient gradient);
 
   /// All that was added to the elements that a store to `view` at `places` writes. Terms that came
   /// through other views are first brought together, by new nests.
@@ -46,6 +48,9 @@ private:
   Views &views;
   llvm::DenseMap<Value, ByView> byRoot;
 };
+
+/// The guard of the sum of `terms`, at the elements that `places` name.
+Guard guardOf(ArrayRef<Term> terms, ArrayRef<Place> places);
 
 SmallVector<Place> placesOf(ValueRange subscripts);
 

@@ -15,6 +15,8 @@ namespace kgen {
 constexpr llvm::StringLiteral GradientKey = "kg.gradient";
 /// On a store to a result: where the forward call left it.
 constexpr llvm::StringLiteral SavedKey = "kg.saved";
+/// On a sum, unit: the chain rule made it, so no text prescribes the order of its factors.
+constexpr llvm::StringLiteral DerivedKey = "kg.derived";
 
 /// Whether a gradient that enters a product of 16-bit factors is rounded to their type.
 enum class GemmPrecision : uint8_t { Rounded, Exact };
