@@ -179,8 +179,12 @@ def Kg_PartialOp : Kg_Op<"partial", [AttrSizedOperandSegments]> {
 
 def Kg_MergeOp : Kg_Op<"merge", [AttrSizedOperandSegments]> {
   let summary = "Finishes a reduction from the shares that `kg.partial` saved, in a fixed order";
+  let description = [{
+    For `mean` and `var`, `gaps` says that an empty partial may come before one that is not, and
+    `overflow` that the data may be near the top of f32's range.
+  }];
   let arguments = (ins Kg_Reduction:$kind, Arg<Variadic<Kg_TensorType>, "", [MemRead]>:$fields,
-                       Variadic<Index>:$subscripts);
+                       Variadic<Index>:$subscripts, UnitAttr:$gaps, UnitAttr:$overflow);
   let results = (outs Kg_Number:$result);
   let assemblyFormat = [{
     $kind `(` $fields `)` `[` $subscripts `]` attr-dict `:` qualified(type($fields)) `->`

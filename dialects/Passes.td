@@ -35,19 +35,39 @@ def ForwardStores : Kgen_Pass<"forward-stores"> {
 def FactorSums : Kgen_Pass<"factor-sums"> {
   let summary = "Takes factors out of the sums that they do not vary in";
   let description = [{
-    `sum(k: s[m] * a[m, k] * b[k, n])` becomes a scaled matrix product. A sum whose operand, apart
-    from such factors, is also summed over some of its axes is computed from that smaller sum.
-    Bounded sums are left alone.
+    `sum(k: s[m] * a[m, k] * b[k, n])` becomes a scaled GEMM. A factor moves only if the types show
+    that the rest of the sum stays within f32, as they do for f16, or if it scales a GEMM's finished
+    products. A bf16 operand keeps its scale's power of two. A sum whose operand, apart from such
+    factors, is also summed over some of its axes is computed from that smaller sum. Bounded sums are
+    left alone.
+  }];
+}
+
+def NarrowOperands : Kgen_Pass<"narrow-operands"> {
+  let summary = "Gives both operands of a GEMM one type that the tensor cores take";
+  let description = [{
+    Casts them to f16 or bf16 if both are exact in it: `x[m, k] * w[n, k]` with a bf16 `x` and an i8 `w`
+    becomes `x[m, k] * bf16(w[n, k])`. No value changes.
   }];
 }
 
 def RelaxMath : Kgen_Pass<"relax-math"> {
   let summary = "Allows fast functions where the result is rounded to 16 bits or fewer";
   let description = [{
-    Marks `exp`, `sin`, `cos`, `tanh` and division as `afn` if all that they reach is narrow float stores,
-    through operations that do not magnify an error of a few f32 ulps. Angles, exponents, comparisons
-    and subscripts stay exact. In such places `(x * a) * b` also becomes `x * (a * b)`, if that
-    product varies along fewer axes than `x`.
+    Marks `exp`, `sin`, `cos`, `tanh` and division as `afn` if every path from them ends in a narrow
+    float and magnifies no error: `y = exp(x) * w` is marked, and `y = exp(x) - 1` is not. A division whose
+    error something may magnify is marked `arcp`, which is exact for exact quotients. A sigmoid is
+    marked if f16 rounds its subnormal results to 0 anyway.
+    `(x * a) * b` becomes `x * (a * b)` if that product varies along fewer axes and cannot leave f32.
+  }];
+}
+
+def FormFma : Kgen_Pass<"form-fma"> {
+  let summary = "Decides where a multiply and an add fuse";
+  let description = [{
+    Makes `x * w + bias` a `math.fma`, and marks a product that is only summed as `contract`. A product
+    stays rounded if anything else uses it, or if the addend's own rounding could have cancelled it, as
+    in `a * b - c * d`. The vendors' compilers and the emulator fuse nothing else.
   }];
 }
 
@@ -62,6 +82,24 @@ def Fuse : Kgen_Pass<"fuse"> {
     with `kg.needed`.
   }];
   let options = [Option<"explain", "explain", "bool", "false", "Give the reason for each cut as a remark">];
+}
+
+def ElideCopies : Kgen_Pass<"elide-copies"> {
+  let summary = "Removes the nests that only copy a tensor";
+  let description = [{
+    Requires groups. A copy of a temporary is stored by the kernel that makes the temporary, as when a
+    GEMM's result is both returned and used. The readers of a copy of an input read the input, unless a
+    result has the input's type and may therefore be the same memory.
+  }];
+}
+
+def LayOutTemporaries : Kgen_Pass<"lay-out-temporaries"> {
+  let summary = "Gives each temporary that a GEMM reads or writes the layout that its reader wants";
+  let description = [{
+    Requires groups. An operand of a GEMM gets rows that are padded to 16 bytes, and is made contiguous
+    along K if a GEMM writes it or TMA could not transpose it. Any other result of a GEMM follows the
+    tensors of the kernel that reads it.
+  }];
 }
 
 def StackReductions : Kgen_Pass<"stack-reductions"> {

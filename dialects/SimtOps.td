@@ -130,6 +130,10 @@ def Simt_ShuffleXorOp : Simt_Op<"shuffle_xor", "The value in the lane whose numb
     (ins AnyType:$value, I64Attr:$mask), (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
 def Simt_BarrierOp : Simt_Signal<"barrier", "Waits for the whole block">;
 def Simt_WarpBarrierOp : Simt_Signal<"warp_barrier", "Waits for the whole warp">;
+def Simt_StartedEarlyOp : Simt_Query<"started_early",
+    "Whether this launch may have started before the kernel ahead finished", (ins), (outs I1)> {
+  let assemblyFormat = "attr-dict";
+}
 def Simt_GridWaitOp : Simt_Signal<"grid_wait", "Waits until the kernel before has finished">;
 def Simt_GridReleaseOp : Simt_Signal<"grid_release", "Lets the next kernel start">;
 def Simt_ClusterArriveOp : Simt_Signal<"cluster_arrive", "The first half of a cluster's barrier">;

@@ -156,13 +156,7 @@ int64_t vectorWidth(const Access &access, ArrayRef<Value> axes) {
 
 void eraseUnreadStores(func::FuncOp function) {
   DenseSet<Value> read;
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front()))) {
-    auto nest = dyn_cast<kg::NestOp>(op);
-    if (!nest) {
-      if (isa<kg::AllocOp, kg::ViewOp>(op) && op.use_empty())
-        op.erase();
-      continue;
-    }
+  auto clean = [&](kg::NestOp nest) {
     for (auto store : llvm::to_vector(nest.getOps<kg::StoreOp>()))
       if (Value root = kg::rootOf(store.getTensor()); root.getDefiningOp() && !read.contains(root))
         store.erase();
@@ -171,6 +165,18 @@ void eraseUnreadStores(func::FuncOp function) {
       read.insert(kg::rootOf(load.getTensor()));
     if (nest.getBody()->empty())
       nest.erase();
+  };
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front()))) {
+    if (auto nest = dyn_cast<kg::NestOp>(op)) {
+      clean(nest);
+    } else if (auto group = dyn_cast<kg::GroupOp>(op)) {
+      for (kg::NestOp each : group.getNests())
+        clean(each);
+      if (group.getBody()->empty())
+        group.erase();
+    } else if (isa<kg::AllocOp, kg::ViewOp>(op) && op.use_empty()) {
+      op.erase();
+    }
   }
 }
 

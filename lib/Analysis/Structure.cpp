@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t LongestUnrolled = 8;
 /// With fewer rows or columns than this, an f32 product is limited by memory, as reductions are.
-constexpr int64_t NarrowestWideProduct = 8;
+constexpr int64_t NarrowestWideGemm = 8;
 
 /// Whether a major reduction among `ops` varies along an axis that another reduction runs over,
 /// other than the stacked ones.
@@ -23,6 +23,18 @@ bool hasNestedDependence(ArrayRef<Operation *> ops, ArrayRef<Value> stacked, Fre
              return !swept.empty() && !(isMajor(op) && sameSet(swept, stacked));
            });
   });
+}
+
+/// Whether `host` is the only major reduction that the result of `op` goes into.
+bool servesOnly(Operation *op, Operation *host) {
+  llvm::SetVector<Operation *> reached(op->user_begin(), op->user_end());
+  for (size_t i = 0; i < reached.size(); ++i) {
+    if (reached[i] != host && isMajor(reached[i]))
+      return false;
+    if (reached[i] != host)
+      reached.insert_range(reached[i]->getUsers());
+  }
+  return true;
 }
 
 std::optional<Gemm> matchAll(ArrayRef<Operation *> major, FreeAxes &free) {
@@ -69,11 +81,30 @@ bool ridesAlong(Operation *op, Operation *host, FreeAxes &free) {
         return boundAlong(small, axis) != boundAlong(large, axis);
       }))
     return false;
-  SmallVector<Operation *> needed = sliceOf(op), present = sliceOf(host);
+  SmallVector<Operation *> needed = sliceOf(op),
+                           present = sliceOf(host, [&](Value v) { return v == small.getResult(); });
+  bool isAwaited = llvm::count_if(sliceOf(host), isMajor) > 1;
   return llvm::count_if(needed, isMajor) == 1 && llvm::count_if(present, isMajor) == 1 &&
+         (!isAwaited || servesOnly(op, host)) &&
          llvm::all_of(needed, [&](Operation *each) {
            return !isa<kg::LoadOp>(each) || llvm::is_contained(present, each);
          });
+}
+
+DenseMap<Operation *, int64_t> unrolledCopiesIn(ArrayRef<Operation *> slice, FreeAxes &free) {
+  DenseMap<Operation *, Axes> unrolled;
+  DenseMap<Operation *, int64_t> copies;
+  for (Operation *op : llvm::reverse(slice)) {
+    Axes axes =
+        op->getNumResults() ? intersect(unrolled.lookup(op), free.of(op->getResult(0))) : Axes();
+    copies[op] = countOf(axes);
+    if (auto reduce = dyn_cast<kg::ReduceOp>(op); reduce && !isMajor(op))
+      axes = unite(axes, Axes(reduce.getAxes()));
+    for (Value operand : op->getOperands())
+      if (Operation *source = operand.getDefiningOp(); source && !axes.empty())
+        unrolled[source] = unite(unrolled[source], axes);
+  }
+  return copies;
 }
 
 Type storageTypeOf(Value factor) {
@@ -82,6 +113,11 @@ Type storageTypeOf(Value factor) {
   if (auto round = factor.getDefiningOp<kg::RoundOp>())
     return round.getTo();
   return factor.getType();
+}
+
+bool Gemm::fits(ArrayRef<Value> a, ArrayRef<Value> b, ArrayRef<Value> k) {
+  return !subtract(a, unite(b, k)).empty() && !subtract(b, unite(a, k)).empty() &&
+         !intersect(a, k).empty() && !intersect(b, k).empty();
 }
 
 std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free) {
@@ -95,19 +131,22 @@ std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free) {
 
   Value a = product->getOperand(0), b = product->getOperand(1);
   Axes k(sum.getAxes()), keptA = subtract(free.of(a), k), keptB = subtract(free.of(b), k);
-  Gemm found{
-      a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB), subtract(keptB, keptA), k};
-  if (found.m.empty() || found.n.empty() || intersect(k, free.of(a)).empty() ||
-      intersect(k, free.of(b)).empty())
+  Gemm found{a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB), subtract(keptB, keptA),
+             k};
+  if (!fits(free.of(a), free.of(b), k))
     return std::nullopt;
   bool narrow = storageTypeOf(a).getIntOrFloatBitWidth() < 32 &&
                 storageTypeOf(b).getIntOrFloatBitWidth() < 32;
-  // A kernel has been scheduled already, and no longer knows the sizes.
-  bool anySize = op->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey) ||
-                 op->getParentOfType<func::FuncOp>()->hasAttr(kg::ThreadsKey);
-  if (!narrow && !anySize && std::min(countOf(found.m), countOf(found.n)) < NarrowestWideProduct)
+  if (!narrow && !hasManyRows(op, found.m, found.n))
     return std::nullopt;
   return found;
+}
+
+bool Gemm::hasManyRows(Operation *sum, ArrayRef<Value> m, ArrayRef<Value> n) {
+  // A kernel has been scheduled already, and no longer knows the sizes.
+  return sum->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey) ||
+         sum->getParentOfType<func::FuncOp>()->hasAttr(kg::ThreadsKey) ||
+         std::min(countOf(m), countOf(n)) >= NarrowestWideGemm;
 }
 
 void Gemm::swapOperands() {

@@ -2,6 +2,8 @@
 #include "Machine.h"
 #include "Numbers.h"
 
+#include <cmath>
+
 namespace kgen::emulator {
 namespace {
 
@@ -39,6 +41,7 @@ const kg_services &services() {
       .toInteger = toInteger,
       .apply = apply,
       .power = power,
+      .fma = std::fmaf,
       .shuffle = serve<&Machine::shuffle>,
       .barrier = serve<&Machine::barrier>,
       .clusterArrive = serve<&Machine::clusterArrive>,

@@ -6,15 +6,19 @@
 
 namespace kgen::ast {
 
-void fail(Loc loc, const std::string &cause) {
-  std::string message = loc.file->path + ":" + std::to_string(loc.line) + ":" +
-                        std::to_string(loc.column) + ": " + cause + "\n";
+std::string_view lineAt(Loc loc) {
   std::string_view rest = loc.file->text;
   for (int line = 1; line < loc.line; ++line) {
     size_t end = rest.find('\n');
     rest.remove_prefix(end == std::string_view::npos ? rest.size() : end + 1);
   }
-  rest = rest.substr(0, rest.find('\n'));
+  return rest.substr(0, rest.find('\n'));
+}
+
+void fail(Loc loc, const std::string &cause) {
+  std::string message = loc.file->path + ":" + std::to_string(loc.line) + ":" +
+                        std::to_string(loc.column) + ": " + cause + "\n";
+  std::string_view rest = lineAt(loc);
 
   // Only a window of a very long line is quoted. Tabs are kept so that the caret lines up.
   constexpr int Window = 120;

@@ -23,6 +23,7 @@ struct Loc {
   int line = 1, column = 1;
 };
 
+std::string_view lineAt(Loc loc);
 /// Throws the CompileError for a place.
 [[noreturn]] void fail(Loc loc, const std::string &cause);
 

@@ -152,8 +152,10 @@ void Instantiator::widenTemporary(TensorView &view, Type type, const ast::Expr &
 void Instantiator::store(Value value, const TensorView &target, ValueRange subscripts,
                          ast::Loc loc) {
   Type storage = kg::toType(builder.getContext(), target.type);
-  value = target.rounds ? kg::RoundOp::create(builder, locate(loc), value, storage)
-                        : scalar.convert(value, kg::computeType(storage));
+  // By way of f32, an integer would be rounded twice.
+  bool rounds = target.rounds || (storage.isBF16() && !value.getType().isF32());
+  value = rounds ? kg::RoundOp::create(builder, locate(loc), scalar.toNumber(value), storage)
+                 : scalar.convert(value, kg::computeType(storage));
   markTwins(kg::StoreOp::create(builder, locate(loc), value, valueOf(target, loc), subscripts),
             target);
 }

@@ -172,6 +172,13 @@ Op parseOpText(const std::string &text) {
   return {module, &last->ops.back()};
 }
 
+std::string_view sourceLine(const Op &op, const std::string &path, int line) {
+  for (const File &file : op.module().files)
+    if (file.path == path)
+      return ast::lineAt({&file, line, 1});
+  return {};
+}
+
 void throwCompileError(const Op &op, const std::string &path, int line, int column,
                        const std::string &cause) {
   for (const File &file : op.module().files)

@@ -61,7 +61,9 @@ RowFunction rounding(Type from, Type to) {
     return onFloats([=](double a) { return roundFloat(APFloat(a), toFloat); });
   if (toFloat)
     return eachCell([=](Cell a) {
-      return Cell{.real = roundFloat(APFloat(static_cast<double>(a.integer)), toFloat)};
+      APFloat exact(APFloat::IEEEquad());
+      exact.convertFromAPInt(APInt(64, a.integer, true), true, APFloat::rmNearestTiesToEven);
+      return Cell{.real = roundFloat(exact, toFloat)};
     });
   if (!from.isF32())
     return eachCell([=](Cell a) { return Cell{.integer = saturate(a.integer, to)}; });

@@ -40,13 +40,15 @@ SmallVector<Value> operandsOf(ArrayRef<Operation *> ops) {
   return operands;
 }
 
-Reducer reducerOf(Builder &builder, Operation *op) {
+Reducer Evaluator::reducerOf(Operation *op) {
   if (auto reduce = dyn_cast<kg::ReduceOp>(op))
-    return {builder, reduce.getKind(), reduce.getValue().getType()};
+    return {b, reduce.getKind(), reduce.getValue().getType(), hazardsOf(reduce, ranges)};
   auto merge = cast<kg::MergeOp>(op);
   // A mean may be merged from the state of a variance.
-  return {builder, merge.getFields().size() == 3 ? kg::Reduction::Var : merge.getKind(),
-          Access::of(op)->type().getElementType()};
+  return {b,
+          merge.getFields().size() == 3 ? kg::Reduction::Var : merge.getKind(),
+          Access::of(op)->type().getElementType(),
+          {merge.getGaps(), merge.getOverflow()}};
 }
 
 Value Evaluator::at(Value value, const Point &point) {
@@ -81,7 +83,8 @@ Value Evaluator::compute(Operation *op, const Point &point) {
       .Case([&](kg::MergeOp merge) { return mergeSerially(merge, point); })
       .Default([&](Operation *) {
         return applyScalarOp(
-            b, op, llvm::map_to_vector(op->getOperands(), [&](Value v) { return at(v, point); }));
+            b, op, llvm::map_to_vector(op->getOperands(), [&](Value v) { return at(v, point); }),
+            ranges);
       });
 }
 
@@ -143,10 +146,10 @@ Evaluator::Place Evaluator::locate(Value tensor, ValueRange subscripts, const Po
 }
 
 Evaluator::Place Evaluator::locatePartial(Value field, ValueRange subscripts, const Point &point,
-                                        Index partial) {
+                                          Index partial) {
   Place place = locate(field, subscripts, point);
-  place.offset =
-      place.offset + partial * kernel.size(cast<kg::TensorType>(field.getType()).getStrides().back());
+  place.offset = place.offset +
+                 partial * kernel.size(cast<kg::TensorType>(field.getType()).getStrides().back());
   return place;
 }
 
@@ -233,7 +236,8 @@ void Evaluator::prefetchToL2(ValueRange roots, ArrayRef<Point> points) {
     int64_t perSector = SectorBytes / access.type().getElementBytes();
     for (const Point &point : points) {
       Place place = locate(access.tensor, access.subscripts, point);
-      if (prefetched.insert({place.pointer, place.offset.base, place.offset.offset / perSector}).second)
+      if (prefetched.insert({place.pointer, place.offset.base, place.offset.offset / perSector})
+              .second)
         b.emit<simt::PrefetchOp>(b.advance(place.pointer, place.offset), place.live);
     }
   }
@@ -299,9 +303,10 @@ State Evaluator::fold(const Reducer &reducer, Index count, Index lane, int64_t l
       State state = fetch(from + i * lanes, live);
       states.emplace_back(state, live);
     }
+    Value typical = steps >= Batch ? reducer.typicalOf([&](size_t i) { return states[i]; }) : Value();
     for (auto &[state, live] : states)
       accumulator =
-          reducer.absorb(accumulator, state, live, std::exchange(first, b.boolean(false)));
+          reducer.absorb(accumulator, state, live, std::exchange(first, b.boolean(false)), typical);
     return accumulator;
   };
   if (count.isConstant() && count.offset <= MostUnrolled * lanes)
@@ -319,7 +324,7 @@ Value Evaluator::reduceSerially(kg::ReduceOp op, const Point &point) {
   std::stable_partition(axes.begin(), axes.end(),
                         [&](Value axis) { return boundAlong(op, axis) != nullptr; });
   evaluate(invariantsOf(op.getValue(), axes), point);
-  Reducer reducer = reducerOf(b, op);
+  Reducer reducer = reducerOf(op);
   State state =
       fold(reducer, limitOf(op, axes, point), b.index(0), 1, [&](Index position, Value &live) {
         Point inner = extend(point, {axes, position, live, true});
@@ -331,7 +336,7 @@ Value Evaluator::reduceSerially(kg::ReduceOp op, const Point &point) {
 }
 
 Value Evaluator::mergeSerially(kg::MergeOp op, const Point &point) {
-  Reducer reducer = reducerOf(b, op);
+  Reducer reducer = reducerOf(op);
   Index partials = kernel.size(Access::of(op.getOperation())->type().getShape().back());
   // The shares are few, and unrolled whole so that those of neighbouring points load as vectors.
   State accumulator = reducer.emptyAccumulator();

@@ -34,7 +34,8 @@ Index Kernel::size(kg::SizeAttr size) {
 }
 
 bool Kernel::isIndependent(Value tensor) {
-  return tiled.getArgAttr(cast<BlockArgument>(tensor).getArgNumber(), kg::IndependentKey) != nullptr;
+  return tiled.getArgAttr(cast<BlockArgument>(tensor).getArgNumber(), kg::IndependentKey) !=
+         nullptr;
 }
 
 void Kernel::whileWaiting(function_ref<void()> work) {
@@ -43,13 +44,16 @@ void Kernel::whileWaiting(function_ref<void()> work) {
   // About as many as find room beside the kernel ahead.
   const Target &target = settings.target;
   int64_t early = target.multiprocessors * (target.threadsPerMultiprocessor / threads) / 4;
-  b.when(b.index(b.pure<simt::BlockIdOp>()) < early, work);
+  b.when(b.both(b.pure<simt::StartedEarlyOp>(), b.index(b.pure<simt::BlockIdOp>()) < early), work);
 }
 
 void Kernel::waitForPredecessor() {
   if (!overlaps)
     return;
-  b.emit<simt::GridWaitOp>();
+  if (leads())
+    b.when(b.pure<simt::StartedEarlyOp>(), [&] { b.emit<simt::GridWaitOp>(); });
+  else
+    b.emit<simt::GridWaitOp>();
   if (releasesLate())
     b.emit<simt::GridReleaseOp>();
 }

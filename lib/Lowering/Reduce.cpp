@@ -205,7 +205,7 @@ private:
     }
     SmallVector<Operation *> ops = llvm::filter_to_vector(
         sweep.ops, [&](Operation *op) { return !varianceBeside(op, sweep.ops); });
-    reducers = llvm::map_to_vector(ops, [&](Operation *op) { return reducerOf(b, op); });
+    reducers = llvm::map_to_vector(ops, [&](Operation *op) { return evaluator.reducerOf(op); });
     SmallVector<Team> teams = sweep.merges() ? merge(ops)
                               : columns      ? gatherColumns(sweep, accumulate(sweep, ops))
                                              : gatherRows(accumulate(sweep, ops).front());
@@ -227,6 +227,9 @@ private:
     if (published && columns)
       b.emit<simt::BarrierOp>();
   }
+
+  /// Whether an accumulator that takes `count` points a step takes enough for an outlier to matter.
+  bool isMany(const Sweep &sweep, size_t count) const { return count >= (takesOneStep(sweep) ? 48 : 3); }
 
   /// The thread's own states: for each run of its slab positions that lies in one kept point, one
   /// for each reduction.
@@ -254,10 +257,16 @@ private:
           SmallVector<Value> isFirst(runs, first);
           for (auto [index, point] : llvm::enumerate(points)) {
             size_t run = index % origins.size() / together;
-            for (auto [op, reducer, state] : llvm::zip(ops, reducers, states[run]))
-              state =
-                  reducer.absorb(state, evaluator.elementOf(cast<kg::ReduceOp>(op), reducer, point),
-                                 point.back().live, isFirst[run]);
+            for (auto [op, reducer, state] : llvm::zip(ops, reducers, states[run])) {
+              // The run's points, from its first on.
+              auto fetch = [&](size_t i) {
+                const Point &own = points[index + i / together * origins.size() + i % together];
+                return std::pair(evaluator.elementOf(cast<kg::ReduceOp>(op), reducer, own), own.back().live);
+              };
+              bool starts = index == run * together;
+              Value typical = starts && isMany(sweep, points.size() / runs) ? reducer.typicalOf(fetch) : Value();
+              state = reducer.absorb(state, fetch(0).first, point.back().live, isFirst[run], typical);
+            }
             isFirst[run] = b.boolean(false);
           }
           return flatten();

@@ -12,6 +12,7 @@ using FloatTest = arith::CmpFPredicate;
 using IntegerTest = arith::CmpIPredicate;
 
 constexpr double Infinity = std::numeric_limits<double>::infinity();
+constexpr double HugeShift = 0x1p40, HugeScale = 0x1p-48;
 constexpr double NoPosition = std::numeric_limits<int32_t>::max();
 
 } // namespace
@@ -25,10 +26,15 @@ State Reducer::element(Value value, function_ref<Value()> position) const {
 }
 
 State Reducer::emptyAccumulator() const {
-  // A moment's accumulator is the count, the sums of deviations and of their squares, and the
-  // shift.
-  if (isMoment() || kind == Reduction::Sum)
-    return State(kind == Reduction::Sum ? 1 : kind == Reduction::Mean ? 3 : 4, b->number(type, 0));
+  // A moment's accumulator is the count, the sums of deviations and of their squares, and then
+  // what `shiftFor` gives.
+  if (isMoment()) {
+    State empty(kind == Reduction::Mean ? 2 : 3, real(0));
+    empty.append(shiftFor(real(0)));
+    return empty;
+  }
+  if (kind == Reduction::Sum)
+    return {real(0)};
   unsigned bits = type.getIntOrFloatBitWidth();
   bool lowest = kind != Reduction::Min;
   State empty = {type.isF32() ? b->number(type, lowest ? -Infinity : Infinity)
@@ -39,10 +45,20 @@ State Reducer::emptyAccumulator() const {
   return empty;
 }
 
-Value Reducer::finiteOrZero(Value value) const {
-  Value finite = b->pure<arith::CmpFOp>(FloatTest::OLT, b->pure<math::AbsFOp>(value),
-                                        b->number(type, Infinity));
-  return b->select(finite, value, b->number(type, 0));
+Value Reducer::isZero(Value count) const {
+  return b->pure<arith::CmpFOp>(FloatTest::OEQ, count, real(0));
+}
+
+Value Reducer::isBelow(Value value, double size) const {
+  return b->pure<arith::CmpFOp>(FloatTest::OLT, b->pure<math::AbsFOp>(value), real(size));
+}
+
+State Reducer::shiftFor(Value mean) const {
+  Value shift = b->select(isBelow(mean, Infinity), mean, real(0));
+  if (!hazards.overflow)
+    return {shift};
+  Value scale = b->select(isBelow(mean, HugeShift), real(1), real(HugeScale));
+  return {b->pure<arith::MulFOp>(shift, scale), scale};
 }
 
 Value Reducer::quotient(Value a, Value count) const {
@@ -52,15 +68,24 @@ Value Reducer::quotient(Value a, Value count) const {
   return b->pure<arith::MulFOp>(a, inverse);
 }
 
-State Reducer::deviations(const State &state, Value shift, Value live) const {
-  Value zero = b->number(type, 0), count = state[0];
-  Value each = b->select(live, b->pure<arith::SubFOp>(state[1], shift), zero);
-  State sums = {b->select(live, count, zero), b->pure<arith::MulFOp>(each, count)};
-  if (kind == Reduction::Var) {
-    Value spread =
-        matchPattern(state[2], m_AnyZeroFloat()) ? state[2] : b->select(live, state[2], zero);
-    sums.push_back(b->pure<arith::AddFOp>(b->pure<arith::MulFOp>(sums[1], each), spread));
-  }
+State Reducer::deviate(State sums, const State &state, ArrayRef<Value> shift, Value live) const {
+  Value count = state[0], scale = hazards.overflow ? shift[1] : real(1);
+  // Multiplying by 1 is free, and the scale is a power of two, so nothing here rounds twice.
+  auto addProduct = [&](Value sum, Value x, Value y) {
+    if (matchPattern(y, m_OneFloat()))
+      return b->pure<arith::AddFOp>(sum, x);
+    return b->pure<math::FmaOp>(x, y, sum);
+  };
+  Value each =
+      b->select(live, addProduct(b->pure<arith::NegFOp>(shift[0]), state[1], scale), real(0));
+  sums[0] = b->pure<arith::AddFOp>(sums[0], b->select(live, count, real(0)));
+  sums[1] = addProduct(sums[1], each, count);
+  if (kind != Reduction::Var)
+    return sums;
+  if (!matchPattern(state[2], m_AnyZeroFloat()))
+    sums[2] = addProduct(sums[2], b->select(live, state[2], real(0)),
+                         b->pure<arith::MulFOp>(scale, scale));
+  sums[2] = addProduct(sums[2], b->pure<arith::MulFOp>(each, count), each);
   return sums;
 }
 
@@ -89,12 +114,34 @@ State Reducer::join(const State &a, const State &c) const {
   return {b->select(wins, c[0], a[0]), b->select(wins, c[1], a[1])};
 }
 
-State Reducer::absorb(State accumulator, const State &state, Value live, Value first) const {
+Value Reducer::typicalOf(function_ref<std::pair<State, Value>(size_t)> fetch) const {
+  if (!isMoment() || hazards.gaps)
+    return {};
+  Value first = fetch(0).first[1];
+  auto meanAt = [&](size_t index) {
+    auto [state, live] = fetch(index);
+    return b->select(b->both(live, b->pure<arith::CmpFOp>(FloatTest::OGT, state[0], real(0))), state[1], first);
+  };
+  Value second = meanAt(1), third = meanAt(2);
+  return b->pure<arith::MaximumFOp>(b->pure<arith::MinimumFOp>(first, second),
+      b->pure<arith::MinimumFOp>(b->pure<arith::MaximumFOp>(first, second), third));
+}
+
+State Reducer::absorb(State accumulator, const State &state, Value live, Value first, Value typical) const {
   if (isMoment()) {
+    MutableArrayRef<Value> shift = MutableArrayRef(accumulator).drop_front(state.size());
+    if (hazards.gaps)
+      first = isZero(accumulator[0]);
     if (!matchPattern(first, m_Zero()))
-      accumulator.back() = b->select(first, finiteOrZero(state[1]), accumulator.back());
-    return join(accumulator, deviations(state, accumulator.back(), live));
+      for (auto [kept, fresh] : llvm::zip(shift, shiftFor(typical ? typical : state[1])))
+        kept = b->select(first, fresh, kept);
+    return deviate(accumulator, state, shift, live);
   }
+  if (auto product = state[0].getDefiningOp<arith::MulFOp>();
+      kind == Reduction::Sum && product && product.getFastmath() == arith::FastMathFlags::contract)
+    return {b->select(live,
+                      b->pure<math::FmaOp>(product.getLhs(), product.getRhs(), accumulator[0]),
+                      accumulator[0])};
   State masked = emptyAccumulator();
   for (auto [field, value] : llvm::zip(masked, state))
     field = b->select(live, value, field);
@@ -104,24 +151,34 @@ State Reducer::absorb(State accumulator, const State &state, Value live, Value f
 State Reducer::seal(const State &accumulator) const {
   if (!isMoment())
     return accumulator;
-  Value count = accumulator[0];
-  Value drift = quotient(accumulator[1], b->pure<arith::MaximumFOp>(count, b->number(type, 1)));
-  State state = {count, b->pure<arith::AddFOp>(accumulator.back(), drift)};
-  if (kind == Reduction::Var)
-    state.push_back(b->pure<arith::MaximumFOp>(
-        b->pure<arith::SubFOp>(accumulator[2], b->pure<arith::MulFOp>(accumulator[1], drift)),
-        b->number(type, 0)));
+  size_t fields = kind == Reduction::Mean ? 2 : 3;
+  Value count = accumulator[0], undo = real(1);
+  if (hazards.overflow)
+    undo = b->select(isBelow(accumulator.back(), 1), real(1 / HugeScale), undo);
+  Value drift = quotient(accumulator[1], b->pure<arith::MaximumFOp>(count, real(1)));
+  State state = {count,
+                 b->pure<arith::MulFOp>(b->pure<arith::AddFOp>(accumulator[fields], drift), undo)};
+  if (kind == Reduction::Var) {
+    Value spread =
+        b->pure<math::FmaOp>(b->pure<arith::NegFOp>(accumulator[1]), drift, accumulator[2]);
+    state.push_back(b->pure<arith::MulFOp>(b->pure<arith::MaximumFOp>(spread, real(0)),
+                                           b->pure<arith::MulFOp>(undo, undo)));
+  }
   return state;
 }
 
 State Reducer::acrossLanes(const State &state, Index lane, int64_t lanes) const {
   if (lanes == 1)
     return state;
-  State own = state;
-  Value shift;
+  State own = state, shift;
   if (isMoment()) {
-    shift = b->emit<simt::ShuffleOp>(finiteOrZero(state[1]), lane / lanes * lanes);
-    own = deviations(state, shift, b->boolean(true));
+    // The first lane's mean, or if that lane may be empty when others are not, the largest.
+    Value mean = hazards.gaps ? b->select(isZero(state[0]), real(-Infinity), state[1])
+                              : b->emit<simt::ShuffleOp>(state[1], lane / lanes * lanes);
+    for (int64_t mask = lanes / 2; hazards.gaps && mask > 0; mask /= 2)
+      mean = b->pure<arith::MaximumFOp>(mean, b->emit<simt::ShuffleXorOp>(mean, mask));
+    shift = shiftFor(mean);
+    own = deviate(State(state.size(), real(-0.0)), state, shift, b->boolean(true));
   }
   // Each step is symmetric, so all lanes end with the same bits.
   for (int64_t mask = lanes / 2; mask > 0; mask /= 2) {
@@ -131,8 +188,7 @@ State Reducer::acrossLanes(const State &state, Index lane, int64_t lanes) const 
                                                         : b->emit<simt::ShuffleXorOp>(field, mask));
     own = join(own, other);
   }
-  if (isMoment())
-    own.push_back(shift);
+  own.append(shift);
   return seal(own);
 }
 

@@ -1,5 +1,6 @@
 #include "kgen/Lowering/Scalars.h"
 
+#include <cmath>
 #include <numbers>
 
 using namespace mlir;
@@ -21,14 +22,66 @@ Value saturate(Builder &b, Value integer, Type to) {
   return bits == 32 ? integer : b.pure<simt::NarrowOp>(to, integer);
 }
 
-/// e to the power `scale * x`.
+/// An integer as an f32 that rounds to bf16 as the integer does. Bits that f32 would round away are
+/// gathered in one that it keeps.
+Value toFloatForBf16(Builder &b, Value integer) {
+  constexpr int64_t Exact = 24, Spare = 10;
+  Type type = integer.getType();
+  auto number = [&](int64_t value) { return b.constant(b.getIntegerAttr(type, value)); };
+  Value size = b.pure<math::AbsIOp>(integer), kept = integer;
+  for (int64_t top = Exact; top < type.getIntOrFloatBitWidth(); top += Exact - Spare) {
+    int64_t low = (int64_t{1} << (top - Spare)) - 1;
+    Value carry = b.pure<arith::AddIOp>(b.pure<arith::AndIOp>(integer, number(low)), number(low));
+    kept =
+        b.select(b.pure<arith::CmpIOp>(arith::CmpIPredicate::uge, size, number(int64_t{1} << top)),
+                 b.pure<arith::AndIOp>(b.pure<arith::OrIOp>(integer, carry), number(~low)), kept);
+  }
+  return b.pure<arith::SIToFPOp>(b.getF32Type(), kept);
+}
+
+/// e to the power `scale * x`, or 0 where that is subnormal.
 Value fastExp(Builder &b, Value x, double scale) {
   APFloat factor(0.0F);
   if (auto product = x.getDefiningOp<arith::MulFOp>();
-      product && matchPattern(product.getRhs(), m_ConstantFloat(&factor)))
+      product && matchPattern(product.getRhs(), m_ConstantFloat(&factor)) &&
+      std::abs(ilogb(factor * APFloat(static_cast<float>(scale)))) < 64)
     return fastExp(b, product.getLhs(), scale * factor.convertToFloat());
   return b.pure<simt::FastExp2Op>(
       b.pure<arith::MulFOp>(x, b.number(x.getType(), scale * std::numbers::log2e)));
+}
+
+/// The hardware's reciprocal flushes subnormals. Quarters keep both it and its operand normal.
+Value sigmoid(Builder &b, Value x, bool mayFlush) {
+  Value scale = b.number(x.getType(), mayFlush ? 1 : 0.25), power = fastExp(b, x, -1);
+  Value divisor = mayFlush ? b.pure<arith::AddFOp>(power, scale) : b.pure<math::FmaOp>(power, scale, scale);
+  return b.pure<arith::MulFOp>(b.pure<simt::FastReciprocalOp>(divisor), scale);
+}
+
+/// A product with a reciprocal, to 2 ulps. A divisor near an end of `range` is scaled into the
+/// middle first. One correction makes an exact quotient exact, and nearly all others IEEE's.
+Value fastDivide(Builder &b, Value x, Value y, Range range, bool corrects) {
+  using Test = arith::CmpFPredicate;
+  constexpr double Low = -100, High = 125;
+  auto number = [&](double value) { return b.number(x.getType(), value); };
+  Value size = b.pure<math::AbsFOp>(y), scale = number(1);
+  if (range.least < Low)
+    scale = b.select(b.pure<arith::CmpFOp>(Test::OLT, size, number(std::exp2(Low))), number(0x1p60),
+                     scale);
+  if (range.most > High)
+    scale = b.select(b.pure<arith::CmpFOp>(Test::OGT, size, number(std::exp2(High))),
+                     number(0x1p-4), scale);
+  x = b.pure<arith::MulFOp>(x, scale);
+  y = b.pure<arith::MulFOp>(y, scale);
+  Value inverse = b.pure<simt::FastReciprocalOp>(y), rough = b.pure<arith::MulFOp>(x, inverse);
+  if (!corrects)
+    return rough;
+  Value rest = b.pure<math::FmaOp>(b.pure<arith::NegFOp>(y), rough, x);
+  // The rest is not finite after an infinity or a divisor of 0, and adding none keeps the sign of
+  // 0.
+  Value usable =
+      b.both(b.pure<arith::CmpFOp>(Test::OLT, b.pure<math::AbsFOp>(rest), number(INFINITY)),
+             b.pure<arith::CmpFOp>(Test::UNE, rest, number(0)));
+  return b.select(usable, b.pure<math::FmaOp>(rest, inverse, rough), rough);
 }
 
 /// An angle less its whole turns. The turns are counted by adding and taking away 1.5 * 2^23, and
@@ -76,8 +129,10 @@ Value narrow(Builder &b, Value number, Type to) {
       widened && widened.getElement().getType() == to)
     return widened.getElement();
   if (isa<FloatType>(to)) {
+    // The other narrow types overflow before f32 has to round.
     if (!number.getType().isF32())
-      number = b.pure<arith::SIToFPOp>(b.getF32Type(), number);
+      number =
+          to.isBF16() ? toFloatForBf16(b, number) : b.pure<arith::SIToFPOp>(b.getF32Type(), number);
     return to.isF32() ? number : b.pure<simt::NarrowOp>(to, number);
   }
   if (number.getType().isF32())
@@ -85,31 +140,39 @@ Value narrow(Builder &b, Value number, Type to) {
   return saturate(b, number, to);
 }
 
-Value applyScalarOp(Builder &b, Operation *op, ValueRange operands) {
+Value applyScalarOp(Builder &b, Operation *op, ValueRange operands, Ranges &ranges) {
   if (auto constant = dyn_cast<arith::ConstantOp>(op))
     return b.constant(constant.getValue());
-  if (auto round = dyn_cast<kg::RoundOp>(op))
-    return widen(b, narrow(b, operands[0], round.getTo()));
+  if (auto round = dyn_cast<kg::RoundOp>(op)) {
+    Value number = operands[0];
+    if (number.getType().isInteger() && isExactIn(round.getValue(), round.getTo(), ranges))
+      number = narrow(b, number, b.getF32Type());
+    return widen(b, narrow(b, number, round.getTo()));
+  }
   // Upstream keeps this sum for the sake of -0; an omitted bias should cost nothing.
   if (isa<arith::AddFOp>(op) && matchPattern(operands[1], m_AnyZeroFloat()))
     return operands[0];
-  if (isa<kg::SigmoidOp>(op))
-    return b.pure<simt::FastReciprocalOp>(
-        b.pure<arith::AddFOp>(fastExp(b, operands[0], -1), b.number(b.getF32Type(), 1)));
 
-  auto flags = dyn_cast<arith::ArithFastMathInterface>(op);
-  if (flags && flags.getFastMathFlagsAttr() &&
-      flags.getFastMathFlagsAttr().getValue() == arith::FastMathFlags::afn) {
-    if (isa<math::ExpOp>(op))
-      return fastExp(b, operands[0], 1);
+  using Flags = arith::FastMathFlags;
+  auto marked = op->getAttrOfType<arith::FastMathFlagsAttr>("fastmath");
+  Flags flags = marked ? marked.getValue() : Flags::none;
+  if (isa<kg::SigmoidOp>(op))
+    return sigmoid(b, operands[0], flags == Flags::afn);
+  if (isa<arith::DivFOp>(op) && (flags == Flags::afn || flags == Flags::arcp))
+    return fastDivide(b, operands[0], operands[1], ranges.of(op->getOperand(1)),
+                      flags == Flags::arcp);
+  if (flags == Flags::afn) {
+    if (isa<math::ExpOp>(op)) {
+      // Squaring reaches the subnormal results.
+      Value root = fastExp(b, operands[0], 0.5);
+      return b.pure<arith::MulFOp>(root, root);
+    }
     if (isa<math::SinOp>(op))
       return fastSin(b, operands[0]);
     if (isa<math::CosOp>(op))
       return b.pure<simt::NearCosOp>(withinOneTurn(b, operands[0]));
     if (isa<math::TanhOp>(op))
       return fastTanh(b, operands[0]);
-    if (isa<arith::DivFOp>(op))
-      return b.pure<arith::MulFOp>(operands[0], b.pure<simt::FastReciprocalOp>(operands[1]));
   }
   Operation *copy = b.clone(*op);
   copy->setOperands(operands);

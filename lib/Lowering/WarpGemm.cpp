@@ -88,7 +88,7 @@ private:
     Value memory = b.allocateShared(element, shape.buffers * total * depth);
     for (auto [index, value] : llvm::enumerate(values)) {
       Operand operand{value, dim,   memory, static_cast<int64_t>(index) * rows,
-                    rows,  total, 1,      perChunk};
+                      rows,  total, 1,      perChunk};
       SmallVector<Access> loads = accessesOf(sliceOf(value.getDefiningOp()));
       Axes order = loads.empty() ? Axes() : largestOf(loads).memoryOrder();
       if (!order.empty() && llvm::is_contained(layout[dim].axes, order.back())) {
@@ -97,8 +97,8 @@ private:
             std::clamp(rows * depth / (kernel.threads * operand.blockRows), perChunk / 4, perChunk);
       } else if (std::optional<Access> load = Access::of(value)) {
         operand.isDirect = kernel.settings.target.hasAsyncCopy && shape.buffers > 1 &&
-                          !load->isIrregular() && load->type().getElementType() == element &&
-                          vectorWidth(*load, layout[KDim].axes) == perChunk;
+                           !load->isIrregular() && load->type().getElementType() == element &&
+                           vectorWidth(*load, layout[KDim].axes) == perChunk;
       }
       operands.push_back(operand);
     }
@@ -130,8 +130,8 @@ private:
     return {axes, b.index(b.select(at < extent, at, b.index(0))) + rest, b.boolean(true)};
   }
 
-  /// Starts to bring step `step` of both operands to `buffer`. Returns what `put` has left to write.
-  /// A step that `isWhole` does not reach the end of the sum.
+  /// Starts to bring step `step` of both operands to `buffer`. Returns what `put` has left to
+  /// write. A step that `isWhole` does not reach the end of the sum.
   SmallVector<Staged> fetch(Index step, Index buffer, bool isWhole = false) {
     const Dim &along = layout[KDim];
     Index first = tile.origin[KDim] + step * (depth * along.blocks),
@@ -145,7 +145,8 @@ private:
       for (int64_t from = 0; from < blocks; from += kernel.threads) {
         Index number = kernel.thread + from;
         Value own = number < blocks;
-        for (int64_t i = 0; i < (operand.isDirect ? 1 : operand.blockRows * operand.blockDepth); ++i) {
+        for (int64_t i = 0; i < (operand.isDirect ? 1 : operand.blockRows * operand.blockDepth);
+             ++i) {
           Index top = number / across * operand.blockRows, row = top + i / operand.blockDepth;
           Index k = number % across * operand.blockDepth + i % operand.blockDepth;
           Index offset = offsetOf(operand, buffer, row, k);
@@ -275,7 +276,7 @@ private:
     if (instruction.name.empty()) {
       Value sum = b.emit<simt::GetOp>(row[0].getType(), accumulators, position);
       sum = sum.getType().isF32()
-                ? Value(b.emit<arith::AddFOp>(sum, b.emit<arith::MulFOp>(row[0], column[0])))
+                ? Value(b.emit<math::FmaOp>(row[0], column[0], sum))
                 : Value(b.emit<arith::AddIOp>(sum, b.emit<arith::MulIOp>(row[0], column[0])));
       b.emit<simt::SetOp>(sum, accumulators, position);
       return;

@@ -21,8 +21,10 @@ struct Flag {
   int since;
 };
 
-constexpr std::array<Flag, 5> Flags = {{
+constexpr std::array<Flag, 6> Flags = {{
     {"--std=c++17", 0},
+    // kgen-form-fma has decided where to fuse.
+    {"--fmad=false", 0},
     // The default changes the stack limit of the whole process, under other threads' compiles.
     {"--modify-stack-limit=false", 0},
     {"-Xptxas=-v", 0},

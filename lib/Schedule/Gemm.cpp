@@ -46,19 +46,50 @@ const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settin
               : schedule.kind == Kind::Mma ? Form::Warp
                                            : Form::Wave;
   DType a = *kg::toDType(storageTypeOf(gemm.a)), b = *kg::toDType(storageTypeOf(gemm.b[0]));
+  // tf32 holds both kinds of 16-bit float exactly.
+  bool mixed = a != b && bytesOf(a) == 2 && bytesOf(b) == 2 && form != Form::Warpgroup;
+  bool tf32 = mixed || (settings.tf32 && a == DType::F32);
+  if (mixed)
+    a = b = DType::F32;
   auto find = [&](DType first, DType second) {
-    return MatrixInstruction::find(settings.target, form, first, second,
-                                   settings.tf32 && a == DType::F32,
+    return MatrixInstruction::find(settings.target, form, first, second, tf32,
                                    static_cast<int>(schedule[Field::Tile]));
   };
   const MatrixInstruction *row = find(a, b);
   return row && row->runsAlongRows() ? find(b, a) : row;
 }
 
+bool hasNarrowInstruction(const Gemm &gemm, const Target &target) {
+  using Form = MatrixInstruction::Form;
+  DType a = *kg::toDType(storageTypeOf(gemm.a)), b = *kg::toDType(storageTypeOf(gemm.b[0]));
+  return bytesOf(a) < 4 && (MatrixInstruction::find(target, Form::Warp, a, b, false, 0) ||
+                            MatrixInstruction::find(target, Form::Wave, a, b, false, 16));
+}
+
+bool isFetchable(const Access &operand, ArrayRef<Value> rows, ArrayRef<Value> depth) {
+  kg::TensorType type = operand.type();
+  kg::Symbols symbols(operand.op);
+  SmallVector<Run> alongDepth = runsOf(operand, depth),
+                   alongRows = runsOf(operand, sortLike(operand, rows));
+  auto isContiguous = [](ArrayRef<Run> runs) { return runs.size() == 1 && runs[0].stride.is(1); };
+  bool direct = isContiguous(alongDepth);
+  if (operand.isIrregular() || type.getAlignment() < 16 || type.getRank() > 5 ||
+      alongDepth.size() != 1 ||
+      (!direct && (type.getElementBytes() != 2 || !isContiguous(alongRows))))
+    return false;
+  return llvm::all_of(
+      llvm::zip(operand.subscripts, type.getStrides(), type.getShape()), [&](auto each) {
+        auto [subscript, stride, extent] = each;
+        bool isTiled = llvm::is_contained(unite(rows, depth), subscript);
+        return extent.is(1) || llvm::is_contained(direct ? depth : rows, subscript) ||
+               (symbols.valueOf(stride) >= isTiled &&
+                symbols.multipleOf(stride) * type.getElementBytes() % 16 == 0);
+      });
+}
+
 Layout gemmLayout(Problem &problem, const Schedule &schedule) {
   const Gemm &gemm = problem.structure.gemm;
-  Axes batch = gemm.batch, m = orderFor(gemm.a, gemm.m),
-       n = orderFor(gemm.b[0], gemm.n);
+  Axes batch = gemm.batch, m = orderFor(gemm.a, gemm.m), n = orderFor(gemm.b[0], gemm.n);
   if (schedule.kind == Kind::Wgmma) {
     peelOuterAxes(gemm.a, m, batch);
     peelOuterAxes(gemm.b[0], n, batch);
@@ -67,7 +98,7 @@ Layout gemmLayout(Problem &problem, const Schedule &schedule) {
           {.role = kg::Role::M, .axes = m, .vector = schedule[Field::BM]},
           {.role = kg::Role::N, .axes = n, .vector = schedule[Field::BN] / std::ssize(gemm.b)},
           {.role = kg::Role::K,
-           .axes = orderFor(gemm.b[0], gemm.k),
+           .axes = Settings(problem.nest).batchInvariant ? gemm.k : orderFor(gemm.b[0], gemm.k),
            .blocks = schedule[Field::SK],
            .vector = schedule[Field::BK]}};
 }
@@ -128,7 +159,7 @@ WarpGemm::WarpGemm(const Gemm &gemm, const Settings &settings, const Schedule &s
 }
 
 WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Settings &settings,
-                           const Schedule &s) {
+                             const Schedule &s) {
   constexpr int64_t MostAccumulators = 192;
   int64_t bytes = bytesOf(instruction.a), depth = s[Field::BK] * bytes;
   groups = std::max<int64_t>(s[Field::Warps] / 4, 1);

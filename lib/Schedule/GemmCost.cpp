@@ -15,7 +15,7 @@ double real(int64_t value) { return static_cast<double>(value); }
 class GemmSearch {
 public:
   GemmSearch(const Problems &problems, const Settings &settings, const Schedule &given,
-                Contest &contest)
+             Contest &contest)
       : problems(problems), gemm(problems[0]->structure.gemm), settings(settings),
         target(settings.target), given(given), contest(contest) {
     depth = countOf(gemm.k);
@@ -31,6 +31,7 @@ public:
             problem->free.of(op->getResult(0)).size() == problem->structure.kept.size())
           operations += isa<math::ErfOp, math::TanhOp, math::PowFOp, math::LogOp>(op)   ? 24
                         : isa<kg::SigmoidOp, math::ExpOp, math::SinOp, math::CosOp>(op) ? 8
+                        : isa<math::FmaOp>(op)                                          ? 2
                                                                                         : 1;
       epilogue = std::max(epilogue, operations / real(std::ssize(own.b)));
       hasLongFunctions |= llvm::any_of(*problem->nest.getBody(),
@@ -88,6 +89,14 @@ private:
     return given.choices(Field::SK, choices);
   }
 
+  /// Steps of 128 bytes, or of `other`. Splits and fp8's promotion make the order of the sum depend
+  /// on the step.
+  SmallVector<int64_t> depths(int64_t bytes, int64_t other) const {
+    if (settings.batchInvariant && (bytes == 1 || given.lookup(Field::SK) > 1))
+      return given.choices(Field::BK, {128 / bytes});
+    return given.choices(Field::BK, {128 / bytes, other / bytes});
+  }
+
   /// Output tiles, before any split.
   int64_t tilesOf(const Schedule &s) {
     if (!layouts.contains(*s.kind))
@@ -128,9 +137,7 @@ private:
       for (const std::optional<Box> &box : boxes)
         if (!box || !box->isAddressable() ||
             (&box != boxes.begin() && box->transposed != boxes[1]->transposed))
-          return "wgmma needs operands that the copy engine can fetch in such tiles: plain loads, "
-                 "not "
-                 "empty, contiguous along one axis and 16-byte aligned along the others";
+          return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, contiguous along one axis and 16-byte aligned along the others";
     }
     return {};
   }
@@ -145,8 +152,7 @@ private:
                                                                   : ArrayRef<int64_t>{8, 4}))
         for (int64_t pingPong : given.choices(Field::PP, {0, 1}))
           if (warps == 8 || rows % 128 != 0 || given.lookup(Field::Warps))
-            for (int64_t bk : given.choices(
-                     Field::BK, {128 / bytesOf(instruction.a), 256 / bytesOf(instruction.a)}))
+            for (int64_t bk : depths(bytesOf(instruction.a), 256))
               arrangements.push_back({rows, warps, pingPong, bk});
     SmallVector<int64_t> widths = llvm::to_vector(
         llvm::map_range(llvm::seq<int64_t>(0, 16), [](int64_t i) { return 256 - 16 * i; }));
@@ -200,7 +206,7 @@ private:
   /// The terms are the limits of the matrix unit, shared memory, L2 and latency. Their weights were
   /// fitted to timings on an H200.
   double warpgroupCycles(const Schedule &s, const WarpgroupGemm &shape, int64_t tiles,
-                     int64_t steps) const {
+                         int64_t steps) const {
     auto softMax = [](std::initializer_list<double> terms, double sharpness) {
       double sum = 0;
       for (double term : terms)
@@ -264,7 +270,7 @@ private:
 
     for (int64_t rows : given.choices(Field::BM, {128, 256, 64, 32, 16}))
       for (int64_t columns : given.choices(Field::BN, widths))
-        for (int64_t bk : given.choices(Field::BK, {128 / bytes, 64 / bytes}))
+        for (int64_t bk : depths(bytes, 64))
           for (int64_t warps : given.choices(Field::Warps, {4, 8}))
             for (int64_t stages :
                  given.choices(Field::Stages, target.hasAsyncCopy ? ArrayRef<int64_t>{3, 4, 2}
@@ -298,8 +304,7 @@ private:
     }
   }
 
-  double warpCycles(const Schedule &s, const WarpGemm &shape, int64_t tiles,
-                    int64_t steps) const {
+  double warpCycles(const Schedule &s, const WarpGemm &shape, int64_t tiles, int64_t steps) const {
     double bm = real(s[Field::BM]), bn = real(s[Field::BN]),
            threads = real(s[Field::Warps] * target.lanes);
     double bytes = real(s[Field::BK] * bytesOf(shape.instruction.a)),
@@ -371,7 +376,7 @@ private:
 } // namespace
 
 void offerGemm(const Problems &problems, const Settings &settings, const Schedule &given,
-                  Contest &contest) {
+               Contest &contest) {
   GemmSearch(problems, settings, given, contest).run();
 }
 

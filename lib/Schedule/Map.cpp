@@ -13,9 +13,11 @@ bool isCostly(Operation *op) {
 
 /// Leaves out the values that several points share.
 int64_t opsPerPoint(Problem &problem) {
-  return llvm::count_if(*problem.nest.getBody(), [&](Operation &op) {
-    return subtract(problem.structure.kept, problem.free.of(op.getResults())).empty();
-  });
+  int64_t count = 0;
+  for (auto [op, copies] : unrolledCopiesIn(sliceOf(problem.structure.stores), problem.free))
+    count +=
+        subtract(problem.structure.kept, problem.free.of(op->getResults())).empty() ? copies : 0;
+  return count;
 }
 
 /// How the accesses of a map lie in memory.

@@ -1,6 +1,8 @@
 // The layouts of the reduce family.
 #include "kgen/Schedule/Reduce.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace kgen {
@@ -24,28 +26,65 @@ bool feedsPartial(const Sweep &sweep) {
 } // namespace
 
 ReduceShape::ReduceShape(Problem &problem)
-    : sweeps(problem.structure.sweeps(problem.free)), stacked(countOf(problem.structure.stacked)) {
+    : sweeps(problem.structure.sweeps(problem.free)),
+      isInvariant(Settings(problem.nest).batchInvariant),
+      stacked(countOf(problem.structure.stacked)),
+      rows(llvm::make_filter_range(problem.structure.kept, [](Value axis) {
+        return axis.getDefiningOp()->hasAttr(kg::RowsKey);
+      })) {
   for (const Sweep &sweep : sweeps) {
     SmallVector<Access> accesses = accessesOf(sweep);
-    leaders.push_back(accesses.empty() ? std::nullopt : std::optional(largestOf(accesses)));
+    leaders.push_back(accesses.empty() ? std::nullopt : std::optional(leaderOf(accesses)));
     longest = std::max(longest, lengthOf(sweep));
   }
   // The first long sweep decides, so that the answer holds when a split takes the later ones away.
-  dominant = largestOf(kgen::accessesOf(problem.structure.stores));
+  dominant = leaderOf(kgen::accessesOf(problem.structure.stores));
   for (auto [sweep, leader] : llvm::reverse(llvm::zip(sweeps, leaders)))
     if (leader && isLong(sweep))
       dominant = *leader;
 
-  ArrayRef<Value> kept = problem.structure.kept;
   isCrowded = llvm::count_if(kgen::accessesOf(problem.nest), [&](const Access &access) {
                 return isa<kg::LoadOp>(access.op) && access.type().getElementBytes() < 4 &&
                        access.axes().size() >= dominant.axes().size();
               }) > 1;
-  Axes order = dominant.memoryOrder();
-  for (; !order.empty() && !llvm::is_contained(kept, order.back()); order.pop_back())
-    slabReduced.insert(slabReduced.begin(), order.back());
-  for (; !order.empty() && llvm::is_contained(kept, order.back()); order.pop_back())
-    slabKept.insert(slabKept.begin(), order.back());
+  order = orderOf(dominant);
+  findSlab(problem, subtract(order, rows));
+  if (slabKept.empty() && !rows.empty()) {
+    findSlab(problem, dominant.memoryOrder());
+    slabHasRows = true;
+  }
+}
+
+Axes ReduceShape::orderOf(const Access &access) const {
+  return unite(intersect(rows, access.axes()), access.memoryOrder());
+}
+
+Access ReduceShape::leaderOf(ArrayRef<Access> accesses) const {
+  if (!isInvariant)
+    return largestOf(accesses);
+  auto rank = [&](const Access &access) {
+    Axes axes = orderOf(access);
+    return std::tuple(axes.size(), countOf(subtract(axes, rows)) * access.type().getElementBytes(),
+                      access.writes());
+  };
+  return *llvm::max_element(accesses, [&](auto &a, auto &b) { return rank(a) < rank(b); });
+}
+
+int64_t ReduceShape::widthOf(const Access &access, ArrayRef<Value> axes, int64_t limit) const {
+  if (!isInvariant)
+    return std::min(limit, vectorWidth(access, axes));
+  int64_t vector =
+      intersect(axes, access.axes()).empty() ? 1 : 16 / access.type().getElementBytes();
+  return std::gcd(std::min(limit, vector), intersect(axes, rows).empty() ? multipleOf(axes) : 0);
+}
+
+void ReduceShape::findSlab(Problem &problem, Axes axes) {
+  ArrayRef<Value> kept = problem.structure.kept;
+  slabKept = slabReduced = {};
+  for (; !axes.empty() && !llvm::is_contained(kept, axes.back()); axes.pop_back())
+    slabReduced.insert(slabReduced.begin(), axes.back());
+  for (; !axes.empty() && llvm::is_contained(kept, axes.back()); axes.pop_back())
+    slabKept.insert(slabKept.begin(), axes.back());
 
   kg::SizeAttr inner = extentOf(problem.nest.getContext(), slabReduced);
   bool fits =
@@ -87,7 +126,8 @@ Axes ReduceShape::sweptAxes(const Sweep &sweep, Kind kind) const {
 
 bool isCostly(Operation *op) {
   return isa<kg::SigmoidOp, kg::ReduceOp, arith::DivFOp>(op) ||
-         (isa<math::MathDialect>(op->getDialect()) && !isa<math::AbsFOp, math::AbsIOp>(op));
+         (isa<math::MathDialect>(op->getDialect()) &&
+          !isa<math::AbsFOp, math::AbsIOp, math::FmaOp>(op));
 }
 
 Layout reduceLayout(Problem &problem, const Schedule &schedule) {
@@ -109,8 +149,7 @@ Layout reduceLayout(Problem &problem, const Schedule &schedule) {
       dim.blocks *= schedule[Field::CL];
     if (!columns && leader && !dim.axes.empty() && !sweep.boundAlong(dim.axes.back()))
       for (const Access &access : accessesOf(sweep))
-        dim.vector =
-            std::max(dim.vector, std::min(schedule[Field::V], vectorWidth(access, dim.axes)));
+        dim.vector = std::max(dim.vector, shape.widthOf(access, dim.axes, schedule[Field::V]));
     if (kg::SizeAttr extent = extentOf(problem.nest.getContext(), dim.axes); extent.isStatic())
       dim.unroll = std::clamp<int64_t>(
           llvm::divideCeil(extent.getFactor(), dim.blocks * dim.threads * dim.vector), 1,

@@ -16,7 +16,7 @@ int instructionsFor(Operation *op) {
     return 5;
   if (isa<math::ErfOp, math::LogOp, math::PowFOp>(op))
     return 20;
-  return isa<math::ExpOp>(op) ? 3 : isa<kg::ReduceOp>(op) ? 2 : 1;
+  return isa<math::ExpOp>(op) ? 3 : isa<kg::ReduceOp, math::FmaOp>(op) ? 2 : 1;
 }
 
 /// The serial steps in which a team gathers states from shared memory, and shares from global
@@ -51,24 +51,40 @@ struct Gathering {
 } // namespace
 
 ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
-    : kept(std::max<int64_t>(countOf(problem.structure.kept), 1)),
-      length(std::max<int64_t>(shape.longest, 1)),
-      elementBytes(shape.dominant.type().getElementBytes()),
-      slab(countOf(shape.slabKept) * countOf(shape.slabReduced)),
+    : elementBytes(shape.dominant.type().getElementBytes()),
       inner(std::max<int64_t>(countOf(shape.slabReduced), 1)),
       isStacked(!problem.structure.stacked.empty()), isCrowded(shape.isCrowded) {
-  Axes order = shape.dominant.memoryOrder();
+  const Axes &order = shape.order;
+  isRagged = llvm::any_of(order,
+                          [&](Value axis) {
+                            return !extentOf(axis).isStatic() &&
+                                   !llvm::is_contained(problem.structure.kept, axis);
+                          }) ||
+             !extentOf(problem.nest.getContext(), shape.slabKept).isStatic();
+  kept = std::max<int64_t>(nominal(problem.structure.kept), 1);
+  columns = std::max<int64_t>(nominal(shape.slabKept), 1);
+  slab = nominal(shape.slabKept) * countOf(shape.slabReduced);
+  length = 1;
+  for (const Sweep &sweep : shape.sweeps)
+    length = std::max(length, nominal(sweep.axes, /*areKept=*/false) *
+                                  (sweep.isStacked ? shape.stacked : 1));
+
   for (const Access &access : accessesOf(problem.nest)) {
-    if (!order.empty() && llvm::is_contained(access.memoryOrder(), order.back()))
+    Axes own = shape.orderOf(access), ownKept = intersect(own, problem.structure.kept);
+    bool follows = !order.empty() && llvm::is_contained(own, order.back());
+    double bytes =
+        real(nominal(ownKept)) *
+        real(nominal(subtract(own, ownKept), /*areKept=*/false) * access.type().getElementBytes());
+    if (follows)
       widestBytes = std::max<int64_t>(widestBytes, access.type().getElementBytes());
     if (isa<kg::MergeOp>(access.op))
       partials = access.type().getShape().back().getFactor();
-    else if (access.memoryOrder().size() < order.size())
-      sideLoads += !access.writes() && llvm::is_contained(access.memoryOrder(), order.back());
+    else if (own.size() < order.size())
+      sideLoads += !access.writes() && follows;
     else if (access.writes())
-      written += real(access.bytes());
+      written += bytes;
     else
-      read += real(access.bytes()), ++loads;
+      read += bytes, ++loads;
   }
   for (const Sweep &sweep : shape.sweeps) {
     for (Operation *op : sweep.ops)
@@ -90,6 +106,21 @@ ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
         hasCostly |= !sweep.stores() && !isMajor(op) && isCostly(op);
       }
   }
+}
+
+int64_t ReduceWork::nominal(ArrayRef<Value> axes, bool areKept) const {
+  constexpr int64_t NominalRows = 64, ShortestSweep = 4, FewestKept = 16;
+  auto isRows = [&](Value axis) { return areKept && axis.getDefiningOp()->hasAttr(kg::RowsKey); };
+  if (llvm::any_of(axes, isRows))
+    return NominalRows * countOf(llvm::filter_to_vector(axes, std::not_fn(isRows)));
+  int64_t count = countOf(axes);
+  if (!isRagged || llvm::all_of(axes, [](Value axis) { return extentOf(axis).isStatic(); }))
+    return count;
+  // The nearest power of four.
+  int64_t power = areKept ? FewestKept : ShortestSweep;
+  while (count > 2 * power)
+    power *= 4;
+  return power;
 }
 
 ReduceWork ReduceWork::firstHalf() const {

@@ -14,19 +14,11 @@ class ReduceSearch {
 public:
   ReduceSearch(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest)
       : shape(problem), work(problem, shape), target(settings.target), given(given),
-        contest(contest) {
-    // The order of a sum must then depend on its own length alone.
-    if (settings.batchInvariant) {
-      constexpr int64_t NominalPoints = 64;
-      double scale = NominalPoints / static_cast<double>(std::exchange(work.kept, NominalPoints));
-      work.read *= scale;
-      work.written *= scale;
-    }
-  }
+        contest(contest) {}
 
   void run() {
     // Rows that are contiguous and long enough need no slab.
-    bool strided = !shape.slabKept.empty() &&
+    bool strided = !shape.slabKept.empty() && !shape.slabHasRows &&
                    (shape.slabReduced.empty() || work.length > countOf(shape.slabReduced));
     if (given.kind == Kind::Columns && shape.slabKept.empty())
       return contest.refuse("columns needs data that is contiguous along a kept axis");
@@ -44,11 +36,11 @@ private:
     for (auto [sweep, leader] : llvm::zip(shape.sweeps, shape.leaders))
       if (Axes axes = shape.sweptAxes(sweep, Kind::Rows);
           leader && shape.isLong(sweep) && (axes.empty() || !sweep.boundAlong(axes.back())))
-        width = std::max(width, vectorWidth(*leader, axes));
+        width = std::max(width, shape.widthOf(*leader, axes, 8));
     // A wider operand would take two loads a vector, each of which uses half of every sector.
     if (work.storeSweeps == 0)
       width = std::min(width, 16 / work.widestBytes);
-    width = given.lookup(Field::V).value_or(std::min<int64_t>(width, 8));
+    width = given.lookup(Field::V).value_or(width);
     int64_t vectors = divideCeilSigned(std::max(work.length, work.partials), width);
     for (int64_t tx : given.choices(Field::TX, {128, 256, 512, 1024, 64, 32, 16, 8, 4, 2, 1})) {
       int64_t ty = given.lookup(Field::TY).value_or(std::max<int64_t>(128 / tx, 1));
@@ -63,10 +55,9 @@ private:
 
   void offerColumns() {
     Axes slab = unite(shape.slabKept, shape.slabReduced);
-    int64_t width =
-        given.lookup(Field::V).value_or(std::min<int64_t>(vectorWidth(shape.dominant, slab), 8));
+    int64_t width = given.lookup(Field::V).value_or(shape.widthOf(shape.dominant, slab, 8));
     int64_t inner = countOf(shape.slabReduced), unit = std::lcm(inner, width) / width;
-    int64_t vectors = std::max<int64_t>(divideCeilSigned(countOf(slab), width), 1);
+    int64_t vectors = std::max<int64_t>(divideCeilSigned(work.slab, width), 1);
     int64_t rows = std::max<int64_t>(work.length / inner, 1);
     // A wider slab streams no better, and leaves each thread more results to gather.
     constexpr int64_t WidestSlab = 48;
@@ -89,8 +80,7 @@ private:
       for (int64_t ty = 1; ty * tx <= 1024 && ty < 2 * rows; ty *= 2)
         if (ty * tx >= 96 || ty >= rows)
           heights.push_back(ty);
-      int64_t outer =
-          std::max<int64_t>(work.kept / std::max<int64_t>(countOf(shape.slabKept), 1), 1);
+      int64_t outer = std::max<int64_t>(work.kept / work.columns, 1);
       for (int64_t ty : given.choices(Field::TY, heights))
         offerSpreads(Kind::Columns, width, tx, ty, outer * divideCeilSigned(vectors, tx),
                      divideCeilSigned(rows, ty));

@@ -1,5 +1,6 @@
 #include "kgen/Schedule/Split.h"
 
+#include "kgen/Analysis/Range.h"
 #include "kgen/Schedule/Reduce.h"
 
 using namespace mlir;
@@ -63,6 +64,7 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
   for (Operation *store : problem.structure.stores)
     store->erase();
 
+  Ranges ranges;
   DenseMap<Operation *, SmallVector<Value>> states;
   for (kg::ReduceOp reduce : reductions) {
     Location loc = reduce.getLoc();
@@ -75,17 +77,23 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
     SmallVector<Value> &fields = states[owner];
     if (fields.empty()) {
       builder.setInsertionPoint(group);
-      for (Type type : stateOf(owner.getKind(), owner.getValue().getType()))
-        fields.push_back(
-            kg::AllocOp::create(builder, loc, partialsType(type, kept, partials, sideBySide), "partials"));
+      for (Type type : stateOf(owner.getKind(), owner.getValue().getType())) {
+        fields.push_back(kg::AllocOp::create(
+            builder, loc, partialsType(type, kept, partials, sideBySide), "partials"));
+        fields.back().getDefiningOp()->setAttr(
+            kg::ReasonKey,
+            builder.getStringAttr("the reduction is split between blocks, to fill the GPU"));
+      }
       builder.setInsertionPointToEnd(nest.getBody());
       kg::PartialOp::create(builder, loc, owner, fields, kept);
     }
     Value copy = copies.lookup(reduce.getResult());
     builder.setInsertionPointAfterValue(copy);
+    Hazards hazards = hazardsOf(reduce, ranges);
     copy.replaceAllUsesWith(kg::MergeOp::create(
         builder, loc, copy.getType(), reduce.getKind(), fields,
-        llvm::map_to_vector(kept, [&](Value axis) { return copies.lookup(axis); })));
+        llvm::map_to_vector(kept, [&](Value axis) { return copies.lookup(axis); }), hazards.gaps,
+        hazards.overflow));
   }
   eraseDeadOps(nest);
   eraseDeadOps(rest);

@@ -37,6 +37,7 @@ const char *patternOf(Operation *op) {
       .Case([](arith::NegFOp) { return "-{0}"; })
       .Case<arith::IndexCastOp, arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, arith::SIToFPOp,
             arith::UIToFPOp>([](auto) { return "({2}){0}"; })
+      .Case([](arith::BitcastOp) { return "kg_bitcast<{2}>({0})"; })
       .Case([](arith::CmpIOp compare) {
         constexpr std::array Patterns = {"{0} == {1}", "{0} != {1}", "{0} < {1}", "{0} <= {1}",
                                          "{0} > {1}",  "{0} >= {1}", "{3} < {4}", "{3} <= {4}",
@@ -89,10 +90,12 @@ public:
     auto threads = kernel->getAttrOfType<IntegerAttr>(kg::ThreadsKey);
     auto resident = kernel->getAttrOfType<IntegerAttr>(simt::MinBlocksKey);
     auto waves = kernel->getAttrOfType<IntegerAttr>(simt::WavesKey);
-    line(formatv("KG_KERNEL({0}, {1}){2} void {3}({4}) {{", threads.getInt(),
+    bool asks =
+        kernel.walk([](simt::StartedEarlyOp) { return WalkResult::interrupt(); }).wasInterrupted();
+    line(formatv("KG_KERNEL({0}, {1}){2} void {3}({4}{5}) {{", threads.getInt(),
                  resident ? resident.getInt() : 0,
                  waves ? formatv(" KG_WAVES({0})", waves.getInt()).str() : "", KernelName,
-                 llvm::join(parameters, ", ")));
+                 llvm::join(parameters, ", "), asks ? " KG_LAUNCH_ARGUMENT" : ""));
     if (failed(print(kernel.front())))
       return failure();
     line("}");

@@ -10,6 +10,7 @@
 // can, and slices are kept shallow, so the time grows about as the program does.
 #include "Packing.h"
 #include "kgen/Analysis/Needed.h"
+#include "kgen/Schedule/Gemm.h"
 #include "kgen/Transforms/Passes.h"
 
 #include <set>
@@ -31,11 +32,13 @@ bool isOnlyStored(Operation *op) {
 class Cutter {
 public:
   Cutter(kg::NestOp nest, bool explain)
-      : nest(nest), explain(explain),
+      : nest(nest), settings(nest), explain(explain),
         hasBounds(llvm::any_of(nest.getOps<kg::ReduceOp>(),
                                [](kg::ReduceOp op) { return !op.getBounds().empty(); })) {}
 
   std::vector<Group> run() {
+    if (settings.batchInvariant)
+      markRows();
     cutAlongTheWay();
     while (true) {
       size_t before = cuts;
@@ -55,6 +58,15 @@ public:
   }
 
 private:
+  /// The rows of a batch may lie along an argument's first axis, or along any that is dynamic.
+  void markRows() {
+    for (const Access &access : accessesOf(nest))
+      for (Value axis : access.axes())
+        if (!extentOf(axis).isStatic() ||
+            (axis == access.subscripts[0] && access.subscripts.size() > 1))
+          axis.getDefiningOp()->setAttr(kg::RowsKey, UnitAttr::get(nest.getContext()));
+  }
+
   /// Sends `value` through a temporary, for `user` or else for all its users. Always returns true.
   /// No value's free axes change.
   bool cut(Value value, StringRef reason, Operation *user = nullptr) {
@@ -70,6 +82,7 @@ private:
     auto type = kg::TensorType::getDense(
         storageTypeOf(value), llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); }));
     Value temporary = kg::AllocOp::create(builder, loc, type, "cut");
+    temporary.getDefiningOp()->setAttr(kg::ReasonKey, builder.getStringAttr(reason));
     builder.setInsertionPointAfterValue(value);
     Value stored = hasBounds && !user ? markNeeded(builder, value) : value;
     Operation *store = kg::StoreOp::create(builder, loc, stored, temporary, axes);
@@ -127,7 +140,7 @@ private:
     DenseMap<Value, int> depths;
     for (Operation *op : sliceOf(storesOf(nest))) {
       if (auto reduce = dyn_cast<kg::ReduceOp>(op))
-        while (cutInnerReduction(reduce) || cutCastOperand(reduce))
+        while (cutInnerReduction(reduce) || cutOperand(reduce) || cutUnrolled(reduce))
           ;
       if (op->getNumResults() == 0)
         continue;
@@ -152,21 +165,56 @@ private:
       if (!intersect(free.of(inner->getResult(0)), Axes(outer.getAxes())).empty())
         return cutAfter(inner, "another reduction needs it at many points");
       if (Gemm::match(outer, free))
-        return cutCastOperand(outer) || cutAfter(inner, "it feeds a matrix product");
+        return cutOperand(outer) || cutAfter(inner, "it feeds a GEMM");
     }
     return false;
   }
 
-  /// A factor that is computed and then cast would be computed again for every tile that needs it.
-  bool cutCastOperand(kg::ReduceOp sum) {
+  /// Nested short reductions would unroll to the product of their extents.
+  bool cutUnrolled(kg::ReduceOp outer) {
+    // A thread also takes many steps of a major reduction at once.
+    int64_t most = isMajor(outer) ? 16 : 64;
+    SmallVector<Operation *> slice = sliceOf(outer.getOperation(), [](Value value) {
+      return value.getDefiningOp() && isMajor(value.getDefiningOp());
+    });
+    DenseMap<Operation *, int64_t> copies = unrolledCopiesIn(slice, free);
+    if (llvm::all_of(slice, [&](Operation *op) { return copies[op] <= most; }))
+      return false;
+    for (Operation *inner : llvm::reverse(llvm::drop_end(slice)))
+      if (isa<kg::ReduceOp>(inner) && !isOnlyStored(inner))
+        return cut(inner->getResult(0),
+                   "unrolling it inside another reduction would take too much code");
+    return false;
+  }
+
+  /// An operand that is computed and then cast would be computed again for every tile that needs
+  /// it. And if only some numbers of rows let TMA load one, only those would sum in wgmma's order.
+  bool cutOperand(kg::ReduceOp sum) {
     constexpr int64_t OneTile = 64;
     std::optional<Gemm> gemm = Gemm::match(sum, free);
-    for (int side = 0; gemm && side < 2; ++side, gemm->swapOperands())
+    for (int side = 0; gemm && side < 2; ++side, gemm->swapOperands()) {
       if (auto round = gemm->a.getDefiningOp<kg::RoundOp>();
           round && round.getTo().getIntOrFloatBitWidth() < 32 &&
-          (countOf(gemm->n) > OneTile || llvm::any_of(sliceOf(round.getOperation()), isMajor)))
-        return cut(round, "it is a factor of a matrix product");
+          (countOf(gemm->n) > OneTile || settings.batchInvariant ||
+           llvm::any_of(sliceOf(round.getOperation()), isMajor)))
+        return cut(round, "it is an operand of a GEMM");
+      std::optional<Access> load = Access::of(gemm->a);
+      if (settings.batchInvariant && load && !load->isIrregular() && mayUseWgmma(*gemm) &&
+          !load->tensor.getDefiningOp<kg::AllocOp>() && !isFetchable(*load, gemm->m, gemm->k))
+        return cut(gemm->a, "batch_invariant needs a GEMM operand in a layout that TMA can load",
+                   sum.getValue().getDefiningOp());
+    }
     return false;
+  }
+
+  bool mayUseWgmma(const Gemm &gemm) const {
+    auto module = nest->getParentOfType<ModuleOp>();
+    Schedule wanted, wgmma;
+    wgmma.kind = Kind::Wgmma;
+    if (auto config = module->getAttrOfType<StringAttr>(kg::ConfigKey))
+      (void)wanted.parse(config);
+    return wanted.kind.value_or(Kind::Wgmma) == Kind::Wgmma &&
+           !module->hasAttr(kg::LiteralPlanKey) && instructionFor(gemm, settings, wgmma);
   }
 
   bool cutRefusedReduction(Operation *store) {
@@ -182,7 +230,7 @@ private:
     Axes kept(free.of(anchor->getResult(0)));
     std::optional<Gemm> gemm = Gemm::match(anchor, free);
     if (gemm && !sameSet(kept, free.domainOf(store)))
-      return cutAfter(anchor, "a matrix product is stored at other points than its own");
+      return cutAfter(anchor, "a GEMM is stored at other points than its own");
     for (Operation *op : major) {
       if (op == anchor)
         continue;
@@ -192,7 +240,8 @@ private:
       if (!sameSet(free.of(op->getResult(0)), kept))
         return cutAfter(op, "its kernel's other reductions keep different axes");
       if (gemm ? !other || !gemm->absorb(*other) : other.has_value())
-        return cutAfter(other ? op : anchor, "a matrix product shares a kernel only with its like");
+        return cutAfter(other ? op : anchor,
+                        "a GEMM shares a kernel only with GEMMs that have an operand in common");
     }
     return false;
   }
@@ -229,6 +278,7 @@ private:
   }
 
   kg::NestOp nest;
+  Settings settings;
   bool explain, hasBounds;
   FreeAxes free;
   size_t cuts = 0;

@@ -29,6 +29,10 @@ bool canShare(const Group &launch, const Bundle &added) {
   // Plain threads do not wait for each other, so they cannot update what they reduce.
   if (!added.major.empty() && overlap(added.reads, added.writes))
     return false;
+  // Whether it is small depends on the number of rows, and plain threads sum in another order.
+  if (!added.major.empty() &&
+      added.stores[0]->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey))
+    return false;
   // A nest that is small beside the kernel runs in a few extra blocks.
   return added.work <= first.work / LeastRatio && added.major.size() <= 4 &&
          added.work / LongestSerial <= countOf(added.kept);

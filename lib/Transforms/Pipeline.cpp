@@ -12,7 +12,7 @@ void registerDialects(DialectRegistry &registry) {
                   math::MathDialect, scf::SCFDialect>();
 }
 
-void addPlanningPasses(OpPassManager &passes) {
+void addSchedulingPasses(OpPassManager &passes) {
   passes.addPass(createDifferentiate());
   passes.addPass(createForwardStores());
   // Folds the defaults of omitted tensors away, and merges what statements compute alike, so that
@@ -20,14 +20,22 @@ void addPlanningPasses(OpPassManager &passes) {
   passes.addPass(createCanonicalizerPass());
   passes.addPass(createCSEPass());
   passes.addPass(createFactorSums());
+  passes.addPass(createNarrowOperands());
   passes.addPass(createCSEPass());
   // Before fusion, whose f32 temporaries would hide where a value ends up.
   passes.addPass(createRelaxMath());
+  passes.addPass(createFormFma());
   passes.addPass(createFuse());
+  passes.addPass(createElideCopies());
+  passes.addPass(createLayOutTemporaries());
   passes.addPass(createStackReductions());
   passes.addPass(createCSEPass());
   passes.addPass(createChooseSchedule());
   passes.addPass(createSelectMma());
+}
+
+void addPlanningPasses(OpPassManager &passes) {
+  addSchedulingPasses(passes);
   passes.addPass(createTile());
 }
 

@@ -57,7 +57,7 @@ def assert_clean(plans, target, unit):
 
 
 def unit_of(target, dtype="bf16"):
-    if dtype == "f32" or (dtype == "f8e4m3" and target in ("sm_80", "sm_86")):
+    if dtype == "f32":
         return "_fma"
     return "_wgmma" if target == "sm_90" else "_mma"
 

@@ -192,7 +192,9 @@ LogicalResult checkFunction(func::FuncOp function) {
 
 LogicalResult checkStage(ModuleOp module, StringRef pass) {
   bool onStatements = llvm::is_contained<std::initializer_list<StringRef>>(
-      {"kgen-differentiate", "kgen-forward-stores", "kgen-factor-sums", "kgen-relax-math"}, pass);
+      {"kgen-differentiate", "kgen-forward-stores", "kgen-factor-sums", "kgen-narrow-operands",
+       "kgen-relax-math", "kgen-form-fma"},
+      pass);
   bool onGroups =
       pass == "kgen-choose-schedule" || pass == "kgen-select-mma" || pass == "kgen-tile";
   for (auto function : module.getOps<func::FuncOp>()) {

@@ -20,12 +20,22 @@ enum class Family : uint8_t { Plain, Map, Reduce, Gemm };
 /// A `kg.reduce` that is too long to unroll, or a `kg.merge` whose shares lie side by side.
 bool isMajor(Operation *op);
 
-/// Whether `op` keeps only some of the axes that `host` keeps, but reads nothing more, in the same
-/// sweep. Repeating it at each of the host's points then costs no memory traffic.
+/// Whether `op` keeps only some of the axes that `host` keeps, but reads nothing more, along the
+/// same axes. `host` may use its result. Repeating it at each of the host's points then costs no
+/// memory traffic.
 bool ridesAlong(Operation *op, Operation *host, FreeAxes &free);
+
+/// How many times a thread evaluates each op of a slice for one result, as it unrolls the short
+/// reductions.
+llvm::DenseMap<Operation *, int64_t> unrolledCopiesIn(ArrayRef<Operation *> slice, FreeAxes &free);
 
 /// Sums of products that share their first factor.
 struct Gemm {
+  /// Whether operands with the free axes `a` and `b` make a GEMM when their product is summed over
+  /// `k`.
+  static bool fits(ArrayRef<Value> a, ArrayRef<Value> b, ArrayRef<Value> k);
+  /// Whether tiles pay for a sum with these kept axes, even if its operands need FMA units.
+  static bool hasManyRows(Operation *sum, ArrayRef<Value> m, ArrayRef<Value> n);
   /// Empty unless `op` is a major sum of two factors that each have kept axes of their own, enough
   /// of them for tiles to pay.
   static std::optional<Gemm> match(Operation *op, FreeAxes &free);

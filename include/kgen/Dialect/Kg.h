@@ -26,19 +26,28 @@ namespace kgen::kg {
 constexpr llvm::StringLiteral SymbolsKey = "kg.symbols", NameKey = "kg.name", SlotKey = "kg.slot",
                               OutputKey = "kg.output", InoutKey = "kg.inout";
 
+/// On a `kg.alloc` that a pass made: why its value goes through memory. On a `kg.axis` of a
+/// batch-invariant op, unit: it may count the rows.
+constexpr llvm::StringLiteral ReasonKey = "kg.reason", RowsKey = "kg.rows";
+
 /// The attributes of a statement's nest move to its store and reductions when nests are joined.
 constexpr llvm::StringLiteral ClauseKey = "kg.clause", ClauseLocKey = "kg.clause_loc";
 
 /// Attributes of a kernel's function, its arguments and its accesses; see `kg.launch`.
 constexpr llvm::StringLiteral ThreadsKey = "kg.threads", WideKey = "kg.wide",
                               FollowedKey = "kg.followed", ReversedKey = "kg.reversed",
-                              SymbolKey = "kg.symbol", IndependentKey = "kg.independent", MapKey = "kg.map";
+                              SymbolKey = "kg.symbol", IndependentKey = "kg.independent",
+                              MapKey = "kg.map";
 
 /// Attributes of the module: the target's name, and the `CompileOptions` that are set.
 constexpr llvm::StringLiteral TargetKey = "kg.target", MultiprocessorsKey = "kg.multiprocessors",
                               ConfigKey = "kg.config", Tf32Key = "kg.tf32",
                               BatchInvariantKey = "kg.batch_invariant",
                               FastAccumulateKey = "kg.fp8_fast_accumulate";
+
+/// On the module, unit: the kernels and temporaries stay as fusion makes them, since a config or a
+/// tuned result was written for those.
+constexpr llvm::StringLiteral LiteralPlanKey = "kg.literal_plan";
 
 mlir::Type toType(mlir::MLIRContext *context, DType type);
 /// Empty for a type that no tensor can hold.

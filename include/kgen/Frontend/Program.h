@@ -111,6 +111,8 @@ std::vector<Op> parseProgram(const std::string &text, const std::string &path,
 /// The op whose `text()` this is, or for a gradient's text, the op that it is the gradient of.
 Op parseOpText(const std::string &text);
 
+/// A line of the text of `op`'s program or its imports; empty if there is none.
+std::string_view sourceLine(const Op &op, const std::string &path, int line);
 /// The error for a place in the text of `op`'s program or its imports, quoting the line.
 [[noreturn]] void throwCompileError(const Op &op, const std::string &path, int line, int column,
                                     const std::string &cause);

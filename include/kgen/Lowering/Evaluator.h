@@ -75,6 +75,8 @@ public:
   Index limitOf(kg::ReduceOp reduce, ArrayRef<Value> axes, const Point &point);
   /// Masks a swept coordinate of a point with the bounds on its inner axes.
   void applyBounds(kg::ReduceOp reduce, Point &point, size_t coordinate);
+  /// The reducer for a `kg.reduce` or `kg.merge`.
+  Reducer reducerOf(Operation *op);
   /// The state of the one element of `reduce` at a point.
   State elementOf(kg::ReduceOp reduce, const Reducer &reducer, const Point &point);
 
@@ -95,6 +97,7 @@ private:
   Kernel &kernel;
   Builder &b;
   FreeAxes &free;
+  Ranges ranges;
   llvm::DenseMap<Value, std::function<Value(const Point &)>> provided;
   std::map<std::vector<intptr_t>, Value> computed;
   llvm::DenseSet<Value> forgotten;
@@ -104,8 +107,5 @@ private:
 
 /// The operands of ops, which are the roots of what they need.
 SmallVector<Value> operandsOf(ArrayRef<Operation *> ops);
-
-/// The reducer for a `kg.reduce` or `kg.merge`.
-Reducer reducerOf(Builder &builder, Operation *op);
 
 } // namespace kgen

@@ -4,11 +4,14 @@
 // takes in states one after the other, and is then sealed into a state again. The same two steps
 // serve a thread's own elements, the lanes of a warp, and the shares of blocks.
 //
-// For `mean` and `var`, an accumulator sums deviations from the first mean that it sees. Squares of
-// data near 100 with a spread of 0.01 would cancel; squares of its deviations do not. An outlier
-// can become that shift only for the few states of one accumulator.
+// For `mean` and `var`, an accumulator sums deviations from a *shift*: the first mean that it sees.
+// Squares of data near 100 with a spread of 0.01 would cancel; squares of its deviations do not. An
+// outlier would make a poor shift for many states, so those take the median of three. Deviations
+// from a huge shift are scaled down, so that their sums overflow no sooner than those of the data
+// would.
 #pragma once
 
+#include "kgen/Analysis/Range.h"
 #include "kgen/Lowering/Builder.h"
 
 namespace kgen {
@@ -17,14 +20,19 @@ using State = SmallVector<Value, 4>;
 
 class Reducer {
 public:
-  Reducer(Builder &builder, kg::Reduction kind, Type operand)
-      : b(&builder), kind(kind), type(operand) {}
+  Reducer(Builder &builder, kg::Reduction kind, Type operand, Hazards hazards)
+      : b(&builder), kind(kind), type(operand), hazards(hazards) {}
 
   /// `position` is asked for by `argmax` only.
   State element(Value value, llvm::function_ref<Value()> position) const;
   State emptyAccumulator() const;
   /// `first` tells, at run time if need be, whether the accumulator is still empty.
-  State absorb(State accumulator, const State &state, Value live, Value first) const;
+  /// `typical` then takes the state's place as the shift.
+  State absorb(State accumulator, const State &state, Value live, Value first,
+               Value typical = {}) const;
+  /// For `mean` and `var`, the median of the first three states that `fetch` gives with their
+  /// masks.
+  Value typicalOf(llvm::function_ref<std::pair<State, Value>(size_t)> fetch) const;
   State seal(const State &accumulator) const;
   /// Every lane gets the state of its aligned team of `lanes`, a power of two.
   State acrossLanes(const State &state, Index lane, int64_t lanes) const;
@@ -33,14 +41,20 @@ public:
 
 private:
   bool isMoment() const { return kind == kg::Reduction::Mean || kind == kg::Reduction::Var; }
-  Value finiteOrZero(Value value) const;
+  Value real(double value) const { return b->number(type, value); }
+  Value isZero(Value count) const;
+  Value isBelow(Value value, double size) const;
+  /// The scale of deviations from a mean, and that mean as a shift: finite, and scaled.
+  State shiftFor(Value mean) const;
   Value quotient(Value a, Value count) const;
-  State deviations(const State &state, Value shift, Value live) const;
+  /// Adds a state to the sums of deviations from `shift`.
+  State deviate(State sums, const State &state, ArrayRef<Value> shift, Value live) const;
   State join(const State &a, const State &c) const;
 
   Builder *b;
   kg::Reduction kind;
   Type type;
+  Hazards hazards;
 };
 
 } // namespace kgen

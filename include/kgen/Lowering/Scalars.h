@@ -1,6 +1,7 @@
 // The language's conversions and functions, in terms of what a thread can execute.
 #pragma once
 
+#include "kgen/Analysis/Range.h"
 #include "kgen/Lowering/Builder.h"
 
 namespace kgen {
@@ -12,6 +13,6 @@ Value widen(Builder &builder, Value element);
 Value narrow(Builder &builder, Value number, Type to);
 
 /// What an elementwise op of a nest computes from `operands`.
-Value applyScalarOp(Builder &builder, Operation *op, ValueRange operands);
+Value applyScalarOp(Builder &builder, Operation *op, ValueRange operands, Ranges &ranges);
 
 } // namespace kgen

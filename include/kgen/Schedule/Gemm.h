@@ -11,11 +11,17 @@
 namespace kgen {
 
 void offerGemm(const Problems &problems, const Settings &settings, const Schedule &given,
-                  Contest &contest);
+               Contest &contest);
 
 /// Null for `fma`, and where the target has no such instruction for the operands' types.
 const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settings,
                                         const Schedule &schedule);
+
+/// Whether the target's tensor cores take the operands as they are, in 16 bits or fewer.
+bool hasNarrowInstruction(const Gemm &gemm, const Target &target);
+
+/// Whether TMA can load an operand for some tile, with the sum running over `depth` in that order.
+bool isFetchable(const Access &operand, ArrayRef<Value> rows, ArrayRef<Value> depth);
 
 /// The dimensions of a product's layout, in order.
 enum GemmDim : uint8_t { BatchDim, MDim, NDim, KDim };
@@ -43,7 +49,7 @@ struct WarpGemm {
 /// What a schedule of kind `wgmma` comes to. One warp loads; groups of four multiply.
 struct WarpgroupGemm {
   WarpgroupGemm(const MatrixInstruction &instruction, const Settings &settings,
-               const Schedule &schedule);
+                const Schedule &schedule);
 
   /// Each warp stores through two buffers of 16 rows by up to 128 bytes.
   static constexpr int64_t StagingBytes = 2048, BarrierBytes = 1024;

@@ -28,12 +28,22 @@ struct ReduceShape {
   /// The axes of a sweep that are not in the slab.
   Axes sweptAxes(const Sweep &sweep, Kind kind) const;
 
+  /// How many steps along `axes` a thread takes with one access, at most `limit`.
+  int64_t widthOf(const Access &access, ArrayRef<Value> axes, int64_t limit) const;
+
   SmallVector<Sweep> sweeps;
+  /// The order of a sum may depend on neither the number of rows nor their strides, which say
+  /// nothing if there is one row. So the rows count as outermost in memory, wherever they lie.
+  bool isInvariant;
+  /// The slab runs along such rows, so it is used only if asked for.
+  bool slabHasRows = false;
   /// The points of the stacked axes.
   int64_t stacked;
   /// The largest access of each sweep, and that of the whole nest.
   SmallVector<std::optional<Access>> leaders;
   Access dominant{};
+  /// The axes of that, from the outermost.
+  Axes order;
   /// The kept and the reduced axes of the slab. The first is empty if `columns` cannot be used.
   Axes slabKept, slabReduced;
   /// The points of the longest sweep.
@@ -41,6 +51,15 @@ struct ReduceShape {
   /// It reads several large tensors of narrow elements. If `columns` holds them from one sweep to
   /// the next, it keeps them packed and computes again all that is not costly.
   bool isCrowded = false;
+
+  /// The axes along which an access moves, from the outermost.
+  Axes orderOf(const Access &access) const;
+
+private:
+  Access leaderOf(ArrayRef<Access> accesses) const;
+  void findSlab(Problem &problem, Axes axes);
+
+  Axes rows;
 };
 
 /// Whether an op takes more than an instruction or two.

@@ -18,9 +18,12 @@ struct ReduceWork {
   ReduceWork firstHalf() const;
   ReduceWork secondHalf(int64_t count) const;
 
-  int64_t kept, length, elementBytes;
-  /// The elements of a slab's row, and of each kept point in it.
-  int64_t slab, inner;
+  /// The count of `axes` that the schedule is chosen for.
+  int64_t nominal(ArrayRef<Value> axes, bool areKept = true) const;
+
+  int64_t kept = 0, length = 0, elementBytes;
+  /// The elements of a slab's row, its kept points, and the elements of each.
+  int64_t slab = 0, columns = 0, inner;
   /// The largest tensors that it reads, and the smaller ones that change along a sweep too.
   int64_t loads = 0, sideLoads = 0;
   /// The widest element of those that change along a sweep.
@@ -29,6 +32,9 @@ struct ReduceWork {
   /// Its long sweeps, and their instructions per element.
   int reduceSweeps = 0, storeSweeps = 0, reduceOps = 0, storeOps = 0;
   bool hasShortSweep = false, isStacked = false, isCrowded = false;
+  /// A sweep or the slab has a dynamic length. Counts are then rounded, so that few kernels serve
+  /// all.
+  bool isRagged = false;
   /// Its reductions compute something costly for each element.
   bool hasCostly = false;
   int64_t partials = 0;

@@ -19,6 +19,8 @@ void registerDialects(mlir::DialectRegistry &registry);
 /// Whether kgen-choose-schedule would succeed. Changes and reports nothing.
 bool canBeScheduled(mlir::ModuleOp module);
 
+/// From the front end's IR to groups with schedules: all of planning but `kgen-tile`.
+void addSchedulingPasses(mlir::OpPassManager &passes);
 /// From the front end's IR to launches of tiled kernels. This runs for every new call shape.
 void addPlanningPasses(mlir::OpPassManager &passes);
 /// From tiled kernels to IR that can be printed as source. This runs only when the cache misses.

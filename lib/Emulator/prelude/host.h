@@ -81,8 +81,7 @@ KG_DEVICE float kg_fast_exp2(float x) { return kg_host->apply(kg_function::Exp2,
 KG_DEVICE float kg_fast_reciprocal(float x) { return kg_host->apply(kg_function::Recip, x); }
 KG_DEVICE float kg_near_sin(float x) { return kg_sin(x); }
 KG_DEVICE float kg_near_cos(float x) { return kg_cos(x); }
-// The product is exact in a double.
-KG_DEVICE float kg_fma(float x, float y, float z) { return static_cast<float>(double{x} * y + z); }
+KG_DEVICE float kg_fma(float x, float y, float z) { return kg_host->fma(x, y, z); }
 KG_DEVICE float kg_maximum(float x, float y) {
   return x != x || x > y || (x == y && __builtin_signbit(y)) ? x : y;
 }
@@ -107,6 +106,8 @@ KG_DEVICE void kg_warp_barrier() {
   kg_host->shuffle(&nothing, sizeof(nothing), 0, false, KG_SITE);
 }
 KG_DEVICE void kg_barrier() { kg_host->barrier(); }
+#define KG_LAUNCH_ARGUMENT
+KG_DEVICE bool kg_started_early() { return true; }
 KG_DEVICE void kg_grid_wait() { kg_host->gridDependency(true); }
 KG_DEVICE void kg_grid_release() { kg_host->gridDependency(false); }
 template <int Count> KG_DEVICE void kg_registers_release() {

@@ -34,6 +34,7 @@ struct kg_services {
   long long (*toInteger)(float value, int bits);
   float (*apply)(kg_function function, float x);
   float (*power)(float x, float y);
+  float (*fma)(float x, float y, float z);
 
   void (*shuffle)(void *value, int bytes, int lane, bool exclusiveOr, const void *site);
   void (*barrier)();

@@ -1,6 +1,8 @@
 // HIP's spelling of each operation that a kernel may use; cuda.h says what they do. HIPRTC runs
 // without its built-in header, which would take half a second, so this uses the compiler's own
 // names.
+// kgen-form-fma has decided where a multiply and an add fuse.
+#pragma clang fp contract(off)
 #define KG_KERNEL(threads, resident)                                                               \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #define KG_WAVES(count) __attribute__((amdgpu_waves_per_eu(count, count)))

@@ -1,0 +1,48 @@
+// How large and how small the values of a nest can be, whatever the data.
+#pragma once
+
+#include "kgen/Analysis/Axes.h"
+
+namespace kgen {
+
+/// Bounds on the magnitude of a value where it is finite and not 0, as powers of two.
+struct Range {
+  static Range of(Type storage);
+  /// The bounds on the exact product, which may lie outside f32.
+  Range operator*(const Range &other) const;
+  /// Whether f32 holds every such value with all its bits.
+  bool isNormal() const { return least >= -126 && most <= 127; }
+
+  double least, most;
+  /// 1 if the value is never negative, -1 if it is never positive, and otherwise 0.
+  int sign = 0;
+};
+
+/// Remembers its answers, so an op must not change its value after it has been asked about.
+class Ranges {
+public:
+  Range of(Value value);
+  /// Whether an `arith.addf` or `arith.subf` may lose leading bits.
+  bool mayCancel(Operation *sum);
+  /// The bounds on a sum over `axes` of terms within `range`.
+  static Range sumOf(Range range, ArrayRef<Value> axes);
+
+private:
+  Range derive(Operation *op);
+
+  llvm::DenseMap<Value, Range> known;
+};
+
+/// What the data of a `mean` or `var` may be like. Each costs a few instructions.
+struct Hazards {
+  /// Bounds may leave out elements that come before others.
+  bool gaps = false;
+  /// Sums of deviations, or of their squares, may leave f32.
+  bool overflow = false;
+};
+Hazards hazardsOf(kg::ReduceOp reduce, Ranges &ranges);
+
+/// Whether a tensor of type `to` holds every value that `value` can have.
+bool isExactIn(Value value, Type to, Ranges &ranges);
+
+} // namespace kgen
