@@ -50,6 +50,8 @@ class Case:
     # What `run` is measured against. None is stream, an elementwise kernel with the same traffic.
     baseline: Function | None = None
     baseline_is_kgen: bool = False
+    # What every contender does besides the op. Its time is taken off theirs.
+    overhead: Function | None = None
     # For a backward case, the inputs whose gradients `run` returns. The last input is then the
     # output's gradient, which `formula` does not take.
     gradients: tuple[int, ...] = ()

@@ -15,6 +15,7 @@ from plans import compiling
 import kgen
 
 DEFAULT, BASELINE = "kgen", "baseline"
+_OVERHEAD = "overhead"
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
 
 
@@ -169,7 +170,12 @@ def measure(case: Case, arena: Arena, method: Method, result: Result) -> None:
         except Exception as error:
             result.failures[name] = describe(error)
 
-    result.microseconds = timing.take_turns(contenders, method.rounds)
+    if case.overhead is not None:
+        contenders[_OVERHEAD] = timing.Graph(case.overhead, sets, calls)
+
+    times = timing.take_turns(contenders, method.rounds)
+    overhead = times.pop(_OVERHEAD, 0)
+    result.microseconds = {name: time - overhead for name, time in times.items()}
     # Autograd cannot run a backward pass alone in a graph, so the forward's time is taken off.
     for name in method.peers:
         if name in result.microseconds:

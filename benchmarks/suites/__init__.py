@@ -3,8 +3,11 @@
 from cases import Suite
 
 from . import fused, gemm, group_norm, rope, rows, unseen
+from .between import between
 
 SUITES = {
+    "rope_between": Suite(between(rope.miopen_cases)),
+    "group_norm_between": Suite(between(group_norm.apex_cases)),
     "rope": Suite(rope.miopen_cases, has_backward=True),
     "rope_other": Suite(rope.other_cases, has_backward=True),
     "group_norm": Suite(group_norm.apex_cases, has_backward=True),

@@ -7,6 +7,7 @@
 
 #include "kgen/Support/Error.h"
 
+#include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallVector.h"
 
 namespace kgen {
@@ -40,6 +41,22 @@ const driver::CudaCalls &cudaCalls() {
     return table;
   }();
   return calls;
+}
+
+/// Where a stream that is being captured has got to.
+struct Capture {
+  uint64_t id = 0;
+  /// The node that the next one will follow; null unless there is exactly one.
+  driver::Handle last = nullptr;
+};
+
+/// The nodes that this thread's launches have added to the graph that it captured last.
+llvm::DenseSet<driver::Handle> &ownNodesOf(const Capture &capture) {
+  thread_local uint64_t id = 0;
+  thread_local llvm::DenseSet<driver::Handle> nodes;
+  if (std::exchange(id, capture.id) != capture.id)
+    nodes.clear();
+  return nodes;
 }
 
 class CudaDevice final : public GpuDevice {
@@ -93,12 +110,36 @@ public:
     if (launch.cluster > 1)
       attributes[config.attributeCount++] = {cuda::ClusterDimension,
                                              {static_cast<unsigned>(launch.cluster), 1, 1}};
-    if (launch.overlap)
+    // In a stream, programmatic dependent launch always gains. In a graph it costs 0.7 us after a
+    // kernel that does not release its successor early, as kgen's do. Graphs have it from
+    // CUDA 12.3.
+    std::optional<Capture> capture = launch.overlap ? captureOf(frame.stream) : std::nullopt;
+    int early =
+        launch.overlap &&
+        (!capture || (driverVersion >= 12030 && ownNodesOf(*capture).contains(capture->last)));
+    // A kernel that does not ask has one parameter fewer, and the driver then reads no further.
+    pointers.push_back(&early);
+    if (early)
       attributes[config.attributeCount++] = {cuda::ProgrammaticStreamSerialization, {1}};
     check(api.launch(&config, function.handle, pointers.data(), nullptr), "launch ", function.key);
+    if (std::optional<Capture> after = capture ? captureOf(frame.stream) : std::nullopt;
+        after && after->last)
+      ownNodesOf(*after).insert(after->last);
   }
 
 private:
+  std::optional<Capture> captureOf(driver::Handle stream) const {
+    int status = 0;
+    Capture capture;
+    const driver::Handle *nodes = nullptr;
+    size_t count = 0;
+    if (api.captureInfo(stream, &status, &capture.id, nullptr, &nodes, &count) != 0 ||
+        status != cuda::CaptureActive)
+      return std::nullopt;
+    capture.last = count == 1 ? nodes[0] : nullptr;
+    return capture;
+  }
+
   int attribute(int which) const {
     int value = 0;
     check(api.deviceAttribute(&value, which, handle), "describe itself");

@@ -57,6 +57,8 @@ constexpr unsigned NonBlockingStream = 1;
   X(pushContext, cuCtxPushCurrent_v2, (Handle))                                                    \
   X(popContext, cuCtxPopCurrent_v2, (Handle *))                                                    \
   X(setFunctionAttribute, cuFuncSetAttribute, (Handle, int, int))                                  \
+  X(captureInfo, cuStreamGetCaptureInfo_v2,                                                        \
+    (Handle, int *, uint64_t *, Handle *, const Handle **, size_t *))                              \
   X(launch, cuLaunchKernelEx, (const cuda::LaunchConfig *, Handle, void **, void **))              \
   X(encodeTensorMap, cuTensorMapEncodeTiled,                                                       \
     (cuda::TensorMap *, int, uint32_t, void *, const uint64_t *, const uint64_t *,                 \
@@ -73,7 +75,7 @@ constexpr unsigned NonBlockingStream = 1;
 namespace cuda {
 
 constexpr int MultiprocessorCount = 16, CapabilityMajor = 75, CapabilityMinor = 76;
-constexpr int MaxDynamicSharedBytes = 8;
+constexpr int MaxDynamicSharedBytes = 8, CaptureActive = 1;
 constexpr int ClusterDimension = 4, ProgrammaticStreamSerialization = 6;
 constexpr int MapU8 = 0, MapU16 = 1, MapU32 = 2, MapU64 = 4;
 constexpr int SwizzleNone = 0, Swizzle32 = 1, Swizzle64 = 2, Swizzle128 = 3;

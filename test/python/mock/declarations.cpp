@@ -9,6 +9,7 @@
 #include <hip/hip_runtime_api.h>
 #else
 #include <cuda.h>
+#include <cudaTypedefs.h>
 #endif
 
 using namespace kgen::driver;
@@ -52,6 +53,11 @@ static_assert(NonBlockingStream == hipStreamNonBlocking);
 // From 12.8 on, the header gives this name to a later version of the call; drivers keep both.
 #undef cuEventElapsedTime
 extern "C" decltype(cuEventElapsedTime_v2) cuEventElapsedTime;
+// CUDA 13's header declares only the later version of this one.
+#if CUDA_VERSION >= 13000
+extern "C" std::remove_pointer_t<PFN_cuStreamGetCaptureInfo_v11030> cuStreamGetCaptureInfo_v2;
+#endif
+static_assert(cuda::CaptureActive == CU_STREAM_CAPTURE_STATUS_ACTIVE);
 KGEN_SHARED_DRIVER_CALLS(CHECK_SHARED)
 KGEN_CUDA_DRIVER_CALLS(CHECK)
 SAME_OFFSET(cuda::LaunchAttribute, value, CUlaunchAttribute, value)

@@ -33,6 +33,10 @@ std::array<int, 2> contexts = {0, 1};
 thread_local std::vector<int> contextStack;
 thread_local int hipDevice = 0, captureMode = 0;
 bool foreignCapture = false;
+/// The stream that is being captured has one chain of nodes.
+uint64_t captures = 0;
+bool capturing = false;
+Handle lastNode = nullptr;
 std::mutex logMutex;
 std::map<std::string, long> counts;
 
@@ -119,8 +123,11 @@ Status createStream(Handle *stream, unsigned) { return give(stream, contexts.dat
 Status destroyStream(Handle) { return 0; }
 Status synchronize(Handle stream) { return record("synchronize", {{"stream", address(stream)}}); }
 Status exchangeCaptureMode(int *mode) { return std::swap(*mode, captureMode), 0; }
-Status beginCapture(Handle stream, int) { return record("capture", {{"stream", address(stream)}}); }
-Status endCapture(Handle stream, Handle *graph) { return give(graph, stream); }
+Status beginCapture(Handle stream, int) {
+  capturing = true, lastNode = nullptr, ++captures;
+  return record("capture", {{"stream", address(stream)}});
+}
+Status endCapture(Handle stream, Handle *graph) { return capturing = false, give(graph, stream); }
 Status instantiate(Handle *to, Handle graph, unsigned long long) { return give(to, graph); }
 Status launchGraph(Handle graph, Handle) { return graph ? record("replay", {}) : InvalidValue; }
 Status destroyGraph(Handle) { return 0; }
@@ -166,6 +173,7 @@ Status launch(Handle handle, const cuda::LaunchConfig &config, void **arguments)
 extern "C" {
 
 // Controls for the tests.
+void mockLaunchForeignKernel() { lastNode = static_cast<char *>(lastNode) + 1; }
 void mockSetCapturing(int capturing) { foreignCapture = capturing != 0; }
 long mockCount(const char *event) {
   std::scoped_lock lock(logMutex);
@@ -232,7 +240,14 @@ Status cuFuncSetAttribute(Handle function, int attribute, int value) {
 
 Status cuLaunchKernelEx(const cuda::LaunchConfig *config, Handle function, void **arguments,
                         void **extra) {
+  mockLaunchForeignKernel();
   return extra ? InvalidValue : launch(function, *config, arguments);
+}
+
+Status cuStreamGetCaptureInfo_v2(Handle, int *status, uint64_t *id, Handle *, const Handle **nodes,
+                                 size_t *count) {
+  *id = captures, *nodes = &lastNode, *count = lastNode != nullptr;
+  return give(status, capturing ? cuda::CaptureActive : 0);
 }
 
 Status cuTensorMapEncodeTiled(cuda::TensorMap *map, int type, uint32_t rank, void *base,
