@@ -1,6 +1,8 @@
 // Runs the pipeline for the JIT, and turns its IR into plain data.
 #include "kgen/Compiler/Compiler.h"
 
+#include "Advice.h"
+#include "Explain.h"
 #include "InPlace.h"
 #include "Label.h"
 #include "kgen/Compiler/Options.h"
@@ -125,12 +127,9 @@ private:
     if (isa<BlockArgument>(tensor))
       return {slotOf(tensor), 0};
     auto [place, isNew] = temporaries.try_emplace(tensor, plan.workspaceBytes);
-    if (isNew) {
-      int64_t bytes = type.getElementBytes();
-      for (kg::SizeAttr extent : type.getShape())
-        bytes *= symbols.valueOf(extent);
-      plan.workspaceBytes += static_cast<int64_t>(llvm::alignTo(bytes, 256));
-    }
+    if (isNew)
+      plan.workspaceBytes +=
+          static_cast<int64_t>(llvm::alignTo(bytesOf(tensor.getDefiningOp<kg::AllocOp>()), 256));
     return {Address::Workspace, place->second};
   }
 
@@ -159,19 +158,34 @@ private:
   DenseMap<Value, int64_t> temporaries;
 };
 
-/// The module after tiling.
-OwningOpRef<ModuleOp> plan(Job &job, const Op &op, const Binding &binding, const Target &target,
-                           const CompileOptions &options, bool ranks = false) {
-  OwningOpRef<ModuleOp> module = instantiate(job.context, op, binding);
-  if (ranks)
-    (*module)->setAttr(CandidatesKey, ArrayAttr::get(&job.context, {}));
-  applyOptions(*module, target, options);
-  if (job.run(*module, addPlanningPasses))
-    return module;
+/// The module with a schedule for each group.
+OwningOpRef<ModuleOp> schedule(Job &job, const Op &op, const Binding &binding, const Target &target,
+                               const CompileOptions &options, bool ranks = false) {
+  // A config or a tuned result names kernels by position, and may be for those of the literal plan.
+  bool isPrescribed = !options.config.empty() || !options.tuned.empty();
+  for (bool literal : {false, true}) {
+    OwningOpRef<ModuleOp> module = instantiate(job.context, op, binding);
+    if (ranks)
+      (*module)->setAttr(CandidatesKey, ArrayAttr::get(&job.context, {}));
+    if (literal)
+      (*module)->setAttr(kg::LiteralPlanKey, UnitAttr::get(&job.context));
+    applyOptions(*module, target, options);
+    if (job.run(*module, addSchedulingPasses))
+      return module;
+    if (!isPrescribed)
+      break;
+  }
   if (!job.place)
     throw ValueError(job.message);
   throwCompileError(op, job.place.getFilename().str(), static_cast<int>(job.place.getLine()),
                     static_cast<int>(job.place.getColumn()), job.message);
+}
+
+func::FuncOp hostOf(ModuleOp module) { return *module.getOps<func::FuncOp>().begin(); }
+
+void tile(Job &job, ModuleOp module) {
+  if (!job.run(module, [](OpPassManager &passes) { passes.addPass(createTile()); }))
+    throw std::logic_error("kgen could not tile a kernel, which is a bug in kgen: " + job.message);
 }
 
 } // namespace
@@ -195,12 +209,20 @@ void applyOptions(ModuleOp module, const Target &target, const CompileOptions &o
 PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
                     const CompileOptions &options) {
   Job job;
-  OwningOpRef<ModuleOp> module = plan(job, op, binding, target, options);
-  PlanDraft draft = PlanReader(*module->getOps<func::FuncOp>().begin(), target).read(op.name());
+  OwningOpRef<ModuleOp> module = schedule(job, op, binding, target, options);
+  // Whoever gives a config has chosen the kernels.
+  std::string warning = options.config.empty() ? warningFor(op, hostOf(*module)) : "";
+  tile(job, *module);
+  PlanDraft draft = PlanReader(hostOf(*module), target).read(op.name());
+  draft.warning = std::move(warning);
   // Few callers look at the IR, so it is made again for them, and no plan keeps a context alive.
-  draft.printIr = [op, binding, target, options] {
+  draft.describe = [op, binding, target, options](Description wanted) {
     Job again;
-    return textOf(*plan(again, op, binding, target, options));
+    OwningOpRef<ModuleOp> module = schedule(again, op, binding, target, options);
+    if (wanted == Description::Explanation)
+      return explain(op, hostOf(*module));
+    tile(again, *module);
+    return textOf(*module);
   };
   return draft;
 }
@@ -208,7 +230,7 @@ PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
 std::vector<std::string> rankSchedules(const Op &op, const Binding &binding, const Target &target,
                                        const CompileOptions &options) {
   Job job;
-  OwningOpRef<ModuleOp> module = plan(job, op, binding, target, options, /*ranks=*/true);
+  OwningOpRef<ModuleOp> module = schedule(job, op, binding, target, options, /*ranks=*/true);
   std::vector<std::string> ranked;
   for (auto text : (*module)->getAttrOfType<ArrayAttr>(CandidatesKey).getAsRange<StringAttr>())
     ranked.push_back(text.str());

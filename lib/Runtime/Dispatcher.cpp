@@ -114,7 +114,7 @@ public:
       if (seen.size() < SpecialisationLimit)
         continue;
       warned = true;
-      return warnOnce("specialised " + op.text(), advice(op, size));
+      return warnOnce("specialised " + op.text(), advice(op, size), /*isPerformance=*/true);
     }
   }
 

@@ -13,7 +13,7 @@ namespace kgen {
 Plan::Plan(const Op &op, Binding binding, PlanDraft draft, const Target &target,
            const KernelCompiler &compiler, Device *device)
     : op(op), bound(std::move(binding)), schedule(std::move(draft.config)),
-      printIr(device ? nullptr : std::move(draft.printIr)), scratchBytes(draft.workspaceBytes),
+      describe(device ? nullptr : std::move(draft.describe)), scratchBytes(draft.workspaceBytes),
       inPlace(std::move(draft.inPlace)), runner(device) {
   int parameters = static_cast<int>(bound.arguments.size());
   int slots = parameters + static_cast<int>(bound.results.size());

@@ -162,10 +162,11 @@ private:
     auto redraft = [op = op, binding = binding, target = site.target, exact] {
       return draftPlan(op, binding, target, exact);
     };
-    PlanDraft draft{.config = stored.config,
-                    .printIr = [redraft] { return redraft().printIr(); },
-                    .workspaceBytes = stored.workspaceBytes,
-                    .inPlace = stored.inPlace};
+    PlanDraft draft{
+        .config = stored.config,
+        .describe = [redraft](Description wanted) { return redraft().describe(wanted); },
+        .workspaceBytes = stored.workspaceBytes,
+        .inPlace = stored.inPlace};
     llvm::SmallVector<llvm::StringRef> parts;
     llvm::StringRef(stored.config).split(parts, '+');
     parts.resize(stored.steps.size());
@@ -198,7 +199,7 @@ private:
     }
   }
 
-  std::shared_ptr<const Plan> make(const std::string &key) {
+  std::shared_ptr<const Plan> make(std::string key) {
     std::optional<PlanDraft> draft;
     std::string refusal;
     if (!settings.tuned.empty()) {
@@ -215,6 +216,13 @@ private:
     if (!refusal.empty() && settings.config.empty())
       warnOnce("tuned " + op.text(),
                op.name() + ": " + refusal + "; the cost model chooses until it is tuned again");
+
+    // A stored plan does not hold its warning. Under another name it still serves bundles, while
+    // the next process plans again, and warns too.
+    if (!draft->warning.empty()) {
+      warnOnce("slow " + op.text(), draft->warning, /*isPerformance=*/true);
+      key = keyOf({key, draft->warning});
+    }
 
     StoredPlan stored{key,
                       portableKey(true),

@@ -13,8 +13,8 @@ namespace {
 struct State {
   std::mutex mutex;
   std::set<std::string> topics;
-  std::function<void(const std::string &)> handler = [](const std::string &message) {
-    std::fprintf(stderr, "kgen: warning: %s\n", message.c_str());
+  std::function<void(const Warning &)> handler = [](const Warning &warning) {
+    std::fprintf(stderr, "kgen: warning: %s\n", warning.message.c_str());
   };
 };
 
@@ -25,20 +25,20 @@ State &state() {
 
 } // namespace
 
-void setWarningHandler(std::function<void(const std::string &)> handler) {
+void setWarningHandler(std::function<void(const Warning &)> handler) {
   Lock lock(state().mutex);
   state().handler = std::move(handler);
 }
 
-void warnOnce(const std::string &topic, const std::string &message) {
-  std::function<void(const std::string &)> handler;
+void warnOnce(const std::string &topic, const std::string &message, bool isPerformance) {
+  std::function<void(const Warning &)> handler;
   {
     Lock lock(state().mutex);
     if (!state().topics.insert(topic).second)
       return;
     handler = state().handler;
   }
-  handler(message);
+  handler({message, isPerformance});
 }
 
 void forgetWarnings() {

@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import _core, _toolchain, cache
-from ._core import CompileError, ToolchainError
+from ._core import CompileError, PerformanceWarning, ToolchainError
 from ._device import record, to_device
 from ._op import jit, load
 from ._options import options
@@ -27,6 +27,7 @@ else:
 __version__ = _core.version
 __all__ = [
     "CompileError",
+    "PerformanceWarning",
     "ToolchainError",
     "cache",
     "jit",

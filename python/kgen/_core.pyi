@@ -8,6 +8,7 @@ class CompileError(Exception):
     line: int
     column: int
 
+class PerformanceWarning(RuntimeWarning): ...
 class ToolchainError(RuntimeError): ...
 
 class Options:
@@ -36,6 +37,8 @@ class Plan:
     config: str
     ir: str
     kernels: list[Kernel]
+    workspace_bytes: int
+    def explain(self) -> str: ...
 
 class Op:
     _name: str

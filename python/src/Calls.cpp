@@ -18,20 +18,22 @@ using Family = Framework::Family;
 
 /// Warnings arise on threads that do not hold the GIL, so they wait here.
 std::mutex warningMutex;
-std::vector<std::string> waitingWarnings;
+std::vector<Warning> waitingWarnings;
+PyObject *performanceWarningType = nullptr;
 
 /// Runs `work`, which may compile, and then gives the warnings that it caused.
 template <typename Work> std::shared_ptr<const Plan> withoutGil(Work work) {
   std::shared_ptr<const Plan> plan;
-  std::vector<std::string> warnings;
+  std::vector<Warning> warnings;
   {
     py::gil_scoped_release release;
     plan = work();
     Lock lock(warningMutex);
     warnings.swap(waitingWarnings);
   }
-  for (const std::string &message : warnings)
-    if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "kgen: %s", message.c_str()) != 0)
+  for (const auto &[message, isPerformance] : warnings)
+    if (PyErr_WarnFormat(isPerformance ? performanceWarningType : PyExc_RuntimeWarning, 1,
+                         "kgen: %s", message.c_str()) != 0)
       throw py::error_already_set();
   return plan;
 }
@@ -186,10 +188,14 @@ py::tuple reference(const Dispatcher &dispatcher, const Arguments &arguments) {
   return py::make_tuple(results, inouts);
 }
 
-void captureWarnings() {
-  setWarningHandler([](const std::string &message) {
+void captureWarnings(py::module_ &module) {
+  performanceWarningType = PyErr_NewExceptionWithDoc(
+      "kgen.PerformanceWarning", "An op has a plan that is several times slower than it need be.",
+      PyExc_RuntimeWarning, nullptr);
+  module.attr("PerformanceWarning") = py::handle(performanceWarningType);
+  setWarningHandler([](const Warning &warning) {
     Lock lock(warningMutex);
-    waitingWarnings.push_back(message);
+    waitingWarnings.push_back(warning);
   });
 }
 

@@ -15,6 +15,6 @@ std::shared_ptr<const Plan> compile(const Dispatcher &dispatcher, const Argument
 py::tuple reference(const Dispatcher &dispatcher, const Arguments &arguments);
 
 /// From now on, the runtime's warnings become RuntimeWarnings of the calls above.
-void captureWarnings();
+void captureWarnings(py::module_ &module);
 
 } // namespace kgen::python

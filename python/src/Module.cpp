@@ -71,6 +71,13 @@ void definePlan(py::module_ &module) {
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan", "An op compiled for one signature.")
       .def_property_readonly("config", &Plan::config)
       .def_property_readonly("ir", &Plan::ir)
+      .def_property_readonly("workspace_bytes", &Plan::workspaceBytes)
+      .def(
+          "explain",
+          [](const Plan &self) {
+            return py::bytes(self.explain()).attr("decode")("utf-8", "replace");
+          },
+          "What each kernel does, why it is cut from the next, and what would make it faster.")
       .def_property_readonly("kernels",
                              [](const Plan &self) {
                                py::list kernels;
@@ -109,7 +116,7 @@ void defineEnvironment(py::module_ &module) {
 PYBIND11_MODULE(_core, module) {
   // This runs when Python has ended, and before the static destructors of MLIR and the compilers.
   Py_AtExit(stopOtherThreads);
-  captureWarnings();
+  captureWarnings(module);
   defineErrors(module);
   defineOptions(module);
   definePlan(module);

@@ -18,7 +18,7 @@ op product(a: T[M, K], b: T[N, K]) -> (c: T[M, N]) dynamic(M) {
 
 void compileWith(const std::string &config, Kind kind) {
   static const std::vector<Op> Ops = parseProgram(Program, "ops.kg", {});
-  const Op &op = Ops[isProduct(kind) ? 2 : kind <= Kind::Map ? 0 : 1];
+  const Op &op = Ops[isGemm(kind) ? 2 : kind <= Kind::Map ? 0 : 1];
   std::map<std::string, std::vector<int64_t>> sizes = {{"M", {200}}, {"N", {136}}};
   if (kind > Kind::Map)
     sizes["K"] = {1000};

@@ -41,12 +41,16 @@ struct KernelDraft {
   std::string key;
 };
 
+enum class Description : uint8_t { Ir, Explanation };
+
 struct PlanDraft {
   /// In launch order. No kernel has an empty grid.
   std::vector<KernelDraft> kernels;
   std::string config;
-  /// Prints the scheduled IR.
-  std::function<std::string()> printIr;
+  /// Prints the scheduled IR, or what each kernel does and what would make it faster.
+  std::function<std::string(Description)> describe;
+  /// Empty unless the plan is several times slower than it need be.
+  std::string warning;
   /// Scratch memory for one call, aligned to 256 bytes. It need not be cleared.
   int64_t workspaceBytes = 0;
   /// The slots (result, parameter) that may be the very same view of memory.

@@ -12,8 +12,14 @@ namespace kgen {
 std::vector<std::string> libraryFolders();
 void setLibraryFolders(std::vector<std::string> folders);
 
+struct Warning {
+  std::string message;
+  /// It is about a slow plan.
+  bool isPerformance = false;
+};
+
 /// Takes over warnings, which otherwise go to standard error. `handler` is called on any thread.
-void setWarningHandler(std::function<void(const std::string &)> handler);
+void setWarningHandler(std::function<void(const Warning &)> handler);
 
 /// A digest of the sources that this build of kgen was made from.
 const char *buildId();

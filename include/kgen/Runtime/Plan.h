@@ -19,8 +19,9 @@ public:
 
   const Binding &binding() const { return bound; }
   const std::string &config() const { return schedule; }
-  /// Empty for a plan that has a device: many of those are kept, and IR is large.
-  std::string ir() const { return printIr ? printIr() : ""; }
+  /// These are empty for a plan that has a device: many of those are kept.
+  std::string ir() const { return describe ? describe(Description::Ir) : ""; }
+  std::string explain() const { return describe ? describe(Description::Explanation) : ""; }
   const std::vector<std::shared_ptr<const Kernel>> &kernels() const { return compiled; }
   int64_t workspaceBytes() const { return scratchBytes; }
   Device *device() const { return runner; }
@@ -42,7 +43,7 @@ private:
   Op op;
   Binding bound;
   std::string schedule;
-  std::function<std::string()> printIr;
+  std::function<std::string(Description)> describe;
   int64_t scratchBytes;
   std::vector<std::pair<int, int>> inPlace;
   Device *runner;

@@ -1,8 +1,9 @@
-"""`kgen run`, `kgen compile` and `kgen bench`."""
+"""`kgen run`, `kgen compile`, `kgen explain` and `kgen bench`."""
 
 import argparse
 import math
 import statistics
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -77,9 +78,20 @@ def _run(op: Op, inputs: Inputs, args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _compile(op: Op, inputs: Inputs, args: argparse.Namespace) -> int:
+def _plan(op: Op, inputs: Inputs, args: argparse.Namespace) -> tuple[_core.Plan, str]:
     target = wanted_target(args.target) or _place(None)[1].removeprefix("emu:")
-    plan = op.with_options(target=target).compile(**inputs.specs(), **inputs.keywords)
+    return op.with_options(target=target).compile(**inputs.specs(), **inputs.keywords), target
+
+
+def _explain(op: Op, inputs: Inputs, args: argparse.Namespace) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", _core.PerformanceWarning)
+        print(_plan(op, inputs, args)[0].explain(), end="")
+    return 0
+
+
+def _compile(op: Op, inputs: Inputs, args: argparse.Namespace) -> int:
+    plan, target = _plan(op, inputs, args)
     if args.emit == "ir":
         print(plan.ir)
     elif args.emit == "source":
@@ -141,4 +153,5 @@ def add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None
     add("--check", action="store_true", help="compare with the float64 reference")
     add = on_an_op(_compile, "compile an op; needs no GPU")
     add("--emit", choices=["source", "ir"], help="print this, not the summary")
+    on_an_op(_explain, "say what each kernel of an op does, and what would make it faster")
     on_an_op(_bench, "time an op on the GPU")

@@ -1,0 +1,204 @@
+#include "Advice.h"
+
+#include "kgen/Schedule/Gemm.h"
+
+#include <cmath>
+
+using namespace mlir;
+using llvm::formatv;
+
+namespace kgen {
+namespace {
+
+/// Below this many terms, a reduction takes microseconds under any schedule.
+constexpr int64_t ManyTerms = int64_t{1} << 28;
+/// Terms for each element touched, from which arithmetic and not memory is the limit.
+constexpr int64_t Intense = 32;
+
+bool isNarrow(Value value) { return storageTypeOf(value).getIntOrFloatBitWidth() < 32; }
+std::string typeOf(Value value) { return std::string(nameOf(*kg::toDType(storageTypeOf(value)))); }
+
+int64_t elementsOf(const Access &access) {
+  kg::Symbols symbols(access.op);
+  int64_t count = 1;
+  for (kg::SizeAttr extent : access.type().getShape())
+    count *= symbols.valueOf(extent);
+  return count;
+}
+
+class Adviser {
+public:
+  Adviser(Problem &problem, Kind kind, const Settings &settings)
+      : problem(problem), free(problem.free), kind(kind), settings(settings) {}
+
+  SmallVector<Advice> run() {
+    if (isGemm(kind))
+      onGemm(problem.structure.gemm);
+    else
+      onAccesses();
+    for (Operation *op : problem.structure.major)
+      if (auto reduce = dyn_cast<kg::ReduceOp>(op); reduce && !isGemm(kind))
+        onReduction(reduce);
+    return advice;
+  }
+
+private:
+  void say(Operation *op, bool isSevere, const Twine &text) {
+    advice.push_back({formatv("line {0}: {1}", lineOf(op->getLoc()), text.str()), isSevere});
+  }
+
+  void onGemm(const Gemm &gemm) {
+    Operation *sum = gemm.sums.front();
+    Value a = gemm.a, b = gemm.b.front();
+    bool isLarge = countOf(unite(problem.structure.kept, gemm.k)) >= ManyTerms &&
+                   std::min(countOf(gemm.m), countOf(gemm.n)) >= Intense;
+    if (kind == Kind::Fma && !isNarrow(a) && !isNarrow(b) && !settings.tf32)
+      return say(sum, false,
+                 "this GEMM runs on FMA units, since its operands are f32. For tensor cores, pass "
+                 "tf32=True or cast both operands, as in bf16(a[m, k]) * bf16(b[k, n])");
+    if (kind == Kind::Fma && !hasNarrowInstruction(gemm, settings.target))
+      return say(
+          sum, isLarge,
+          formatv("this GEMM runs on FMA units, since the tensor cores of {0} do not take {1} "
+                  "times {2}. Cast both operands to one 16-bit type, as in T(p[m, k]) * v[k, n]",
+                  settings.target.name, typeOf(a), typeOf(b)));
+    if (kind != Kind::Mma || !settings.target.hasTensorCopy)
+      return;
+    for (auto [operand, rows] : {std::pair{a, gemm.m}, {b, gemm.n}}) {
+      std::optional<Access> load = Access::of(operand);
+      if (load && isFetchable(*load, rows, sortLike(*load, gemm.k)))
+        continue;
+      std::string name = load ? "'" + nameOfRoot(load->tensor) + "'" : "";
+      say(sum, false,
+          "this GEMM uses mma.sync, not the faster wgmma, since TMA cannot load " +
+              (!load ? "an operand that is computed. With many rows, store it first"
+               : load->isIrregular()
+                   ? name + " through a gather. With many rows, gather it in an op of its own"
+                   : name +
+                         ". Pad its rows to a multiple of 16 bytes and align it so; unless it has "
+                         "16 bits, it must also be contiguous along the sum"));
+    }
+  }
+
+  void onReduction(kg::ReduceOp reduce) {
+    Axes swept(reduce.getAxes()), kept(free.of(reduce.getResult())), read;
+    int64_t terms = countOf(unite(kept, swept)), largest = countOf(kept);
+    bool gathers = false;
+    for (const Access &load : accessesOf(sliceOf(
+             reduce.getValue().getDefiningOp() ? reduce.getValue().getDefiningOp() : reduce))) {
+      largest = std::max(largest, std::min(elementsOf(load), countOf(free.of(load.subscripts))));
+      read = unite(read, free.of(load.subscripts));
+      gathers |= load.isIrregular();
+    }
+    if (terms / Intense < largest)
+      return;
+    bool isSevere = terms >= ManyTerms;
+    if (Axes unread = subtract(kept, read); countOf(unread) >= Intense)
+      return say(
+          reduce, isSevere,
+          formatv("the work is quadratic: this reduction reads its {0} terms again for each of "
+                  "{1} results, as a prefix sum or the gradient of a gather does. Work in "
+                  "blocks, or leave this step to a framework's cumsum or index_add",
+                  countOf(swept), countOf(unread)));
+    if (reduce.getKind() != kg::Reduction::Sum ||
+        !isa_and_present<arith::MulFOp, arith::MulIOp, arith::SelectOp>(
+            reduce.getValue().getDefiningOp()))
+      return;
+    const char *cause =
+        problem.structure.family == Family::Gemm ? nullptr
+        : !reduce.getBounds().empty()
+            ? "its sum has a bound. Sum over the whole axis, and zero one operand past the bound "
+              "with where(...)"
+        : gathers
+            ? "a gathered operand changes with both the row and the column. Sort the rows into "
+              "blocks, and gather once for each block, as in w[expert[b], n, k]"
+            : "its terms are not the product of two matrices. Write them as a[m, k] * b[k, n], "
+              "with brackets round the factors of each";
+    if (cause)
+      say(reduce, isSevere, Twine("this GEMM runs without tiles or tensor cores, since ") + cause);
+  }
+
+  void onAccesses() {
+    Access access = largestOf(accessesOf(problem.nest));
+    Axes order = access.memoryOrder();
+    if (kind != Kind::Plain && !access.tensor.getDefiningOp<kg::AllocOp>() && !order.empty() &&
+        countOf(order.back()) >= Intense && vectorWidth(access, order) == 1 &&
+        access.type().getElementBytes() < 8)
+      say(access.op, false,
+          "'" + nameOfRoot(access.tensor) +
+              "' is moved one element at a time. Vector accesses need it contiguous along one "
+              "axis, "
+              "with its address and the length of its rows multiples of 16 bytes");
+  }
+
+  Problem &problem;
+  FreeAxes &free;
+  Kind kind;
+  const Settings &settings;
+  SmallVector<Advice> advice;
+};
+
+int64_t spanOf(Value tensor) {
+  auto type = cast<kg::TensorType>(tensor.getType());
+  kg::Symbols symbols(tensor.getParentBlock()->getParentOp());
+  int64_t elements = 1;
+  for (auto [extent, stride] : llvm::zip(type.getShape(), type.getStrides())) {
+    if (symbols.valueOf(extent) == 0)
+      return 0;
+    elements = std::max(elements, symbols.valueOf(extent) * std::abs(symbols.valueOf(stride)));
+  }
+  return elements * type.getElementBytes();
+}
+
+} // namespace
+
+SmallVector<Advice> adviceFor(Problem &problem, Kind kind, const Settings &settings) {
+  return Adviser(problem, kind, settings).run();
+}
+
+std::optional<Advice> adviceOnScratch(func::FuncOp function) {
+  constexpr int64_t Large = int64_t{128} << 20, Times = 8;
+  int64_t arguments = 0, scratch = 0;
+  for (Value argument : function.getArguments())
+    arguments += isa<kg::TensorType>(argument.getType()) ? spanOf(argument) : 0;
+  kg::AllocOp largest;
+  for (auto temporary : function.getOps<kg::AllocOp>()) {
+    scratch += bytesOf(temporary);
+    largest = largest && bytesOf(largest) >= bytesOf(temporary) ? largest : temporary;
+  }
+  if (scratch < Large || scratch / Times < arguments)
+    return std::nullopt;
+  return Advice{
+      formatv("line {0}: {1} of this value go through memory; the plan needs {2} of "
+              "workspace for {3} of arguments and results. Call the op on slices, or cast "
+              "the value to 16 bits",
+              lineOf(largest.getLoc()), describeBytes(bytesOf(largest)), describeBytes(scratch),
+              describeBytes(arguments)),
+      true};
+}
+
+int64_t bytesOf(kg::AllocOp temporary) { return spanOf(temporary); }
+
+std::string describeBytes(int64_t bytes) {
+  for (auto [shift, unit] : {std::pair{30, "GiB"}, {20, "MiB"}, {10, "KiB"}})
+    if (bytes >> shift)
+      return formatv("{0:f1} {1}", std::ldexp(static_cast<double>(bytes), -shift), unit);
+  return formatv("{0} bytes", bytes);
+}
+
+std::string nameOfRoot(Value tensor) {
+  Value root = kg::rootOf(tensor);
+  if (auto temporary = root.getDefiningOp<kg::AllocOp>())
+    return temporary.getName().str();
+  auto argument = cast<BlockArgument>(root);
+  return cast<func::FuncOp>(argument.getOwner()->getParentOp())
+      .getArgAttrOfType<StringAttr>(argument.getArgNumber(), kg::NameKey)
+      .str();
+}
+
+unsigned lineOf(Location location) {
+  auto place = location->findInstanceOf<FileLineColLoc>();
+  return place ? place.getLine() : 0;
+}
+
+} // namespace kgen
