@@ -35,7 +35,7 @@ def Kg_ViewOp : Kg_Op<"view", [Pure]> {
 }
 
 def Kg_NestOp : Kg_Op<"nest", [NoTerminator, SingleBlock, RecursiveMemoryEffects]> {
-  let summary = "Stores, with all that they depend on";
+  let summary = "A set of stores, with the graph of values that they depend on";
   let description = [{
     Every load sees memory as it was before the nest. The front end makes one nest per statement.
     `clause` holds the fields of the `schedule` clause that governs it, written at `clauseLoc`.
@@ -139,8 +139,10 @@ def Kg_ReduceOp : Kg_Op<"reduce", [Pure, AttrSizedOperandSegments, InferTypeOpAd
 def Kg_NeededOp : Kg_Op<"needed", [Pure, AllTypesMatch<["value", "result"]>, HasParent<"NestOp">]> {
   let summary = "`value` where `axis` is below `bound`, and anything elsewhere";
   let description = [{
-    `kgen-fuse` marks a temporary so when only bounded reductions read it. A `rows` kernel that stores
-    nothing else skips the other points. The bound does not depend on the axis, or on a reduction.
+    Says that a value need not be computed past a bound, like attention's scores past the filled part
+    of a cache. `kgen-fuse` puts it on a temporary whose readers are all reductions with that bound. A
+    `rows` kernel that stores nothing else skips the other points. The bound does not depend on the
+    axis, or on a reduction.
   }];
   let arguments = (ins Kg_Number:$value, Index:$axis, I64:$bound);
   let results = (outs Kg_Number:$result);
@@ -151,7 +153,8 @@ def Kg_GroupOp : Kg_Op<"group", [NoTerminator, SingleBlock, RecursiveMemoryEffec
   let summary = "Independent nests that share one launch";
   let description = [{
     `schedule` is a config string. It governs the first nest and those of the same family; any other
-    nest is small, and runs plainly in extra blocks. `instruction` names the matrix instruction.
+    nest is small, and runs under the `plain` schedule in extra blocks.
+    `instruction` names the matrix instruction.
   }];
   let arguments = (ins OptionalAttr<StrAttr>:$schedule, OptionalAttr<StrAttr>:$instruction);
   let regions = (region SizedRegion<1>:$region);
@@ -164,10 +167,10 @@ def Kg_GroupOp : Kg_Op<"group", [NoTerminator, SingleBlock, RecursiveMemoryEffec
 }
 
 def Kg_PartialOp : Kg_Op<"partial", [AttrSizedOperandSegments]> {
-  let summary = "Saves each block's share of a reduction that is split between blocks";
+  let summary = "Saves each block's partial result of a reduction that is split between blocks";
   let description = [{
     There is one tensor for each field of the reduction's state. Their last axis, which has no
-    subscript, counts the shares.
+    subscript, counts the partials.
   }];
   let arguments = (ins Kg_Number:$value, Arg<Variadic<Kg_TensorType>, "", [MemWrite]>:$fields,
                        Variadic<Index>:$subscripts);
@@ -178,7 +181,7 @@ def Kg_PartialOp : Kg_Op<"partial", [AttrSizedOperandSegments]> {
 }
 
 def Kg_MergeOp : Kg_Op<"merge", [AttrSizedOperandSegments]> {
-  let summary = "Finishes a reduction from the shares that `kg.partial` saved, in a fixed order";
+  let summary = "Finishes a reduction from the partials that `kg.partial` saved, in a fixed order";
   let description = [{
     For `mean` and `var`, `gaps` says that an empty partial may come before one that is not, and
     `overflow` that the data may be near the top of f32's range.
@@ -193,10 +196,10 @@ def Kg_MergeOp : Kg_Op<"merge", [AttrSizedOperandSegments]> {
 }
 
 def Kg_TileOp : Kg_Op<"tile", [HasParent<"NestOp">]> {
-  let summary = "Flattens axes, outermost first, and deals the points out to the hardware";
+  let summary = "Flattens axes, outermost first, and maps the points to blocks and threads";
   let description = [{
     A flat position has the mixed-radix digits (step, block, unroll, thread, vector). `blocks` = 0
-    stands for as many blocks as leave one step. The dimensions of a product have only a tile size,
+    stands for as many blocks as leave one loop step. The dimensions of a GEMM have only a tile size,
     in `vector`: the matrix instruction decides the rest.
   }];
   let arguments = (ins Kg_Role:$role, Variadic<Index>:$axes, DefaultValuedAttr<I64Attr, "0">:$blocks,
@@ -206,7 +209,7 @@ def Kg_TileOp : Kg_Op<"tile", [HasParent<"NestOp">]> {
 }
 
 def Kg_TensorMapOp : Kg_Op<"tensor_map", [Pure]> {
-  let summary = "What the copy engine needs to move boxes of a tensor";
+  let summary = "The descriptor with which TMA copies boxes (tiles) of a tensor";
   let description = [{
     Axes run from the innermost. `offset` and `strides` are in bytes. In the kernel, the loads and
     stores that go through a map have its argument number in `kg.map`.
@@ -230,10 +233,10 @@ def Kg_LaunchOp : Kg_Op<"launch"> {
     |---|---|
     | `kg.threads` | threads per block |
     | `kg.wide` | unit: indices need 64 bits |
-    | `kg.followed` | unit: the next kernel reads its settled arguments before it waits for this one |
-    | `kg.reversed` | unit: blocks run from the last, to find what the kernel before left in L2 |
+    | `kg.followed` | unit: the next kernel reads its `kg.independent` arguments before it waits for this one |
+    | `kg.reversed` | unit: blocks run in reverse order, to find what the previous kernel left in L2 |
     | `kg.symbol` | on an `index` argument: the symbol that it passes |
-    | `kg.independent` | on a tensor argument, unit: the kernel before this one does not write it |
+    | `kg.independent` | on a tensor argument, unit: the previous kernel does not write it |
   }];
   let arguments = (ins FlatSymbolRefAttr:$kernel, I64Attr:$blocks, Variadic<AnyType>:$arguments);
   let assemblyFormat = "$kernel `blocks` $blocks `(` $arguments `)` attr-dict `:` type($arguments)";

@@ -86,7 +86,7 @@ def Kg_Reduction : I32EnumAttr<"Reduction", "a way to reduce", [
 
 def Kg_TensorMapType : TypeDef<Kg_Dialect, "TensorMap"> {
   let mnemonic = "tensor_map";
-  let summary = "The copy engine's description of a tensor";
+  let summary = "A TMA descriptor";
 }
 
 def Kg_Role : I32EnumAttr<"Role", "what a tiled dimension is for", [

@@ -14,7 +14,7 @@ def Differentiate : Kgen_Pass<"differentiate"> {
     Requires the front end's IR with the marks of `kgen/Gradient/Gradient.h`, and leaves a function
     with none alone. Each statement is reversed by itself, and gradients pass between statements through
     temporaries that forwarding removes. A gradient is summed where its value is broadcast, and is
-    rounded to 16 bits where it enters a product of such factors. Saved results are loaded; any other
+    rounded to 16 bits where it enters a GEMM with 16-bit operands. Saved results are loaded; any other
     forward value that is needed is computed again.
   }];
 }
@@ -103,9 +103,10 @@ def LayOutTemporaries : Kgen_Pass<"lay-out-temporaries"> {
 }
 
 def StackReductions : Kgen_Pass<"stack-reductions"> {
-  let summary = "Joins a kernel that sums columns with the kernel that goes on from those sums";
+  let summary = "Joins a kernel that sums columns with the next, which reduces those sums further";
   let description = [{
-    Requires groups. Where one kernel reduces each column of a slab, and the next reduces short runs of
+    Requires groups. Where one kernel reduces each column of a slab (the adjacent columns that a block
+    takes), and the next reduces short runs of
     those results and then sweeps the same data again, one kernel does both and finds the data in its
     registers. The gradient of a normalization over groups of channels has this shape. The
     pair is left alone if a slab is too large for a few blocks to hold, or if the module's config or
@@ -125,10 +126,10 @@ def ChooseSchedule : Kgen_Pass<"choose-schedule"> {
 }
 
 def SelectMma : Kgen_Pass<"select-mma"> {
-  let summary = "Picks each product's instruction from the table of matrix instructions";
+  let summary = "Picks each GEMM's instruction from the table of matrix instructions";
   let description = [{
-    The schedule names a kind of instruction; the operand types and the target's matrix units decide
-    the row. Groups of other families, and products on plain multiply-adds, are left alone.
+    The schedule names a kind of instruction; the operand types and the target's tensor cores decide
+    the row. Groups of other families, and GEMMs on FMA units, are left alone.
   }];
 }
 

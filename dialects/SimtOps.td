@@ -94,7 +94,7 @@ def Simt_StoreOp : Simt_Action<"store", "Writes an element or an aligned vector,
     qualified(type($pointer))
   }];
 }
-def Simt_PrefetchOp : Simt_Action<"prefetch", "Asks L2 for the cache line that starts at an address, if live",
+def Simt_PrefetchOp : Simt_Action<"prefetch", "Prefetches into L2 the cache line that starts at an address, if live",
     (ins Simt_PointerType:$pointer, I1:$live)>;
 def Simt_CopyAsyncOp : Simt_Action<"copy_async", "Starts to copy 16 bytes, or zeros, to shared memory",
     (ins Simt_PointerType:$to, Simt_PointerType:$from, I1:$live)>;
@@ -111,7 +111,7 @@ def Simt_PackOp : Simt_Query<"pack", "A vector of elements that fill whole words
 def Simt_WidenOp : Simt_Query<"widen", "An 8- or 16-bit element as f32 or i32", (ins AnyType:$element),
     (outs AnyType:$result)>;
 def Simt_OpaqueOp : Simt_Query<"opaque",
-    "Its operand, disguised so that the vendor's compiler keeps nothing that it made from it before",
+    "Its operand, opaque to the vendor's compiler, which then cannot reuse values derived from it earlier",
     (ins AnyType:$value), (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
 def Simt_NarrowOp : Simt_Query<"narrow", "An f32, rounded, or an i32 that is in range, as such an element",
     (ins AnyType:$number), (outs AnyType:$result)>;
@@ -131,21 +131,21 @@ def Simt_ShuffleXorOp : Simt_Op<"shuffle_xor", "The value in the lane whose numb
 def Simt_BarrierOp : Simt_Signal<"barrier", "Waits for the whole block">;
 def Simt_WarpBarrierOp : Simt_Signal<"warp_barrier", "Waits for the whole warp">;
 def Simt_StartedEarlyOp : Simt_Query<"started_early",
-    "Whether this launch may have started before the kernel ahead finished", (ins), (outs I1)> {
+    "Whether this kernel was started by programmatic dependent launch", (ins), (outs I1)> {
   let assemblyFormat = "attr-dict";
 }
-def Simt_GridWaitOp : Simt_Signal<"grid_wait", "Waits until the kernel before has finished">;
-def Simt_GridReleaseOp : Simt_Signal<"grid_release", "Lets the next kernel start">;
+def Simt_GridWaitOp : Simt_Signal<"grid_wait", "Waits until the previous kernel has finished">;
+def Simt_GridReleaseOp : Simt_Signal<"grid_release", "Lets the next kernel start, by programmatic dependent launch">;
 def Simt_ClusterArriveOp : Simt_Signal<"cluster_arrive", "The first half of a cluster's barrier">;
 def Simt_ClusterWaitOp : Simt_Signal<"cluster_wait", "The second half of a cluster's barrier">;
 def Simt_PeerStoreOp : Simt_Action<"peer_store", "Writes to another block, and counts the bytes on its barrier",
     (ins Simt_PointerType:$pointer, AnyType:$value, Simt_PointerType:$barrier, Index:$rank)>;
 
-//===--- Transaction barriers and tensor copies ---===//
+//===--- Transaction barriers and TMA ---===//
 
 def Simt_MbarrierInitOp : Simt_Action<"mbarrier_init", "Sets the arrivals that end each phase",
     (ins Simt_PointerType:$barrier, Index:$count)>;
-def Simt_MbarrierInitFenceOp : Simt_Signal<"mbarrier_init_fence", "Shows new barriers to the cluster">;
+def Simt_MbarrierInitFenceOp : Simt_Signal<"mbarrier_init_fence", "Makes new barriers visible to the cluster">;
 def Simt_MbarrierArriveOp : Simt_Action<"mbarrier_arrive", "Arrives", (ins Simt_PointerType:$barrier)>;
 def Simt_MbarrierArrivePeerOp : Simt_Action<"mbarrier_arrive_peer", "Arrives in another block",
     (ins Simt_PointerType:$barrier, Index:$rank)>;
@@ -153,20 +153,20 @@ def Simt_MbarrierExpectOp : Simt_Action<"mbarrier_expect", "Arrives, and announc
     (ins Simt_PointerType:$barrier, Index:$bytes)>;
 def Simt_MbarrierWaitOp : Simt_Action<"mbarrier_wait", "Waits for the end of a phase",
     (ins Simt_PointerType:$barrier, Index:$parity)>;
-def Simt_TmaPrefetchOp : Simt_Action<"tma_prefetch", "Fetches a tensor map early", (ins AnyType:$map)>;
-def Simt_TmaLoadOp : Simt_Action<"tma_load", "Starts to copy a box to shared memory",
+def Simt_TmaPrefetchOp : Simt_Action<"tma_prefetch", "Prefetches a tensor map", (ins AnyType:$map)>;
+def Simt_TmaLoadOp : Simt_Action<"tma_load", "Starts a TMA copy of a box to shared memory",
     (ins Simt_PointerType:$to, AnyType:$map, Simt_PointerType:$barrier, Variadic<Index>:$at)>;
-def Simt_TmaMulticastOp : Simt_Action<"tma_multicast", "Starts to copy a box to several blocks",
+def Simt_TmaMulticastOp : Simt_Action<"tma_multicast", "Starts a TMA copy of a box to several blocks",
     (ins Simt_PointerType:$to, AnyType:$map, Simt_PointerType:$barrier, Index:$ranks,
          Variadic<Index>:$at)>;
-def Simt_TmaStoreOp : Simt_Action<"tma_store", "Starts to copy a box from shared memory",
+def Simt_TmaStoreOp : Simt_Action<"tma_store", "Starts a TMA copy of a box from shared memory",
     (ins Simt_PointerType:$from, AnyType:$map, Variadic<Index>:$at)>;
-def Simt_TmaCommitOp : Simt_Signal<"tma_commit", "Closes a group of box stores">;
-def Simt_TmaWaitOp : Simt_Signal<"tma_wait", "Waits until all but the latest groups have been read",
+def Simt_TmaCommitOp : Simt_Signal<"tma_commit", "Closes a group of TMA stores">;
+def Simt_TmaWaitOp : Simt_Signal<"tma_wait", "Waits until all but the latest groups of TMA stores have read their source",
     (ins I64Attr:$pending)>;
-def Simt_AsyncFenceOp : Simt_Signal<"async_fence", "Shows writes to shared memory to the copy engine">;
+def Simt_AsyncFenceOp : Simt_Signal<"async_fence", "Makes writes to shared memory visible to TMA and wgmma">;
 
-//===--- Matrix units ---===//
+//===--- Tensor cores ---===//
 
 def Simt_RegistersOp : Simt_Op<"registers", "New accumulators, all zero", (ins),
     (outs Res<Simt_RegistersType, "", [MemAlloc]>:$result), []>;
@@ -174,17 +174,17 @@ def Simt_GetOp : Simt_Op<"get", "Reads an accumulator",
     (ins Arg<Simt_RegistersType, "", [MemRead]>:$registers, I64Attr:$position), (outs AnyType:$result), []>;
 def Simt_SetOp : Simt_Action<"set", "Writes an accumulator",
     (ins AnyType:$value, Simt_RegistersType:$registers, I64Attr:$position)>;
-def Simt_MmaOp : Simt_Action<"mma", "One warp adds a product to the accumulators from `position` on",
+def Simt_MmaOp : Simt_Action<"mma", "One warp adds a * b to the accumulators from `position` on",
     (ins Simt_RegistersType:$registers, AnyVectorOfNonZeroRank:$a, AnyVectorOfNonZeroRank:$b,
          I64Attr:$position, StrAttr:$instruction)>;
 def Simt_DescriptorOp : Simt_Query<"descriptor", "Describes a matrix in shared memory to `simt.wgmma`",
     (ins Simt_PointerType:$start, I64:$fields), (outs I64)>;
-def Simt_WgmmaOp : Simt_Action<"wgmma", "Four warps start a product, added to the accumulators if `keep`",
+def Simt_WgmmaOp : Simt_Action<"wgmma", "A warpgroup starts a * b, added to the accumulators if `keep`",
     (ins Simt_RegistersType:$registers, I64:$a, I64:$b, I1:$keep, I64Attr:$position,
          StrAttr:$instruction, I64Attr:$columns, UnitAttr:$transposeA, UnitAttr:$transposeB)>;
-def Simt_WgmmaFenceOp : Simt_Signal<"wgmma_fence", "Orders register accesses before the next products">;
-def Simt_WgmmaCommitOp : Simt_Signal<"wgmma_commit", "Closes a group of products">;
-def Simt_WgmmaWaitOp : Simt_Signal<"wgmma_wait", "Waits for all but the latest groups of products",
+def Simt_WgmmaFenceOp : Simt_Signal<"wgmma_fence", "Orders register accesses before the next wgmma">;
+def Simt_WgmmaCommitOp : Simt_Signal<"wgmma_commit", "Closes a group of wgmma instructions">;
+def Simt_WgmmaWaitOp : Simt_Signal<"wgmma_wait", "Waits for all but the latest groups of wgmma instructions",
     (ins I64Attr:$pending)>;
 def Simt_PinOp : Simt_Action<"pin", "Keeps uses of the accumulators on their side of this point",
     (ins Simt_RegistersType:$registers)>;

@@ -5,7 +5,8 @@ using namespace mlir;
 namespace kgen {
 namespace {
 
-/// The one bound at which every way on from `value` ends along `axis`, or null.
+/// The bound along `axis` at which every chain of uses of `value` ends; null unless all have the
+/// same.
 Value commonBound(Value value, Value axis, FreeAxes &free) {
   llvm::SetVector<Operation *> reached(value.user_begin(), value.user_end());
   Axes crossed;

@@ -8,7 +8,7 @@ namespace kgen {
 namespace {
 
 constexpr int64_t LongestUnrolled = 8;
-/// With fewer rows or columns than this, an f32 product is limited by memory, as reductions are.
+/// With fewer rows or columns than this, an f32 GEMM is limited by memory, as reductions are.
 constexpr int64_t NarrowestWideGemm = 8;
 
 /// Whether a major reduction among `ops` varies along an axis that another reduction runs over,
@@ -49,7 +49,7 @@ std::optional<Gemm> matchAll(ArrayRef<Operation *> major, FreeAxes &free) {
   return all;
 }
 
-/// Whether the columns of `product` should be its `m` axes: as it was tiled, or else as it is
+/// Whether the columns of the GEMM should be its `m` axes: as it was tiled, or else as it is
 /// stored.
 bool isTransposed(kg::NestOp nest, const Gemm &product, ArrayRef<Operation *> stores) {
   Axes columns = largestOf(accessesOf(stores)).memoryOrder();
@@ -85,8 +85,7 @@ bool ridesAlong(Operation *op, Operation *host, FreeAxes &free) {
                            present = sliceOf(host, [&](Value v) { return v == small.getResult(); });
   bool isAwaited = llvm::count_if(sliceOf(host), isMajor) > 1;
   return llvm::count_if(needed, isMajor) == 1 && llvm::count_if(present, isMajor) == 1 &&
-         (!isAwaited || servesOnly(op, host)) &&
-         llvm::all_of(needed, [&](Operation *each) {
+         (!isAwaited || servesOnly(op, host)) && llvm::all_of(needed, [&](Operation *each) {
            return !isa<kg::LoadOp>(each) || llvm::is_contained(present, each);
          });
 }

@@ -161,7 +161,8 @@ private:
 /// The module with a schedule for each group.
 OwningOpRef<ModuleOp> schedule(Job &job, const Op &op, const Binding &binding, const Target &target,
                                const CompileOptions &options, bool ranks = false) {
-  // A config or a tuned result names kernels by position, and may be for those of the literal plan.
+  // A config or a tuned result names kernels by position, and may have been written for the literal
+  // plan: the kernels just as fusion makes them.
   bool isPrescribed = !options.config.empty() || !options.tuned.empty();
   for (bool literal : {false, true}) {
     OwningOpRef<ModuleOp> module = instantiate(job.context, op, binding);
@@ -210,7 +211,7 @@ PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
                     const CompileOptions &options) {
   Job job;
   OwningOpRef<ModuleOp> module = schedule(job, op, binding, target, options);
-  // Whoever gives a config has chosen the kernels.
+  // A user who gives a config has chosen the kernels, and gets no warning about them.
   std::string warning = options.config.empty() ? warningFor(op, hostOf(*module)) : "";
   tile(job, *module);
   PlanDraft draft = PlanReader(hostOf(*module), target).read(op.name());

@@ -63,7 +63,7 @@ void Machine::checkLimits() const {
   if (launch.blocks % launch.cluster != 0)
     throw Fault(concat("clusters of ", launch.cluster, " do not divide a grid of ", launch.blocks));
   if (launch.overlap && !target.hasLaunchOverlap)
-    throw Fault(concat(target.name, " has no launch overlap"));
+    throw Fault(concat(target.name, " has no programmatic dependent launch"));
 }
 
 const Buffer &Machine::bufferOf(int slot) const {

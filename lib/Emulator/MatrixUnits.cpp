@@ -45,7 +45,7 @@ void multiply(Tiles &tile, const kg_product &shape) {
   }
 }
 
-/// Adds to a thread's `count` accumulators. `place` says where each lies in the product.
+/// Adds to a thread's `count` accumulators. `place` says where each lies in the result.
 template <class Place>
 void accumulate(const Tiles &tile, const kg_product &shape, void *d, int count, bool keep,
                 Place place) {
@@ -156,7 +156,7 @@ void Machine::mma(const kg_product *product, void *d, const void *a, const void 
   current->result = d;
   current->a = a;
   current->b = b;
-  std::span<Thread> warp = meet(target.lanes, "a matrix product", site);
+  std::span<Thread> warp = meet(target.lanes, "a matrix instruction", site);
   if (warp.empty())
     return;
   if (!hasMma(target.matrixUnits, *product))

@@ -48,7 +48,7 @@ int Machine::checkShared(const void *pointer, int bytes, int alignment, const ch
 
 void Machine::checkGlobalWrite(const char *what) {
   if (launch.overlap && !current->block->passedGridWait)
-    fail(what, " to global memory comes before kg_grid_wait, in a launch that overlaps");
+    fail(what, " to global memory comes before kg_grid_wait, in a programmatic dependent launch");
 }
 
 void Machine::checkGlobal(const void *pointer, int bytes, bool write, const char *what) {

@@ -7,7 +7,7 @@ namespace kgen::emulator {
 
 const char *nameOf(kg_element type);
 int bytesOf(kg_element type);
-/// Reads `count` elements as a matrix unit does, and writes them `stride` floats apart.
+/// Reads `count` elements as a tensor core does, and writes them `stride` floats apart.
 void decode(kg_element type, const void *from, int count, float *to, int stride);
 
 float widenHalf(unsigned short bits);

@@ -91,7 +91,7 @@ void Machine::clusterWait() {
 }
 
 void Machine::gridDependency(bool wait) {
-  require(target.hasLaunchOverlap, "launch overlap");
+  require(target.hasLaunchOverlap, "programmatic dependent launch");
   current->block->passedGridWait |= wait;
 }
 

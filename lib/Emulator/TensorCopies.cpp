@@ -1,4 +1,4 @@
-// Transaction barriers, and the tensor copies that signal them.
+// Transaction barriers (mbarriers), and the TMA copies that signal them.
 #include "Machine.h"
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 // Interprets the front end's IR. Each reduction is tabulated once over the axes that its result
-// depends on. All else is computed a row at a time and never kept, so a product of matrices needs
-// no more memory than its result.
+// depends on. All else is computed a row at a time and never kept, so a GEMM needs no more memory
+// than its result.
 #include "kgen/Frontend/Reference.h"
 
 #include "AxisOrder.h"

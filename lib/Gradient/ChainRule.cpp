@@ -45,7 +45,7 @@ arith::MulFOp gemmProductOf(Value value, FreeAxes &free) {
              : arith::MulFOp();
 }
 
-/// The 16-bit type that holds `factor` exactly, or null.
+/// The 16-bit type that holds an operand exactly, or null.
 Type narrowTypeOf(Value factor) {
   Type type;
   if (auto round = factor.getDefiningOp<kg::RoundOp>())
@@ -86,7 +86,8 @@ public:
   }
 
 private:
-  /// Keeps the zeros that a guard has left in `adjoint` from meeting what lies behind them.
+  /// Adds the condition that `adjoint` is not 0, so that a guard's zeros are never multiplied by
+  /// the NaN or infinity that the guard hid.
   Adjoint guarded(const Adjoint &adjoint) {
     if (adjoint.guard == Guard::None)
       return adjoint;
@@ -202,7 +203,7 @@ private:
         .Case([&](kg::RoundOp) { send(x, g); })
         .Case([&](kg::ReduceOp reduce) { visitReduce(reduce, g); })
         .Case([&](arith::AddFOp) {
-          // A bias sums the rounded gradient that its product needs, so one copy serves both.
+          // A bias sums the rounded gradient that its GEMM needs, so one copy serves both.
           for (auto [own, other] : {std::pair(x, y), std::pair(y, x)})
             send(own, b.free.of(own).size() < points.size() ? roundedFor(other, g) : g);
         })

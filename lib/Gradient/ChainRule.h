@@ -7,7 +7,7 @@
 
 namespace kgen::gradient {
 
-/// If `value` is a matrix product of two 16-bit factors, their type; otherwise null.
+/// If `value` is a GEMM of two 16-bit operands, their type; otherwise null.
 Type operandTypeOf(Value value, FreeAxes &free);
 
 /// Why a gradient may be exactly 0 where the forward values behind it are NaN or infinite.

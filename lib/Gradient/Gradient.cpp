@@ -63,7 +63,7 @@ private:
     }
   }
 
-  /// If `value` is a 16-bit matrix product, with or without a bias, the type of its factors.
+  /// If `value` is a 16-bit GEMM, with or without a bias, the type of its operands.
   Type roundingFor(Value value) {
     if (auto round = value.getDefiningOp<kg::RoundOp>())
       return roundingFor(round.getValue());
@@ -85,7 +85,7 @@ private:
                                  narrow ? narrow : store.getValue().getType(),
                                  store.getTensor().getType().getShape(), store.getLoc());
     bool inParts = terms.write(own, total, places, given);
-    // Read from memory, the parts make one factor, and the sum over all of them one product.
+    // Read back from memory, the parts make one operand, so one GEMM sums over all of them.
     return {narrow && inParts ? views.alias(total, total) : total,
             given ? Guard::None : guardOf(own, places)};
   }

@@ -89,7 +89,7 @@ std::optional<std::pair<int64_t, int64_t>> Views::residuesOf(Value tensor, int64
 bool Views::areDisjoint(Value a, Value b) const {
   if (volumeOf(a) == 0 || volumeOf(b) == 0)
     return true;
-  // Segments of an axis take turns within each step of the next axis out.
+  // Segments of one axis interleave: each recurs with the stride of the next axis out.
   SmallVector<int64_t> periods = {INT64_MAX};
   for (kg::SizeAttr stride : typeOf(a).getStrides())
     periods.push_back(std::max<int64_t>(symbols.valueOf(stride), 1));

@@ -228,7 +228,7 @@ void Evaluator::prefetchToL2(ValueRange roots, ArrayRef<Point> points) {
     all = unite(all, coordinate.axes);
   for (Value value : loadsOf(roots)) {
     Access access = *Access::of(value);
-    // Requests pass L1 by, so those of many blocks for a small operand would queue at L2.
+    // Prefetches bypass L1, so those of many blocks for one small operand would queue at L2.
     Axes shared = subtract(all, access.axes());
     if (access.isIrregular() || shared.size() >= access.axes().size() ||
         extentOf(b.getContext(), shared).getFactor() > MostSharers)
@@ -303,7 +303,8 @@ State Evaluator::fold(const Reducer &reducer, Index count, Index lane, int64_t l
       State state = fetch(from + i * lanes, live);
       states.emplace_back(state, live);
     }
-    Value typical = steps >= Batch ? reducer.typicalOf([&](size_t i) { return states[i]; }) : Value();
+    Value typical =
+        steps >= Batch ? reducer.typicalOf([&](size_t i) { return states[i]; }) : Value();
     for (auto &[state, live] : states)
       accumulator =
           reducer.absorb(accumulator, state, live, std::exchange(first, b.boolean(false)), typical);
@@ -338,7 +339,7 @@ Value Evaluator::reduceSerially(kg::ReduceOp op, const Point &point) {
 Value Evaluator::mergeSerially(kg::MergeOp op, const Point &point) {
   Reducer reducer = reducerOf(op);
   Index partials = kernel.size(Access::of(op.getOperation())->type().getShape().back());
-  // The shares are few, and unrolled whole so that those of neighbouring points load as vectors.
+  // The partials are few, and unrolled whole so that those of neighbouring points load as vectors.
   State accumulator = reducer.emptyAccumulator();
   for (int64_t partial = 0; partial < partials.offset; ++partial) {
     State state;

@@ -19,9 +19,10 @@ bool Kernel::leads() {
          llvm::none_of(tiled.getArguments(), [&](Value v) { return isIndependent(v); });
 }
 
-// A kernel with settled arguments takes its start as proof that all kernels before the one ahead of
-// it have finished. After one that leads, a kernel that started any sooner would crowd its blocks
-// onto the few multiprocessors that have room.
+// There are two reasons to release the next kernel only after this one's wait. If the next has
+// `kg.independent` arguments, it reads them at once, so all kernels before this one must have
+// finished. And if this one `leads`, an earlier start would crowd the next one's blocks onto the
+// few multiprocessors that have room.
 bool Kernel::releasesLate() { return tiled->hasAttr(kg::FollowedKey) || leads(); }
 
 Index Kernel::size(kg::SizeAttr size) {
@@ -41,7 +42,7 @@ bool Kernel::isIndependent(Value tensor) {
 void Kernel::whileWaiting(function_ref<void()> work) {
   if (!overlaps || !leads())
     return;
-  // About as many as find room beside the kernel ahead.
+  // About as many blocks as fit beside the previous kernel.
   const Target &target = settings.target;
   int64_t early = target.multiprocessors * (target.threadsPerMultiprocessor / threads) / 4;
   b.when(b.both(b.pure<simt::StartedEarlyOp>(), b.index(b.pure<simt::BlockIdOp>()) < early), work);

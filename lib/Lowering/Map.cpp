@@ -54,7 +54,8 @@ void storeAt(Kernel &kernel, Problem &problem, ArrayRef<Operation *> stores,
 } // namespace
 
 Section lowerMap(Kernel &kernel, Problem &problem) {
-  // Left to itself, the assembler would rather spill the shares than lower the occupancy.
+  // A merge holds many partials in registers. Unless told that one block per multiprocessor will
+  // do, ptxas spills them to keep the occupancy high.
   if (!problem.nest.getOps<kg::MergeOp>().empty())
     kernel.lowered->setAttr(simt::MinBlocksKey, kernel.b.getI64IntegerAttr(1));
   Layout layout = layoutOf(problem.nest);

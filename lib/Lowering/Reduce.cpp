@@ -3,7 +3,7 @@
 // Each sweep goes through the same steps. Threads accumulate their own points. A *team* of lanes
 // then gathers the states of one kept point: in `rows` these are the threads that swept it, and in
 // `columns` the block regroups through shared memory. Blocks of a cluster exchange their teams'
-// states. At last the team saves its share, or makes the result known to the later sweeps.
+// states. At last the team saves its partial, or makes the result known to the later sweeps.
 #include "kgen/Schedule/Reduce.h"
 #include "kgen/Lowering/Evaluator.h"
 #include "kgen/Schedule/Split.h"
@@ -70,12 +70,12 @@ public:
     if (cluster > 1)
       setUpCluster();
     if (std::optional<Need> need = skippedBy(problem, kernel.schedule)) {
-      // `lowerReduce` has waited.
+      // `lowerReduce` has already waited for the previous kernel.
       Value &live = origins[0][0].live;
       live = b.both(live, evaluator.isBelow(need->bound, need->axis, origins[0]));
     } else {
       prefetch(true);
-      // For `rows` and for splits, this costs more on data that is in L2 than it gains otherwise.
+      // For `rows` and for splits, the prefetch costs more on data in L2 than it gains otherwise.
       if (columns && kernel.schedule[Field::SP] == 1)
         kernel.whileWaiting([&] { prefetchToL2(); });
       kernel.waitForPredecessor();
@@ -135,7 +135,7 @@ private:
     return llvm::map_to_vector(sweep.ops, [](Operation *op) { return op->getOperand(0); });
   }
 
-  /// Whether a sweep has points of its own, which no bound decides.
+  /// Whether a sweep's points are known at the start, since no bound decides them.
   static bool startsUnaided(const Sweep &sweep) {
     return !sweep.merges() &&
            llvm::all_of(sweep.axes, [&](Value axis) { return sweep.boundAlong(axis) == nullptr; });
@@ -145,7 +145,7 @@ private:
     for (const Sweep &sweep : llvm::make_filter_range(sweeps, startsUnaided)) {
       Index start = startOf(sweep), limit = limitOf(sweep);
       SmallVector<Point> points = pointsOf(sweep, start, limit);
-      // The points of a loop's step count on the loop's own test.
+      // Inside a loop, points are not masked against the loop's limit, so it is tested here.
       b.when(takesOneStep(sweep) ? b.boolean(true) : start < limit,
              [&] { evaluator.prefetchToL2(rootsOf(sweep), points); });
     }
@@ -228,8 +228,11 @@ private:
       b.emit<simt::BarrierOp>();
   }
 
-  /// Whether an accumulator that takes `count` points a step takes enough for an outlier to matter.
-  bool isMany(const Sweep &sweep, size_t count) const { return count >= (takesOneStep(sweep) ? 48 : 3); }
+  /// Whether an accumulator that takes `count` points per iteration takes enough for an outlier to
+  /// matter.
+  bool isMany(const Sweep &sweep, size_t count) const {
+    return count >= (takesOneStep(sweep) ? 48 : 3);
+  }
 
   /// The thread's own states: for each run of its slab positions that lies in one kept point, one
   /// for each reduction.
@@ -261,11 +264,15 @@ private:
               // The run's points, from its first on.
               auto fetch = [&](size_t i) {
                 const Point &own = points[index + i / together * origins.size() + i % together];
-                return std::pair(evaluator.elementOf(cast<kg::ReduceOp>(op), reducer, own), own.back().live);
+                return std::pair(evaluator.elementOf(cast<kg::ReduceOp>(op), reducer, own),
+                                 own.back().live);
               };
               bool starts = index == run * together;
-              Value typical = starts && isMany(sweep, points.size() / runs) ? reducer.typicalOf(fetch) : Value();
-              state = reducer.absorb(state, fetch(0).first, point.back().live, isFirst[run], typical);
+              Value typical = starts && isMany(sweep, points.size() / runs)
+                                  ? reducer.typicalOf(fetch)
+                                  : Value();
+              state =
+                  reducer.absorb(state, fetch(0).first, point.back().live, isFirst[run], typical);
             }
             isFirst[run] = b.boolean(false);
           }
@@ -409,7 +416,8 @@ private:
   }
 
   void exchange(const Sweep &sweep, MutableArrayRef<Team> teams) {
-    // If all that is left is a few stores, the first block makes them, and only it needs the sums.
+    // If all that is left is a few stores, the first block makes them, and only it needs the
+    // results.
     bool toAll = llvm::any_of(ArrayRef(&sweep + 1, sweeps.end()), [&](const Sweep &later) {
       return dimOf(later).blocks > 1 || !later.stores();
     });
@@ -498,14 +506,15 @@ private:
   Axes slabKept;
   /// The points of the slab's reduced axes.
   int64_t reduced = 1;
-  /// For the current sweep: slab positions per result, and how many of a thread's share one for
-  /// sure.
+  /// For the current sweep: slab positions per result, and how many of a thread's positions are
+  /// sure to belong to the same result.
   int64_t inner = 1, together = 1;
   /// Those of the current sweep.
   SmallVector<Reducer> reducers;
 };
 
-/// Runs the blocks from `first` on, a grid apart, that have a needed point.
+/// A persistent loop: does the work of the blocks from `first` on, a grid apart, that have a needed
+/// point.
 void takeTurns(Kernel &kernel, Problem &problem, const Need &need, Index first) {
   Builder &b = kernel.b;
   Dim kept = layoutOf(problem.nest).front();
@@ -524,7 +533,8 @@ void takeTurns(Kernel &kernel, Problem &problem, const Need &need, Index first) 
 } // namespace
 
 Section lowerReduce(Kernel &kernel, Problem &problem) {
-  // Left to itself, the assembler would use each load before the next, to stay near 32 registers.
+  // Unless told that one block per multiprocessor will do, ptxas uses each load before it issues
+  // the next, to stay near 32 registers.
   if (kernel.schedule.kind == Kind::Rows && !ReduceShape(problem).hasLongStores())
     kernel.lowered->setAttr(simt::MinBlocksKey, kernel.b.getI64IntegerAttr(1));
   Layout layout = layoutOf(problem.nest);

@@ -50,10 +50,12 @@ Value fastExp(Builder &b, Value x, double scale) {
       b.pure<arith::MulFOp>(x, b.number(x.getType(), scale * std::numbers::log2e)));
 }
 
-/// The hardware's reciprocal flushes subnormals. Quarters keep both it and its operand normal.
+/// The hardware's reciprocal flushes subnormals. Scaling by a quarter keeps both it and its operand
+/// normal.
 Value sigmoid(Builder &b, Value x, bool mayFlush) {
   Value scale = b.number(x.getType(), mayFlush ? 1 : 0.25), power = fastExp(b, x, -1);
-  Value divisor = mayFlush ? b.pure<arith::AddFOp>(power, scale) : b.pure<math::FmaOp>(power, scale, scale);
+  Value divisor =
+      mayFlush ? b.pure<arith::AddFOp>(power, scale) : b.pure<math::FmaOp>(power, scale, scale);
   return b.pure<arith::MulFOp>(b.pure<simt::FastReciprocalOp>(divisor), scale);
 }
 
@@ -76,8 +78,8 @@ Value fastDivide(Builder &b, Value x, Value y, Range range, bool corrects) {
   if (!corrects)
     return rough;
   Value rest = b.pure<math::FmaOp>(b.pure<arith::NegFOp>(y), rough, x);
-  // The rest is not finite after an infinity or a divisor of 0, and adding none keeps the sign of
-  // 0.
+  // Skip the correction if the remainder is not finite, as after an infinity or a divisor of 0, or
+  // if it is 0, since adding it would lose the sign of a zero.
   Value usable =
       b.both(b.pure<arith::CmpFOp>(Test::OLT, b.pure<math::AbsFOp>(rest), number(INFINITY)),
              b.pure<arith::CmpFOp>(Test::UNE, rest, number(0)));

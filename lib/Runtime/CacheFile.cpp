@@ -171,8 +171,8 @@ void writeCacheFile(const std::string &name, const std::string &bytes) {
   if (std::error_code error = publish(folder, name, bytes))
     return warnOnce("cache",
                     "cannot write to the cache " + folder + ": " + error.message() + Outcome);
-  // Measuring the folder at every write would be slow, and processes share no count. So an entry
-  // draws a lot, with odds in proportion to its size.
+  // Measuring the folder at every write would be slow, and processes share no count. So a write
+  // measures it at random, with odds in proportion to the entry's size.
   int64_t cap = cacheSizeCap();
   if (llvm::xxh3_64bits(name) % (cap / ScansPerCap + 1) < bytes.size())
     trimCache(cap);

@@ -117,7 +117,8 @@ public:
     int early =
         launch.overlap &&
         (!capture || (driverVersion >= 12030 && ownNodesOf(*capture).contains(capture->last)));
-    // A kernel that does not ask has one parameter fewer, and the driver then reads no further.
+    // A kernel without programmatic dependent launch has one parameter fewer, and the driver then
+    // reads no further.
     pointers.push_back(&early);
     if (early)
       attributes[config.attributeCount++] = {cuda::ProgrammaticStreamSerialization, {1}};

@@ -1,4 +1,4 @@
-// The layouts and limits of the contraction family.
+// The layouts and limits of the GEMM family.
 #include "kgen/Schedule/Gemm.h"
 
 using namespace mlir;
@@ -12,7 +12,7 @@ Axes orderFor(Value operand, ArrayRef<Value> axes) {
   return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
 }
 
-/// A box can span a break in `operand`'s strides only if whole steps of the outer axis fit in a
+/// A TMA box can span a break in `operand`'s strides only if whole steps of the outer axis fit in a
 /// tile. Moves the axes outside any other break from `axes` to `batch`.
 void peelOuterAxes(Value operand, Axes &axes, Axes &batch) {
   std::optional<Access> load = Access::of(operand);
@@ -117,8 +117,7 @@ WarpGemm::WarpGemm(const Gemm &gemm, const Settings &settings, const Schedule &s
   stepM = swapped ? instruction.n : instruction.m;
   stepN = swapped ? instruction.m : instruction.n;
 
-  // With copies that bypass registers, every stage is a buffer. Without, one stage is the
-  // registers.
+  // With cp.async, every stage is a buffer. Without, one stage is the registers.
   int64_t stages = s[Field::Stages] == 0 ? 2 : s[Field::Stages];
   buffers = target.hasAsyncCopy ? stages : std::max<int64_t>(stages - 1, 1);
   prefetches = stages > 1;
@@ -152,8 +151,8 @@ WarpGemm::WarpGemm(const Gemm &gemm, const Settings &settings, const Schedule &s
   else if (warps * target.lanes > 1024)
     refusal = formatv("a block would have {0} threads; the limit is 1024", warps * target.lanes);
   else if (accumulators > registers)
-    refusal =
-        formatv("a thread would hold {0} sums; it has {1} registers", accumulators, registers);
+    refusal = formatv("a thread would hold {0} accumulators; it has {1} registers", accumulators,
+                      registers);
   else
     refusal = checkShared(sharedBytes, target);
 }
@@ -173,7 +172,7 @@ WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Setting
   if (s[Field::Warps] != 4 && s[Field::Warps] != 8)
     refusal = formatv("nW must be 4 or 8 for wgmma, not {0}", s[Field::Warps]);
   else if (s[Field::PP] && groups != 2)
-    refusal = "PP1 needs nW8: two groups of warps take turns";
+    refusal = "PP1 needs nW8: two warpgroups take turns";
   else if (rowsPerGroup % 64 != 0 || s[Field::BM] % 64 != 0 || s[Field::BM] > 256)
     refusal = formatv("BM must be a multiple of {0}, up to 256", s[Field::PP] ? 64 : 64 * groups);
   else if (s[Field::BN] % (isInteger(instruction.a) ? 16 : 8) != 0 || s[Field::BN] > 256)
@@ -183,8 +182,8 @@ WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Setting
   else if (s[Field::CL] > 2)
     refusal = formatv("CL must be 1 or 2 for wgmma, not {0}", s[Field::CL]);
   else if (accumulators > MostAccumulators)
-    refusal =
-        formatv("a thread would hold {0} sums; the limit is {1}", accumulators, MostAccumulators);
+    refusal = formatv("a thread would hold {0} accumulators; the limit is {1}", accumulators,
+                      MostAccumulators);
   else if (s[Field::Stages] < 2)
     refusal = "nS must be at least 2 for wgmma";
   else

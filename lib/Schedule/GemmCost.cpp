@@ -1,4 +1,4 @@
-// Enumerates and ranks the schedules of the contraction family. Costs are in cycles.
+// Enumerates and ranks the schedules of the GEMM family. Costs are in cycles.
 #include "kgen/Schedule/Box.h"
 
 #include <cmath>
@@ -52,7 +52,7 @@ public:
     for (Kind kind : {Kind::Wgmma, Kind::Mma, Kind::Mfma, Kind::Fma}) {
       if (given.kind ? given.kind != kind : contest.best.has_value())
         continue;
-      // Without a kind, fields that only another kind has speak for that one.
+      // If no kind is given, a field that this kind lacks asks for another kind.
       if (!given.kind &&
           !llvm::all_of(given.fields(), [&](Field field) { return hasField(kind, field); }))
         continue;
@@ -79,7 +79,7 @@ public:
   }
 
 private:
-  /// A split needs a single nest, and changes the order of the sum with the number of rows.
+  /// Split-K needs a single nest, and changes the order of the sum with the number of rows.
   SmallVector<int64_t> splits(int64_t tiles, int64_t steps) {
     SmallVector<int64_t> choices = {1};
     if (problems.size() == 1 && !settings.batchInvariant)
@@ -89,8 +89,8 @@ private:
     return given.choices(Field::SK, choices);
   }
 
-  /// Steps of 128 bytes, or of `other`. Splits and fp8's promotion make the order of the sum depend
-  /// on the step.
+  /// K steps of 128 bytes, or of `other`. Split-K and fp8's promotion make the order of the sum
+  /// depend on the K step.
   SmallVector<int64_t> depths(int64_t bytes, int64_t other) const {
     if (settings.batchInvariant && (bytes == 1 || given.lookup(Field::SK) > 1))
       return given.choices(Field::BK, {128 / bytes});
@@ -121,7 +121,7 @@ private:
 
   Refusal checkSplit(const Schedule &s) const {
     return s[Field::SK] > 1 && problems.size() > 1
-               ? "SK must be 1 when several products share a launch"
+               ? "SK must be 1 when several GEMMs share a launch"
                : "";
   }
 
@@ -137,7 +137,8 @@ private:
       for (const std::optional<Box> &box : boxes)
         if (!box || !box->isAddressable() ||
             (&box != boxes.begin() && box->transposed != boxes[1]->transposed))
-          return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, contiguous along one axis and 16-byte aligned along the others";
+          return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, "
+                 "contiguous along one axis and 16-byte aligned along the others";
     }
     return {};
   }
@@ -203,8 +204,8 @@ private:
                             : "";
   }
 
-  /// The terms are the limits of the matrix unit, shared memory, L2 and latency. Their weights were
-  /// fitted to timings on an H200.
+  /// The terms are the limits of the tensor cores, shared memory, L2 and latency. Their weights
+  /// were fitted to timings on an H200.
   double warpgroupCycles(const Schedule &s, const WarpgroupGemm &shape, int64_t tiles,
                          int64_t steps) const {
     auto softMax = [](std::initializer_list<double> terms, double sharpness) {
@@ -219,7 +220,8 @@ private:
     double waves = real(divideCeilSigned(tiles, units)), active = real(std::min(tiles, units));
     bool alone = shape.rowsPerGroup == s[Field::BM];
 
-    // For each 128 bytes of K. While one group adds up its fp8 sums, only another can multiply.
+    // For each 128 bytes of K. While one warpgroup promotes its fp8 accumulators, only another can
+    // multiply.
     double multiply = bm * bn / 32 * (!shape.promotes ? 1 : alone ? 1.6 : 1.1);
     double shared = 0.85 * (bm / 64 * (64 + bn) + rows + bn);
     double fetched = rows + bn / real(s[Field::CL]);
@@ -230,29 +232,29 @@ private:
     double step =
         slices * (softMax({multiply, shared, fetch, latency, serial}, 5) + 0.035 * fetched);
 
-    // Partial sums are twice as wide, and a ragged width is stored in narrow slabs.
+    // Split-K's partials are twice as wide, and a ragged width is staged in narrower pieces.
     double storing = s[Field::SK] > 1 ? 20 : s[Field::BN] % (32 * sums) == 0 ? 10 : 14;
     double store = 350 + bm * bn * (storing + epilogue) / 128 * (alone ? 0.5 : 1);
     double loop = real(steps) * step * (s[Field::Stages] < 4 ? 1.06 : 1);
-    // Each row of such a load takes a cycle of the port that feeds the matrix unit too.
+    // Each row of such a load takes a cycle of the port that feeds the tensor cores too.
     for (auto [period, parts] : tileLoads) {
       int64_t columns = s[Field::BN] / parts;
       loop += bm * real(period > 0 && columns % period == 0 ? period : columns) / 8 /
               real(std::ssize(problems));
     }
-    // So does each row of a store that is too ragged for a box.
+    // So does each row of a store that is too ragged for TMA.
     loop += s[Field::BN] % (16 * sums) == 0 ? 0 : bm * bn / real(sums) / 8;
-    // A chip with idle units runs at a higher clock.
+    // A chip with idle multiprocessors runs at a higher clock.
     waves -= 0.1 * (waves - std::max(real(tiles) / real(units), 1.0));
     double time =
         s[Field::PP] ? waves * std::max(loop, (loop + store) / 2) + store : waves * (loop + store);
     double memory = (traffic + (height > s[Field::BM] * s[Field::CL] ? 0.3 * secondBytes : 0)) /
                     (18.0 * target.multiprocessors);
-    // L2 fetches 256 bytes at a time, which splits that step by less would each do.
+    // L2 fetches 256 bytes at a time, so splits with shorter K steps fetch the same bytes twice.
     memory *= s[Field::SK] > 1 && slices < 2 && height <= s[Field::BM] ? 1.12 : 1;
     int64_t room = hasLongFunctions ? 96 : tileLoads.empty() ? 192 : 160;
     double spills = shape.accumulators > room && !shape.promotes ? 1.5 : 1;
-    // With one tile each, there are no turns to take.
+    // Ping-pong hides no epilogue if each block has only one tile.
     if (s[Field::PP] && tiles <= units)
       time *= 1.3;
     return softMax({time, memory}, 2.6) * spills + splitCost(s) + (s[Field::CL] > 1 ? 850 : 0);
@@ -309,7 +311,7 @@ private:
            threads = real(s[Field::Warps] * target.lanes);
     double bytes = real(s[Field::BK] * bytesOf(shape.instruction.a)),
            used = real(shape.warpsM * shape.warpsN);
-    // Sums, fragments, and the next tile on its way through registers.
+    // Accumulators, fragments, and the next tile on its way through registers.
     double registers = 40 + bm * bn / (used * target.lanes) +
                        (bm / real(shape.warpsM) + bn / real(shape.warpsN)) * 16 / target.lanes +
                        (bm + bn) * bytes / 4 / threads * stagingRegisters() +
@@ -319,7 +321,8 @@ private:
         (target.matrixUnits & Wgmma) != 0 && bytesOf(type) == 1 && !isInteger(type))
       registers += 80;
     double limit = std::min(250.0, target.registersPerMultiprocessor / threads);
-    // With more sums than this, AMD's compiler spills or moves them between its register files.
+    // With more accumulators than this, AMD's compiler spills or moves them between its register
+    // files.
     bool crowded = target.backend == Backend::Hip && bm * bn / (used * target.lanes) > 64;
     double resident =
         std::clamp(std::floor(std::min(target.registersPerMultiprocessor / (registers * threads),
@@ -338,8 +341,8 @@ private:
     return time * (registers > limit || crowded ? 4 : 1) + splitCost(s);
   }
 
-  /// Registers for each word of a tile on its way to shared memory. A operand takes more if it must
-  /// be turned over, and most if it comes one element at a time.
+  /// Registers for each word of a tile on its way to shared memory. An operand takes more if it
+  /// must be transposed, and most if it comes one element at a time.
   double stagingRegisters() const {
     auto needed = [&](Value operand, ArrayRef<Value> rows) {
       std::optional<Access> load = Access::of(operand);
@@ -360,15 +363,15 @@ private:
   Contest &contest;
   int64_t depth = 0, height = 0, sums = 1;
   /// The epilogue's loads that vary along both M and N: after how many columns each repeats, and
-  /// among how many sums the tile's columns are shared.
+  /// among how many GEMMs the tile's columns are shared.
   SmallVector<std::pair<int64_t, int64_t>> tileLoads;
   /// The epilogue calls functions that need many registers.
   bool hasLongFunctions = false;
-  /// Instructions per sum after the loop, and the bytes that must cross the memory bus.
+  /// Instructions per accumulator after the loop, and the bytes that must cross the memory bus.
   double epilogue = 0, traffic = 0;
-  /// The part of those that all rows share.
+  /// The bytes that vary along N but not M, as the second operand does.
   double secondBytes = 0;
-  /// For each nest: batches, rows, columns and sums.
+  /// For each nest: batches, rows, columns and GEMMs.
   std::map<Kind, SmallVector<std::array<int64_t, 4>>> layouts;
   mutable std::optional<double> staging;
 };

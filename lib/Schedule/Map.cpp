@@ -73,7 +73,7 @@ struct MapShape {
     }
     if (!found)
       return;
-    // A static extent is known to have something to share.
+    // Prefer a static axis: a dynamic one may have one point, and so nothing to reuse.
     auto known =
         llvm::find_if(llvm::reverse(shared), [](Value v) { return extentOf(v).isStatic(); });
     reuse = known == shared.rend() ? shared.back() : *known;
@@ -101,7 +101,7 @@ void offerMap(const Problems &problems, const Settings &settings, const Schedule
     if (shape.reuse)
       unroll = std::max<int64_t>(unroll, shape.costly ? 8 : 2);
   }
-  // A thread that merges shares has many loads in flight already, and more threads hide them
+  // A thread that merges partials has many loads in flight already, and more threads hide them
   // better.
   if (!problems[0]->nest.getOps<kg::MergeOp>().empty()) {
     int64_t points = countOf(problems[0]->structure.kept);
@@ -148,7 +148,7 @@ Layout mapLayout(Problem &problem, const Schedule &schedule) {
   int64_t vector = std::min(schedule[Field::V], shape.width), unroll = schedule[Field::U];
   ArrayRef<Value> order = shape.order;
   if (!shape.across.empty()) {
-    // Each thread turns a square block over in its registers. Eight lanes cover 128 bytes one way,
+    // Each thread transposes a square block in its registers. Eight lanes cover 128 bytes one way,
     // and the next eight do the other way.
     const auto *last = llvm::find_if(llvm::reverse(order), [&](Value axis) {
                          return llvm::is_contained(shape.across, axis);
@@ -166,8 +166,8 @@ Layout mapLayout(Problem &problem, const Schedule &schedule) {
     Layout layout = {{.axes = Axes(order.take_front(place))},
                      {.axes = {shape.reuse}, .unroll = unroll},
                      {.axes = Axes(order.drop_front(place + 1)), .vector = vector}};
-    // A large operand would leave L2 between its uses, so each piece of it gets all of them at
-    // once.
+    // A large operand would be evicted from L2 between its uses, so it is taken in pieces, and all
+    // the uses of a piece run together.
     constexpr int64_t LargeVectors = 1 << 17, PieceThreads = 1024;
     if (countOf(layout[2].axes) >= LargeVectors * vector) {
       layout[2].threads = PieceThreads;

@@ -19,7 +19,7 @@ int instructionsFor(Operation *op) {
   return isa<math::ExpOp>(op) ? 3 : isa<kg::ReduceOp, math::FmaOp>(op) ? 2 : 1;
 }
 
-/// The serial steps in which a team gathers states from shared memory, and shares from global
+/// The serial steps in which a team gathers states from shared memory, and partials from global
 /// memory.
 struct Gathering {
   Gathering(const ReduceWork &work, const Schedule &s, int64_t threads, int64_t lanes) {
@@ -167,7 +167,7 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   double registers = (columns ? 12 + 12 * stores + 16 * loads : 24) +
                      held * (loads * (steps == 1 && stores ? 0.7 + 0.3 * packed : 1.1 * packed) +
                              0.8 * packed * side + 0.6 * (work.isStacked && steps == 1));
-  // The assembler can squeeze that by a fifth, unless the data is packed already.
+  // ptxas can do with a fifth fewer registers, unless the data is packed already.
   double slack = 1.25;
   if (columns && work.isCrowded && steps == 1 && reduces && stores) {
     slack = work.hasCostly ? slack : 1;
@@ -204,7 +204,7 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
                  (steps * held * (work.reduceOps + work.storeOps) + 24 + 19 * levels +
                   8 * (gathering.states + gathering.partials)) /
                  3600;
-  // Without a reduction to wait for, the loads overlap the launch before.
+  // Without a reduction to wait for, the loads overlap the previous kernel.
   double chain = (reduces ? 0.69 + 0.6 * (passes - 1) : 0.18) * steps +
                  levels * (0.039 * gathering.states + 0.2 * (s[Field::CL] > 1)) +
                  0.12 * gathering.partials;

@@ -1,6 +1,6 @@
 // Gives each group a complete schedule.
-#include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Gemm.h"
+#include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
 #include "kgen/Schedule/Split.h"
 #include "kgen/Transforms/Passes.h"
@@ -124,8 +124,8 @@ private:
     module->setAttr(CandidatesKey, ArrayAttr::get(module.getContext(), texts.getArrayRef()));
   }
 
-  /// A product with few rows is limited by memory, so if only some of its columns are needed, it
-  /// gains more from `rows`, which skips the others, than from matrix instructions.
+  /// A GEMM with few rows is limited by memory, so if only some of its columns are needed, it gains
+  /// more from `rows`, which skips the others, than from tensor cores.
   bool offerToSkip(const Problems &problems, const Schedule &given, Contest &contest) {
     constexpr int64_t FewRows = 16;
     const Gemm &gemm = problems[0]->structure.gemm;
@@ -172,8 +172,8 @@ private:
     Schedule config;
     if (parts.size() == 1 || count < parts.size()) {
       const Schedule &part = parts[parts.size() == 1 ? 0 : count];
-      // One config serves a whole op, but the second half of a split only shares its launch
-      // overlap.
+      // A config of one part serves a whole op, but the second launch of a split takes only `PDL`
+      // from it.
       bool continues = parts.size() == 1 && !nest.getOps<kg::MergeOp>().empty();
       config = restrictTo(continues ? Family::Plain : family, part);
       used.inherit(config);

@@ -73,7 +73,7 @@ private:
     Location loc = value.getLoc();
     if (explain)
       emitRemark(loc) << "goes through memory: " << reason;
-    // The columns of a product go innermost; anything else keeps the order of what it is made from.
+    // The columns of a GEMM go innermost; anything else keeps the order of what it is made from.
     Axes axes(free.of(value));
     SmallVector<Access> sources = accessesOf(sliceOf(value.getDefiningOp()));
     if (!sources.empty() && !Gemm::match(value.getDefiningOp(), free))
@@ -187,8 +187,9 @@ private:
     return false;
   }
 
-  /// An operand that is computed and then cast would be computed again for every tile that needs
-  /// it. And if only some numbers of rows let TMA load one, only those would sum in wgmma's order.
+  /// Cuts at a GEMM operand that is computed and then cast, or every tile that needs it would
+  /// compute it again. Under `batch_invariant`, also copies an operand that TMA can load only for
+  /// some numbers of rows, since only those would sum in wgmma's order.
   bool cutOperand(kg::ReduceOp sum) {
     constexpr int64_t OneTile = 64;
     std::optional<Gemm> gemm = Gemm::match(sum, free);
@@ -267,7 +268,8 @@ private:
       for (const Bundle &bundle : launch)
         for (Operation *op : bundle.major)
           ++nests[op];
-    // What only a cut value needs is repeated no longer, so it waits for the next packing.
+    // A cut also stops the reductions behind it from being repeated, so leave those until the next
+    // packing.
     DenseSet<Operation *> postponed;
     auto reductions = llvm::to_vector(nest.getOps<kg::ReduceOp>());
     for (Operation *op : llvm::reverse(reductions))
@@ -291,7 +293,7 @@ void copyInto(kg::GroupOp group, const Bundle &bundle) {
   IRMapping mapping;
   for (Operation *op : sliceOf(bundle.stores)) {
     Operation *cloned = builder.clone(*op, mapping);
-    // The last clause is that of the outermost op, or of the product that the kernel is built on.
+    // The last clause is that of the outermost op, or of the GEMM that the kernel is built on.
     auto clause = dyn_cast_if_present<DictionaryAttr>(cloned->removeAttr(kg::ClauseKey));
     auto loc = dyn_cast_if_present<LocationAttr>(cloned->removeAttr(kg::ClauseLocKey));
     if (!clause)

@@ -20,7 +20,7 @@ void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &
   for (Type type : {builder.getF16Type(), builder.getBF16Type()}) {
     if (!llvm::all_of(operands, [&](Value operand) { return isExactIn(operand, type, ranges); }))
       continue;
-    // Before the product, so that sums which share an operand still do after CSE.
+    // Cast before the multiply, so that GEMMs which share an operand still do after CSE.
     Operation *product = sum.getValue().getDefiningOp();
     builder.setInsertionPoint(product);
     for (OpOperand &operand : product->getOpOperands())

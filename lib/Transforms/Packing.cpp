@@ -73,7 +73,7 @@ private:
         continue;
       std::optional<Gemm> gemm = Gemm::match(op, free);
       bundle.family = gemm ? Family::Gemm : Family::Reduce;
-      // One that keeps fewer axes rides along with another.
+      // A reduction that keeps fewer axes is repeated beside another: see `ridesAlong`.
       if (ArrayRef<Value> kept = free.of(op->getResult(0));
           bundle.major.empty() || kept.size() >= bundle.kept.size())
         bundle.kept = Axes(kept);
@@ -95,7 +95,8 @@ private:
       auto load = dyn_cast<kg::LoadOp>(op);
       return load && llvm::any_of(bundle.stores, [&](Operation *each) {
                auto store = cast<kg::StoreOp>(each);
-               // A load of a temporary wants what is stored; one of an argument, what was there.
+               // A load of a temporary means the value that is stored; one of an argument, the
+               // earlier data.
                return kg::rootOf(load.getTensor()) == targetOf(store) &&
                       (!holdsEarlierData(targetOf(store)) ||
                        load.getTensor() != store.getTensor() ||
@@ -140,7 +141,7 @@ private:
       if (conflicts > (conflict(bundle, added) ? 1 : 0))
         continue;
       std::optional<Bundle> both = merge(bundle, added);
-      // The nests of a launch were let in for the families that they had then.
+      // Each nest joined the launch under its family at the time, which a merge must not upset.
       if (!both || (both->family != bundle.family && launch.size() > 1))
         continue;
       if (index > 0 && !canShare(launch, *both))

@@ -107,8 +107,8 @@ bool stack(kg::GroupOp earlier, kg::GroupOp later, const Target &target) {
         temporary && temporary->hasOneUse())
       store.erase();
 
-  // The small nests that rode along now have the launch to themselves, and may as well share a
-  // sweep.
+  // The small nests that ran in the kernel's extra blocks now have the launch to themselves, and
+  // may as well share a sweep.
   if (rest.size() == 1) {
     later.erase();
     return true;

@@ -23,7 +23,7 @@ struct Framework {
   const DLPackExchangeAPI *exchange = nullptr;
   /// Whether every call on such arrays goes to the adapter's `call`.
   bool intercepts = false;
-  /// The attributes of kgen._adapters.TorchAdapter that a warm call uses.
+  /// The attributes of kgen._adapters.TorchAdapter that a call with a cached plan uses.
   struct {
     py::object gradEnabled, countModes, currentDevice, quickEmpty, autocastEnabled, isJitTracing;
     std::array<py::object, AllDTypes.size()> types;

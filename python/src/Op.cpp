@@ -14,7 +14,7 @@
 namespace kgen::python {
 namespace {
 
-/// The type's call slot, which spares a warm call pybind11's search among overloads.
+/// The type's call slot, which spares each call pybind11's search among overloads.
 PyObject *callOp(PyObject *object, PyObject *positional, PyObject *keywords) {
   try {
     auto &self = py::handle(object).cast<PythonOp &>();

@@ -1,4 +1,4 @@
-// Spares a warm call of a library function its Python.
+// Lets a repeated call of a library function skip that function's Python code.
 #pragma once
 
 #include "Arrays.h"

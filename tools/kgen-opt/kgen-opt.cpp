@@ -39,7 +39,7 @@ struct Flags {
                        cl::desc("Check diagnostics against expected-* comments")};
   cl::list<std::string> targets{"target", cl::desc("The chip; by default the module's, or sm_90")};
   cl::opt<std::string> config{"config", cl::desc("Schedule fields that override the cost model")};
-  cl::opt<bool> tf32{"tf32", cl::desc("Let f32 products use tf32")};
+  cl::opt<bool> tf32{"tf32", cl::desc("Let f32 GEMMs use tf32")};
   PassPipelineCLParser passes{"", "Passes to run"};
 };
 

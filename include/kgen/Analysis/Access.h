@@ -32,8 +32,8 @@ struct Access {
 
 /// Whether an argument or temporary may be read and written in any order.
 bool isInout(Value root);
-/// Whether a load in a nest that also stores to `root` wants what was there before. In any other
-/// temporary, it wants what is stored.
+/// Whether a load of `root`, in a nest that also stores to it, means the data from before the nest.
+/// For any other temporary, such a load means the value that the nest stores.
 inline bool holdsEarlierData(Value root) { return !root.getDefiningOp() || isInout(root); }
 
 SmallVector<Access> accessesOf(ArrayRef<Operation *> ops);
@@ -42,7 +42,7 @@ SmallVector<Access> accessesOf(kg::NestOp nest);
 /// The access that touches the most bytes; on a tie, a store.
 Access largestOf(ArrayRef<Access> accesses);
 
-/// Neighbours among flattened axes that an access walks with one stride, as it would a single axis.
+/// Adjacent flattened axes that an access walks with one stride, as it would a single axis.
 struct Run {
   kg::SizeAttr extent, stride;
   /// The number of flat positions in one step along this run.

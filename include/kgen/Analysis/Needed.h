@@ -15,10 +15,10 @@ struct Need {
 /// Whether a kernel can tell cheaply, before it computes `value`, which points are below `bound`.
 bool canBound(Value bound, Value axis, Value value, FreeAxes &free);
 
-/// What all the uses of `value` have in common.
+/// The bound beyond which no use of `value` reads it, if they all have the same one.
 std::optional<Need> needOf(Value value, FreeAxes &free);
 
-/// What the `kg.needed` values of all these stores have in common.
+/// The bound that the `kg.needed` values of all these stores have in common, if any.
 std::optional<Need> markedNeedOf(ArrayRef<Operation *> stores);
 
 } // namespace kgen

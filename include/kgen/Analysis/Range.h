@@ -33,7 +33,8 @@ private:
   llvm::DenseMap<Value, Range> known;
 };
 
-/// What the data of a `mean` or `var` may be like. Each costs a few instructions.
+/// The special cases that the data of a `mean` or `var` may hold. Handling each costs a few
+/// instructions.
 struct Hazards {
   /// Bounds may leave out elements that come before others.
   bool gaps = false;

@@ -4,7 +4,7 @@
 // *major*, and decide the family:
 //
 //   map          no major reduction; all stores have the same domain
-//   contraction  sums of a[m, k] * b[k, n] that share `a`; stores over exactly (m, n)
+//   GEMM         sums of a[m, k] * b[k, n] that share `a`; stores over exactly (m, n)
 //   reduce       major reductions that all keep the same axes; stores over at least those
 //                (some may keep further axes, the same for all, that the others then reduce,
 //                and some may keep fewer and be repeated: see `ridesAlong`)
@@ -17,29 +17,30 @@ namespace kgen {
 
 enum class Family : uint8_t { Plain, Map, Reduce, Gemm };
 
-/// A `kg.reduce` that is too long to unroll, or a `kg.merge` whose shares lie side by side.
+/// A `kg.reduce` that is too long to unroll, or a `kg.merge` whose partials are contiguous in
+/// memory.
 bool isMajor(Operation *op);
 
-/// Whether `op` keeps only some of the axes that `host` keeps, but reads nothing more, along the
-/// same axes. `host` may use its result. Repeating it at each of the host's points then costs no
-/// memory traffic.
+/// Whether the reduction `op` can be repeated in `host`'s kernel at no cost in memory traffic, like
+/// a norm beside a matrix-vector product. It must keep only some of the axes that `host` keeps,
+/// reduce the same axes, and read nothing more. `host` may use its result.
 bool ridesAlong(Operation *op, Operation *host, FreeAxes &free);
 
 /// How many times a thread evaluates each op of a slice for one result, as it unrolls the short
 /// reductions.
 llvm::DenseMap<Operation *, int64_t> unrolledCopiesIn(ArrayRef<Operation *> slice, FreeAxes &free);
 
-/// Sums of products that share their first factor.
+/// One GEMM, or several that have their first operand in common.
 struct Gemm {
   /// Whether operands with the free axes `a` and `b` make a GEMM when their product is summed over
   /// `k`.
   static bool fits(ArrayRef<Value> a, ArrayRef<Value> b, ArrayRef<Value> k);
-  /// Whether tiles pay for a sum with these kept axes, even if its operands need FMA units.
+  /// Whether a sum with these kept axes has enough rows for GEMM tiles to pay, even on FMA units.
   static bool hasManyRows(Operation *sum, ArrayRef<Value> m, ArrayRef<Value> n);
-  /// Empty unless `op` is a major sum of two factors that each have kept axes of their own, enough
-  /// of them for tiles to pay.
+  /// Empty unless `op` is a major sum of the product of two operands that each have kept axes of
+  /// their own, enough of them for tiles to pay.
   static std::optional<Gemm> match(Operation *op, FreeAxes &free);
-  /// Adds the sums of `other`, if they have the same axes and types and a factor in common.
+  /// Adds the sums of `other`, if they have the same axes and types and an operand in common.
   bool absorb(Gemm other);
   void swapOperands();
 
@@ -49,10 +50,11 @@ struct Gemm {
   Axes batch, m, n, k;
 };
 
-/// The narrowest type that holds `factor` exactly, as far as its last op tells.
+/// The narrowest type that holds an operand exactly, as far as its last op tells.
 Type storageTypeOf(Value factor);
 
-/// Reductions, or stores, that one pass over `axes` serves. Kept axes are not among those.
+/// A sweep is one pass over `axes`, with the reductions or the stores that it serves. Kept axes are
+/// not among `axes`.
 struct Sweep {
   Axes axes;
   SmallVector<Operation *> ops;
@@ -76,7 +78,8 @@ struct Structure {
   SmallVector<Operation *> stores, major;
   /// What the major reductions keep; for a map, the domain.
   Axes kept;
-  /// What some of them keep besides. Only `kgen-stack-reductions` makes such nests.
+  /// The further axes that only some of them keep, and that the others then reduce. Only
+  /// `kgen-stack-reductions` makes such nests.
   Axes stacked;
   /// Oriented so that `n` is contiguous in the output where there is a choice.
   Gemm gemm;

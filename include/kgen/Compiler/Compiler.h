@@ -13,11 +13,11 @@ struct CompileOptions {
   /// Schedule fields that override the clause and the cost model; one part per group, joined by
   /// "+".
   std::string config;
-  /// Lets f32 products use tf32 matrix instructions.
+  /// Lets f32 GEMMs run on tensor cores as tf32.
   bool tf32 = false;
-  /// Sums a product in an order that does not depend on its number of rows.
+  /// Keeps the order of each row's sums independent of the number of rows.
   bool batchInvariant = false;
-  /// Leaves fp8 sums in the matrix unit, which keeps fewer bits than f32.
+  /// Accumulates fp8 GEMMs in the tensor cores alone, which keep fewer bits than f32.
   bool fp8FastAccumulate = false;
   /// Multiprocessors that schedules leave out of their plans.
   int smMargin = 0;

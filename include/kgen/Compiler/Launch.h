@@ -30,8 +30,8 @@ struct SizeArgument {
   DType type = DType::I32;
 };
 
-/// A tiled tensor map, passed by value. Axes run from the innermost, whose stride is one element.
-/// Elements out of range read as zero.
+/// A tiled tensor map for TMA, passed by value. Axes run from the innermost, whose stride is one
+/// element. Elements out of range read as zero.
 struct TensorMapArgument {
   Address base;
   int elementBytes = 0;
@@ -51,7 +51,7 @@ struct Launch {
   int threads = 0;
   /// Blocks per cluster.
   int cluster = 1;
-  /// The kernel waits for the one before it by itself, so it may be started early.
+  /// Allows programmatic dependent launch: the kernel itself waits for the previous one.
   bool overlap = false;
   std::vector<KernelArgument> arguments;
 };

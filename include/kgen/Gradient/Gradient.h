@@ -18,7 +18,7 @@ constexpr llvm::StringLiteral SavedKey = "kg.saved";
 /// On a sum, unit: the chain rule made it, so no text prescribes the order of its factors.
 constexpr llvm::StringLiteral DerivedKey = "kg.derived";
 
-/// Whether a gradient that enters a product of 16-bit factors is rounded to their type.
+/// Whether a gradient that enters a GEMM with 16-bit operands is rounded to their type.
 enum class GemmPrecision : uint8_t { Rounded, Exact };
 
 /// Adds the statements that write the marked gradients, and drops those that they do not need. A

@@ -49,7 +49,7 @@ public:
   template <class Op, class... Arguments> Op emit(Arguments &&...arguments) {
     return Op::create(*this, std::forward<Arguments>(arguments)...);
   }
-  /// The result of an op that may be folded, or shared with an equal one that is in scope.
+  /// The result of an op that may be folded, or replaced by an equal one that is in scope.
   template <class Op, class... Arguments> Value pure(Arguments &&...arguments) {
     return intern(emit<Op>(std::forward<Arguments>(arguments)...));
   }

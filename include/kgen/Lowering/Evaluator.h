@@ -40,27 +40,28 @@ public:
   Evaluator(Kernel &kernel, FreeAxes &free) : kernel(kernel), b(kernel.b), free(free) {}
 
   Value at(Value value, const Point &point);
-  /// Says where a reduction's result is to be had. Any other reduction is looped over on the spot.
+  /// Registers a function that gives a reduction's result. A reduction with none becomes a loop in
+  /// the thread that needs it.
   void provide(Value value, std::function<Value(const Point &)> source) {
     provided[value] = std::move(source);
   }
 
   /// The element of `tensor` that the subscripts name at a point.
   Place locate(Value tensor, ValueRange subscripts, const Point &point);
-  /// The same for share number `share` of a field of a split reduction.
+  /// The same for one partial of a split reduction, in one field of its state.
   Place locatePartial(Value field, ValueRange subscripts, const Point &point, Index partial);
 
   /// Carries out `kg.store`s at each point where `allowed`. All loads come first, so that they are
   /// in flight together, and so that an output may be an input's memory.
   void store(ArrayRef<Operation *> stores, ArrayRef<Point> points, Value allowed);
 
-  /// The loads that `roots` need outside reductions, and that wait for none. If `independentOnly`,
-  /// those that may precede the wait for the kernel before.
+  /// The loads that `roots` need outside reductions, and that depend on no reduction. If
+  /// `independentOnly`, only those of tensors that the previous kernel does not write.
   SmallVector<Value> loadsOf(ValueRange roots, bool independentOnly = false);
   /// The parts of `roots` that do not vary along `axes`.
   SmallVector<Value> invariantsOf(ValueRange roots, ArrayRef<Value> axes);
   void evaluate(ArrayRef<Value> values, ArrayRef<Point> points);
-  /// Asks L2 for what `roots` will load at `points`, where the addresses depend on no data.
+  /// Prefetches into L2 what `roots` will load at `points`, where the addresses depend on no data.
   void prefetchToL2(ValueRange roots, ArrayRef<Point> points);
   /// Drops the values that vary along `axes` and are cheap to compute again. The loaded elements
   /// stay, as narrow as they were in memory.

@@ -22,10 +22,11 @@ struct Kernel {
 
   /// Whether a tensor may be read before `waitForPredecessor`.
   bool isIndependent(Value tensor);
-  /// Runs `work` in the blocks that may start before the kernel ahead has finished, unless that is
-  /// known to have just touched this one's inputs.
+  /// Runs `work` in the blocks that programmatic dependent launch may start before the previous
+  /// kernel has finished, unless that kernel is known to have just touched this one's inputs.
   void whileWaiting(llvm::function_ref<void()> work);
-  /// Must come before any store to global memory, and any load that is not settled.
+  /// Waits for the previous kernel. Must come before any store to global memory, and any load of a
+  /// tensor that is not `kg.independent`.
   void waitForPredecessor();
 
   mlir::func::FuncOp tiled, lowered;
@@ -37,13 +38,13 @@ struct Kernel {
   Index thread;
 
 private:
-  /// Whether it is limited by memory, and knows nothing of the kernel ahead.
+  /// Whether this kernel is memory-bound, and knows nothing of what the previous kernel writes.
   bool leads();
   /// Whether the next kernel may start only after this one's wait.
   bool releasesLate();
 };
 
-/// A nest's share of the grid: how many blocks, and what block number `i` of those does.
+/// A nest's part of the grid: how many blocks, and what block number `i` of those does.
 struct Section {
   Index blocks;
   std::function<void(Index)> emit;
@@ -53,7 +54,7 @@ Section lowerMap(Kernel &kernel, Problem &problem);
 Section lowerPlain(Kernel &kernel, Problem &problem);
 Section lowerReduce(Kernel &kernel, Problem &problem);
 Section lowerWarpGemm(Kernel &kernel, Problem &problem);
-/// Its blocks stay resident and work through all the nests.
+/// A persistent kernel: each block loops over tiles, through all the nests.
 void lowerWarpgroupGemms(Kernel &kernel, const Problems &problems, llvm::StringRef instruction);
 
 } // namespace kgen

@@ -1,8 +1,8 @@
 // The arithmetic of reductions, apart from who does which part.
 //
-// A *state* (see `stateOf`) sums up some elements, and one element is a state too. An *accumulator*
-// takes in states one after the other, and is then sealed into a state again. The same two steps
-// serve a thread's own elements, the lanes of a warp, and the shares of blocks.
+// A *state* (see `stateOf`) summarizes some elements, and one element is a state too. An
+// *accumulator* takes in states one after the other, and is then sealed into a state again. The
+// same two steps serve a thread's own elements, the lanes of a warp, and the partials of blocks.
 //
 // For `mean` and `var`, an accumulator sums deviations from a *shift*: the first mean that it sees.
 // Squares of data near 100 with a spread of 0.01 would cancel; squares of its deviations do not. An

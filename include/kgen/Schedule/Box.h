@@ -1,4 +1,5 @@
-// Which accesses of a product the copy engine can make, and in what boxes.
+// Which loads and stores of a GEMM can use TMA, and in what boxes. A box is the tile that one TMA
+// instruction copies.
 #pragma once
 
 #include "kgen/Schedule/Gemm.h"
@@ -6,18 +7,18 @@
 namespace kgen {
 
 struct Box {
-  /// One axis of the tensor map: a run of one of the product's dimensions.
+  /// One axis of the tensor map: a run of one of the GEMM's dimensions.
   struct Side {
     GemmDim dim;
     Run run;
     int64_t length;
   };
 
-  /// Whether this call's sizes and strides are within the engine's limits.
+  /// Whether this call's sizes and strides are within TMA's limits.
   bool isAddressable() const;
-  /// The side along M, if it has all the rows there are. The engine is slow to fill rows that do
-  /// not exist with zeros, so such a box is cut down to those that do; the rest only yield unused
-  /// sums.
+  /// The side along M, if it covers all the rows of the matrix. TMA is slow to fill rows past the
+  /// end with zeros, so such a box is cut down to the rows that exist. The rest of the tile only
+  /// feeds accumulators that are never stored.
   const Side *shrinkingSide() const;
   /// The tensor map for this call.
   kg::TensorMapOp describe(mlir::OpBuilder &builder) const;
@@ -27,13 +28,14 @@ struct Box {
   /// Innermost first.
   SmallVector<Side> sides;
   int64_t rowBytes = 0;
-  /// A operand that is contiguous along M or N, not K.
+  /// An operand that is contiguous along M or N, not K.
   bool transposed = false;
 };
 
-/// The box for one operand, along `rows`. `pieces` blocks each load a part of it for all of them.
+/// The box for one operand, along `rows`. `pieces` blocks each load a part of it, and multicast
+/// that to the others.
 std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,
-                             int64_t pieces);
+                              int64_t pieces);
 
 /// Boxes of 16 rows for those stores that can have one.
 SmallVector<Box> storeBoxes(ArrayRef<Operation *> stores, const Layout &layout);

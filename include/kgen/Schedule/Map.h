@@ -1,7 +1,7 @@
 // Schedules for nests with no major reduction, and the plain last resort.
 //
-// The threads of the grid are numbered through, and take the layout's tiles in row-major order, so
-// a block may span several rows.
+// The threads of the grid are numbered consecutively across blocks, and take the layout's tiles in
+// row-major order, so a block may span several rows.
 #pragma once
 
 #include "kgen/Schedule/Problem.h"

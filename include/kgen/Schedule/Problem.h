@@ -8,7 +8,7 @@
 //   slab  [group, channel]  threads 40, vector 8               320 = 40 * 8, so one block
 //
 // Thread 41 of block 2 is (1, 1): it has pixels 65, 73, 81 and 89, and channels 8 to 15. Nothing
-// needs to be a power of two, and a vector may straddle two groups.
+// needs to be a power of two, and a vector may straddle two groups of channels.
 #pragma once
 
 #include "kgen/Analysis/Structure.h"

@@ -7,8 +7,8 @@
 // reduced axes inside those, and TY threads sweep the remaining axes.
 //
 // Either can spread a long sweep over several blocks. CL blocks form a cluster, and exchange their
-// shares through shared memory. SP blocks write theirs to a workspace, and a second launch goes on
-// from there. A sweep that takes one step keeps its data in registers for the next.
+// partials through shared memory. SP blocks write theirs to a workspace, and a second launch goes
+// on from there. A sweep that needs no loop keeps its data in registers for the next sweep.
 #pragma once
 
 #include "kgen/Analysis/Needed.h"
@@ -23,7 +23,7 @@ struct ReduceShape {
   /// Whether a sweep is worth spreading over blocks. Each block repeats the short ones.
   bool isLong(const Sweep &sweep) const;
   bool hasLongStores() const;
-  /// Its points for each kept one.
+  /// The points that a sweep covers for each kept point.
   int64_t lengthOf(const Sweep &sweep) const;
   /// The axes of a sweep that are not in the slab.
   Axes sweptAxes(const Sweep &sweep, Kind kind) const;
@@ -32,24 +32,24 @@ struct ReduceShape {
   int64_t widthOf(const Access &access, ArrayRef<Value> axes, int64_t limit) const;
 
   SmallVector<Sweep> sweeps;
-  /// The order of a sum may depend on neither the number of rows nor their strides, which say
-  /// nothing if there is one row. So the rows count as outermost in memory, wherever they lie.
+  /// The order of a sum must not depend on the number of rows, or on their stride, which is
+  /// arbitrary if there is one row. So the rows count as outermost in memory, wherever they lie.
   bool isInvariant;
-  /// The slab runs along such rows, so it is used only if asked for.
+  /// The slab runs along batch-invariant rows, so `columns` is used only if it is asked for.
   bool slabHasRows = false;
   /// The points of the stacked axes.
   int64_t stacked;
   /// The largest access of each sweep, and that of the whole nest.
   SmallVector<std::optional<Access>> leaders;
   Access dominant{};
-  /// The axes of that, from the outermost.
+  /// The axes of the nest's largest access, from the outermost.
   Axes order;
   /// The kept and the reduced axes of the slab. The first is empty if `columns` cannot be used.
   Axes slabKept, slabReduced;
   /// The points of the longest sweep.
   int64_t longest = 0;
-  /// It reads several large tensors of narrow elements. If `columns` holds them from one sweep to
-  /// the next, it keeps them packed and computes again all that is not costly.
+  /// The nest reads several large tensors of narrow elements. If `columns` holds them from one
+  /// sweep to the next, it keeps them packed and computes again all that is not costly.
   bool isCrowded = false;
 
   /// The axes along which an access moves, from the outermost.
@@ -73,8 +73,8 @@ Layout reduceLayout(Problem &problem, const Schedule &schedule);
 
 /// Under `rows`, the bound beyond which a nest's results are not needed, if there is one.
 std::optional<Need> skippedBy(Problem &problem, const Schedule &schedule);
-/// Whether a fixed number of blocks take the needed points in turn, so that a large extent costs
-/// nothing. That takes one bound for the whole kernel, and no cluster.
+/// Whether the kernel is persistent: a fixed number of blocks loop over the needed points, so that
+/// a large extent costs nothing. That requires one bound for the whole kernel, and no cluster.
 bool takesTurns(Problem &problem, const Schedule &schedule);
 
 /// The types of the values that make up a reduction's state, as it passes between threads.

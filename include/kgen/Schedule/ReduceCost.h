@@ -14,7 +14,8 @@ namespace kgen {
 struct ReduceWork {
   ReduceWork(Problem &problem, const ReduceShape &shape);
 
-  /// The two launches of a split: the first reduces, and the last merges `count` shares and stores.
+  /// The two launches of a split: the first reduces, and the last merges `count` partials and
+  /// stores.
   ReduceWork firstHalf() const;
   ReduceWork secondHalf(int64_t count) const;
 

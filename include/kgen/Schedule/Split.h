@@ -5,9 +5,9 @@
 
 namespace kgen {
 
-/// Leaves in the nest only `reductions`, each saving `shares` partial states per kept point. The
-/// rest moves to a new group after it, together with the group's other nests, and merges those
-/// states. The shares of a point lie side by side if many threads are to merge them, and else far
+/// Leaves in the nest only `reductions`, each saving the given number of partials per kept point.
+/// The rest moves to a new group after it, together with the group's other nests, and merges the
+/// partials. The partials of a point are contiguous if many threads are to merge them, and else far
 /// apart.
 void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, int64_t partials,
                           bool sideBySide);

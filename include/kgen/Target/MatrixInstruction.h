@@ -1,4 +1,4 @@
-// The table of matrix instructions.
+// The table of matrix instructions: those of NVIDIA's tensor cores and AMD's matrix cores.
 //
 // An instruction computes d[m, n] += a[m, k] * b[k, n] across the lanes of a warp. Which lane holds
 // what is written in mixed-radix digits. In mma.sync's 16 x 8 result, for example, register r of
@@ -7,9 +7,9 @@
 //   row    = (l / 4) % 8  +  8 * (r / 2)        digits {lane, 4, 8, 1} and {register, 2, 2, 8}
 //   column = 2 * (l % 4)  +  r % 2              digits {lane, 1, 4, 2} and {register, 1, 2, 1}
 //
-// For an operand, only a lane's row and its *group* along k are recorded. A sum does not care in
-// which order k runs if both operands agree, so each group reads adjacent elements of k, whichever
-// ones the instruction would call them.
+// For an operand, only a lane's row and its *k group* are recorded. A sum does not care in which
+// order k runs if both operands agree, so the lanes of each k group read adjacent elements of k,
+// whichever ones the instruction would call them.
 #pragma once
 
 #include "kgen/Support/DType.h"

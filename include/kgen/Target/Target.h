@@ -32,13 +32,13 @@ struct Target {
   int clusterLimit = 1;
   /// Copies from global to shared memory that bypass registers.
   bool hasAsyncCopy = false;
-  /// Tensor maps.
+  /// TMA.
   bool hasTensorCopy = false;
-  /// A kernel may start before the one ahead of it in the stream has finished.
+  /// Programmatic dependent launch: a kernel may start before the previous one has finished.
   bool hasLaunchOverlap = false;
 };
 
-/// Generations of matrix hardware.
+/// Generations of tensor cores and matrix cores.
 enum MatrixUnit : uint8_t { Mma = 1, MmaFp8 = 2, Wgmma = 4, Cdna2 = 8, Cdna3 = 16 };
 
 /// Throws ValueError, listing the known targets.

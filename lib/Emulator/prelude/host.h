@@ -167,7 +167,7 @@ KG_DEVICE void kg_tma_commit() { kg_host->tmaCommit(); }
 template <int Pending> KG_DEVICE void kg_tma_wait() { kg_host->tmaWait(Pending); }
 KG_DEVICE void kg_async_fence() {}
 
-// Matrix units.
+// Tensor cores and matrix cores.
 template <class A, class D>
 constexpr bool kg_sums_into =
     kg_code<A> == kg_element::I8 ? __is_same(D, int) : __is_same(D, float);

@@ -21,7 +21,7 @@ template <class V> KG_DEVICE void kg_store(void *to, V value, bool live) {
   if (live)
     *static_cast<V *>(to) = value;
 }
-// The assembler would see through an empty `asm`, but it cannot know that a grid has one dimension.
+// ptxas would see through an empty `asm`, but it cannot know that a grid has one dimension.
 template <class T, int N> KG_DEVICE kg_vec<T, N> kg_opaque(kg_vec<T, N> vector) {
   for (unsigned &word : vector.word)
     word *= gridDim.z;

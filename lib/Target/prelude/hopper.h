@@ -1,8 +1,7 @@
 // CUDA's spelling of the operations that need sm_90 or later.
 
-// Launch overlap. The wait returns once the kernel before this one has finished and its writes
-// show.
-// The launch says in a last argument whether it asked for that.
+// Programmatic dependent launch. The wait returns once the kernel before this one has finished and
+// its writes are visible. The launch says in a last argument whether it asked for that.
 #define KG_LAUNCH_ARGUMENT , int kg_early
 #define kg_started_early() (kg_early != 0)
 KG_DEVICE void kg_grid_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -39,7 +38,7 @@ template <class T> KG_DEVICE void kg_peer_store(T *shared, T value, long long *b
         : "memory");
 }
 
-// Transaction barriers.
+// Transaction barriers (mbarriers).
 KG_DEVICE void kg_mbarrier_init(long long *barrier, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(kg_address(barrier)), "r"(count)
                : "memory");
@@ -67,7 +66,7 @@ KG_DEVICE void kg_mbarrier_wait(long long *barrier, int parity) {
                : "memory");
 }
 
-// Tensor copies. There are one to five coordinates, innermost first, and the printer adds the
+// TMA copies. There are one to five coordinates, innermost first, and the printer adds the
 // specializations it needs. A multicast reaches the same addresses in each rank that `ranks` has a
 // bit for.
 struct alignas(128) kg_tensor_map {
@@ -88,10 +87,10 @@ KG_DEVICE void kg_tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 template <int Pending> KG_DEVICE void kg_tma_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
-// Makes this thread's ordinary writes to shared memory visible to tensor copies and wgmma.
+// Makes this thread's ordinary writes to shared memory visible to TMA and wgmma.
 KG_DEVICE void kg_async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Warpgroup products. `fields` is a matrix descriptor without its start address.
+// Warpgroup matrix instructions (wgmma). `fields` is a matrix descriptor without its start address.
 KG_DEVICE long long kg_descriptor(const void *shared, long long fields) {
   return fields | (kg_address(shared) & 0x3FFFF) >> 4;
 }

@@ -141,11 +141,11 @@ TEST(Launch, RefusesWhatTheTargetLacks) {
     if (k == 4) kg_registers_release<40>();)",
             64, "gfx90a");
   int k = 0;
-  for (std::string feature :
-       {"asynchronous copies", "launch overlap", "clusters", "mbarriers", "setmaxnreg"})
+  for (std::string feature : {"asynchronous copies", "programmatic dependent launch", "clusters",
+                              "mbarriers", "setmaxnreg"})
     EXPECT_EQ(h.select(k++).cause(), "gfx90a has no " + feature);
   h.launch.overlap = true;
-  EXPECT_EQ(h.report(), "gfx90a has no launch overlap");
+  EXPECT_EQ(h.report(), "gfx90a has no programmatic dependent launch");
 }
 
 TEST(Launch, NeitherCrashesNorHangs) {

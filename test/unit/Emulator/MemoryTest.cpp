@@ -82,8 +82,9 @@ TEST(Memory, AnOverlappingLaunchWaitsBeforeItStores) {
   Harness h("int *y, int k", "if (k) kg_grid_wait(); kg_grid_release(); kg_store(y + t, t, true);");
   std::vector<int> y(32);
   h.pass(y).launch.overlap = true;
-  EXPECT_EQ(h.select(0).cause(),
-            "a store to global memory comes before kg_grid_wait, in a launch that overlaps");
+  EXPECT_EQ(
+      h.select(0).cause(),
+      "a store to global memory comes before kg_grid_wait, in a programmatic dependent launch");
   h.select(1).run();
   EXPECT_EQ(y, counting<int>(32));
 }
