@@ -1,1 +1,1 @@
-kgen_library(KgenCompiler MLIR LINK KgenFrontend KgenTransforms MLIRParser)
+kgen_library(KgenCompiler MLIR LINK KgenFrontend KgenPrinter KgenTransforms MLIRParser)

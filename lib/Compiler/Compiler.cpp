@@ -7,9 +7,9 @@
 #include "Label.h"
 #include "kgen/Compiler/Options.h"
 #include "kgen/Frontend/Instantiate.h"
+#include "kgen/Printer/Printer.h"
 #include "kgen/Schedule/Problem.h"
 #include "kgen/Support/Error.h"
-#include "kgen/Target/Printer.h"
 #include "kgen/Transforms/Passes.h"
 
 #include "mlir/Parser/Parser.h"

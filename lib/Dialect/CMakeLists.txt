@@ -1,2 +1,2 @@
 kgen_library(KgenDialect MLIR
-  LINK KgenSupport MLIRIR MLIRArithDialect MLIRFuncDialect MLIRMathDialect MLIRSCFDialect)
+  LINK KgenTarget MLIRIR MLIRArithDialect MLIRFuncDialect MLIRMathDialect MLIRSCFDialect)

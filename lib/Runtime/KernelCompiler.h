@@ -1,8 +1,8 @@
 // The compilers that turn generated source into a binary.
 #pragma once
 
-#include "kgen/Compiler/Launch.h"
 #include "kgen/Runtime/Cache.h"
+#include "kgen/Target/Launch.h"
 #include "kgen/Target/Target.h"
 
 #include <memory>

@@ -1,2 +1,1 @@
-kgen_library(KgenTarget MLIR LINK KgenDialect)
-kgen_embed(KgenTarget prelude/common.h prelude/convert.h prelude/cuda.h prelude/hip.h prelude/hopper.h)
+kgen_library(KgenTarget LINK KgenSupport)

@@ -271,6 +271,24 @@ def test_a_recording_is_one_graph_that_keeps_its_memory(on_mock, chip):
     assert len(set(addresses)) == len(addresses) == 6 + 8
 
 
+def test_a_graph_has_programmatic_dependent_launch_only_after_a_kgen_kernel(on_mock, nvrtc):
+    events = on_mock("""
+        x = kgen.to_device(ones)
+        def step():
+            scale(x, 2), scale(x, 2)
+            mock.mockLaunchForeignKernel()
+            scale(x, 2), scale(x, 2)
+        step()
+        for _ in range(2):
+            with kgen.record():
+                step()
+        step()
+        """)
+    in_a_stream, in_a_graph = [1, 1, 1, 1], [0, 1, 0, 1]
+    overlaps = [launch["overlap"] for launch in events("launch")]
+    assert overlaps == in_a_stream + 2 * in_a_graph + in_a_stream
+
+
 def test_writing_into_a_device_array(on_mock):
     events = on_mock("""
         x, values = kgen.to_device(ones.T), np.arange(256, dtype=">f4").reshape(64, 4)

@@ -36,6 +36,7 @@ def parameters(function):
 def test_the_package():
     assert surface(kgen, ["nn"]) == {
         "CompileError": None,
+        "PerformanceWarning": None,
         "ToolchainError": None,
         "cache": None,
         "jit": "source, name=None",
@@ -51,6 +52,7 @@ def test_the_package():
     assert modules == {"cache", "nn", "ops"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", kgen.__version__)
     assert issubclass(kgen.ToolchainError, RuntimeError)
+    assert issubclass(kgen.PerformanceWarning, RuntimeWarning)
 
 
 def test_the_library():
@@ -98,7 +100,7 @@ def test_what_the_functions_return(tmp_path):
 
     for holder, names in [
         (kgen.load(tmp_path / "a.kg"), "twice"),
-        (plan, "config ir kernels"),
+        (plan, "config explain ir kernels workspace_bytes"),
         (plan.kernels[0], "binary key registers shared_bytes source spill_bytes"),
         (kgen.spec((1,), "f16"), "dtype shape strides"),
         (kgen._core.DeviceArray, "dtype numpy shape write"),
@@ -134,6 +136,7 @@ def test_the_commands():
         "": "--version",
         "run": f"{call} --output --check",
         "compile": f"{call} --emit",
+        "explain": call,
         "bench": call,
         "tune": f"""{call} -m -n -k -col_a -col_b -dtype_a -dtype_b -dtype_c --gemm_size_file
             --config_str --bias_vector --o --exhaustive --budget --dry-run --dry_run --benchmark

@@ -2,9 +2,9 @@
 #include "Checks.h"
 #include "Source.h"
 #include "kgen/Compiler/Options.h"
+#include "kgen/Printer/Printer.h"
 #include "kgen/Schedule/Problem.h"
 #include "kgen/Support/Error.h"
-#include "kgen/Target/Printer.h"
 #include "kgen/Transforms/Passes.h"
 
 #include "mlir/IR/AsmState.h"

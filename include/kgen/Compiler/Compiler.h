@@ -1,8 +1,8 @@
 // From a bound op to launches and source text. Nothing here needs MLIR, a GPU or a vendor library.
 #pragma once
 
-#include "kgen/Compiler/Launch.h"
 #include "kgen/Frontend/Program.h"
+#include "kgen/Target/Launch.h"
 #include "kgen/Target/Target.h"
 
 #include <functional>

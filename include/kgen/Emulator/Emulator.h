@@ -2,7 +2,7 @@
 // called from several threads at once.
 #pragma once
 
-#include "kgen/Compiler/Launch.h"
+#include "kgen/Target/Launch.h"
 #include "kgen/Target/Target.h"
 
 #include <memory>

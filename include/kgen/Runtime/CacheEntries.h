@@ -1,8 +1,8 @@
 // The cache's files, for the tools that look after them. docs/cache.md gives their formats.
 #pragma once
 
-#include "kgen/Compiler/Launch.h"
 #include "kgen/Runtime/Cache.h"
+#include "kgen/Target/Launch.h"
 
 #include <optional>
 

@@ -1,8 +1,8 @@
 // Something that runs kernels: an NVIDIA GPU, an AMD GPU or the emulator.
 #pragma once
 
-#include "kgen/Compiler/Launch.h"
 #include "kgen/Runtime/Cache.h"
+#include "kgen/Target/Launch.h"
 #include "kgen/Target/Target.h"
 
 #include <memory>

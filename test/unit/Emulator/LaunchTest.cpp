@@ -45,11 +45,11 @@ TEST(HostPrelude, HasEveryOperationOfTheGpuPreludes) {
     return (std::stringstream() << std::ifstream(path).rdbuf()).str();
   };
   std::string host = read(KGEN_SOURCE_DIR "/lib/Emulator/prelude/host.h") +
-                     read(KGEN_SOURCE_DIR "/lib/Target/prelude/common.h");
+                     read(KGEN_SOURCE_DIR "/lib/Printer/prelude/common.h");
   std::regex declaration(R"(KG_DEVICE [^(;]*?\b(kg_\w+\())");
   int checked = 0;
   for (const char *name : {"cuda.h", "hopper.h", "hip.h"}) {
-    std::string text = read(std::filesystem::path(KGEN_SOURCE_DIR "/lib/Target/prelude") / name);
+    std::string text = read(std::filesystem::path(KGEN_SOURCE_DIR "/lib/Printer/prelude") / name);
     for (std::sregex_iterator match(text.begin(), text.end(), declaration), end; match != end;
          ++match, ++checked)
       EXPECT_TRUE(host.find(" " + match->str(1)) != std::string::npos ||

@@ -1,7 +1,7 @@
 // Prints a kernel that has been distributed to threads as CUDA or HIP.
 #pragma once
 
-#include "kgen/Compiler/Launch.h"
+#include "kgen/Target/Launch.h"
 #include "kgen/Target/Target.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"

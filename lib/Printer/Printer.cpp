@@ -1,5 +1,5 @@
 // Prints one statement for each op.
-#include "kgen/Target/Printer.h"
+#include "kgen/Printer/Printer.h"
 
 #include "Prelude.h"
 #include "kgen/Dialect/Kg.h"

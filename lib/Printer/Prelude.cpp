@@ -76,9 +76,9 @@ std::string wrapperOf(simt::MmaOp op) {
                     list(sumOperandOf(row), 4), list("\"r\"(a.word[{0}])", a),
                     list("\"r\"(b.word[{0}])", b))
                 .str();
-  return formatv("template <> KG_DEVICE void {0}({1} *d, {2} a, {3} b) {{\n{4}}\n",
-                 spellMma(op), sumTypeOf(row), spell(op.getA().getType()),
-                 spell(op.getB().getType()), statements);
+  return formatv("template <> KG_DEVICE void {0}({1} *d, {2} a, {3} b) {{\n{4}}\n", spellMma(op),
+                 sumTypeOf(row), spell(op.getA().getType()), spell(op.getB().getType()),
+                 statements);
 }
 
 std::string wrapperOf(simt::WgmmaOp op) {
