@@ -88,7 +88,7 @@ class Suite:
 
     cases: Callable[[str, bool], Iterable[Case]]
     baseline: str = "stream"
-    # Products report speed over the baseline's, and the rest time over the baseline's.
+    # GEMMs report speed over the baseline's, and the rest time over the baseline's.
     as_speed: bool = False
     has_backward: bool = False
 

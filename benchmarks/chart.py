@@ -16,7 +16,7 @@ HEADLINES = [
     ("RMSNorm, LayerNorm, softmax", "rows", " f16", "stream"),
     ("GEMM", "gemm", " f16", "cuBLAS"),
     ("GEMM with bias and GELU", "gemm_gelu", " f16", "cuBLASLt"),
-    ("SwiGLU", "swiglu", " f16", "cuBLAS's bare product"),
+    ("SwiGLU", "swiglu", " f16", "cuBLAS's bare GEMM"),
 ]
 
 # In pixels. The bars lie between LEFT and LEFT + SPAN.

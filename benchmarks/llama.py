@@ -111,7 +111,7 @@ def measure(name: str) -> None:
     shallow = Sizes(**vars(sizes) | {"layers": 2})
     check(Model(shallow, arrays, weight_type), shallow, arrays)
 
-    # A kernel moves the bytes, since a graph would hand `copy_` to the far slower copy engine.
+    # A kernel moves the bytes, since a graph would hand `copy_` to the far slower DMA engine.
     source = torch.randn(1 << 28, device=timing.DEVICE)
     contenders: dict[str, timing.Contender] = {
         "kgen": Steps(model),

@@ -92,6 +92,6 @@ def main_loop(code: Code) -> list[str]:
     innermost = {at: loop for loop in reversed(loops) for at in code if at in loop}
     if not innermost:
         return []
-    products = [at for at in innermost if re.match(_MATRIX, opcode(code[at]))]
-    main = innermost[min(products)] if products else Counter(innermost.values()).most_common()[0][0]
+    mmas = [at for at in innermost if re.match(_MATRIX, opcode(code[at]))]
+    main = innermost[min(mmas)] if mmas else Counter(innermost.values()).most_common()[0][0]
     return [line for at, line in code.items() if at in main]

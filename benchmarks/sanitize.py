@@ -14,7 +14,7 @@ import kgen
 from kgen import ops
 
 LIMITS = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
-PRODUCTS = [
+GEMMS = [
     "",
     "BM128_BN256_CL2_PP0_SK1_wgmma",
     "BM128_BN128_CL2_PP1_SK1_wgmma",
@@ -71,7 +71,7 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
         )
 
     a, b, odd = normal(200, 328), normal(328, 264), normal(77, 1001)
-    for config in PRODUCTS if dtype != torch.float32 else [""]:
+    for config in GEMMS if dtype != torch.float32 else [""]:
         yield "matmul", config, lambda: ops.matmul(a, b), a.double() @ b.double()
     yield "matmul, unaligned", "", lambda: ops.matmul(odd, odd.T), odd.double() @ odd.double().T
 

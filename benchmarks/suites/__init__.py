@@ -18,7 +18,7 @@ SUITES = {
     "gemm_layouts": Suite(gemm.layout_cases, "cuBLAS", as_speed=True),
     "gemm_gelu": Suite(gemm.gelu_cases, "cuBLASLt", as_speed=True),
     "gemm_fp8": Suite(gemm.fp8_cases, "torch._scaled_mm", as_speed=True),
-    "swiglu": Suite(fused.swiglu_cases, "cuBLAS's bare product"),
-    "qkv_rope": Suite(fused.qkv_rope_cases, "cuBLAS's bare product"),
+    "swiglu": Suite(fused.swiglu_cases, "cuBLAS's bare GEMM"),
+    "qkv_rope": Suite(fused.qkv_rope_cases, "cuBLAS's bare GEMM"),
     "unseen": Suite(unseen.cases, "the nearest library op"),
 }

@@ -1,4 +1,4 @@
-"""SwiGLU, and the QKV projection with RoPE, against the bare product of the same size."""
+"""SwiGLU, and the QKV projection with RoPE, against the bare GEMM of the same size."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +15,11 @@ HIDDEN_WIDTHS = {1024: 2816, 2048: 5632, 4096: 11008}
 
 
 def weights(rows: int, columns: int, dtype: torch.dtype) -> Input:
-    """Small enough that a product of two sums stays far inside f16."""
+    """Small enough that the product of two GEMMs' results stays far inside f16."""
     return Input((rows, columns), dtype, deviation=1 / 32)
 
 
-def _bare_product(x: Any, weight: Any, *tables: Any) -> Any:
+def _bare_gemm(x: Any, weight: Any, *tables: Any) -> Any:
     return functional.linear(x, weight)
 
 
@@ -44,7 +44,7 @@ def swiglu_cases(type_name: str, backward: bool) -> Iterator[Case]:
             run=lambda x, weight: kgen.ops.swiglu(x, weight),
             formula=_swiglu,
             jax_formula=_jax_swiglu,
-            baseline=_bare_product,
+            baseline=_bare_gemm,
             flops=4 * tokens * hidden * width,
         )
 
@@ -77,6 +77,6 @@ def qkv_rope_cases(type_name: str, backward: bool) -> Iterator[Case]:
             run=run,
             formula=lambda *inputs: _qkv_rope(torch, *inputs),
             jax_formula=_qkv_rope,
-            baseline=_bare_product,
+            baseline=_bare_gemm,
             flops=6 * BATCH * LENGTH * width * width,
         )

@@ -1,4 +1,4 @@
-"""Matrix products against cuBLAS."""
+"""GEMMs against cuBLAS."""
 
 import random
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ MODELS = [
     (8192, 10240, 28672),
 ]
 TOKEN_COUNTS = [1, 8, 32, 96, 256, 577, 1024, 1500, 2048, 3072, 4096, 8192]
-# BLAS's letters for a product of row-major matrices, and whether A and B are each contiguous in K.
+# BLAS's letters for a GEMM of row-major matrices, and whether A and B are each contiguous in K.
 LAYOUTS = {"TN": (True, True), "TT": (True, False), "NN": (False, True), "NT": (False, False)}
 
 
@@ -124,7 +124,7 @@ def _fp8_case(shape: Shape, per_row: bool, fast: bool) -> Case:
         formula=formula,
         baseline=baseline,
         options={"fp8_fast_accumulate": fast},
-        # Left in the matrix unit, sums keep about 14 bits.
+        # Left in the tensor cores, accumulators keep about 14 bits.
         tolerance=2e-2 if fast else None,
     )
 

@@ -17,7 +17,7 @@ from .rows import matrix
 
 ROW_WIDTHS = [4096, 32768]
 IMAGE_SHAPES = [(2, 640, 64, 64), (32, 1280, 32, 32)]
-PRODUCT_SHAPES = [(8192, 3072, 1024), (4096, 4096, 4096)]
+GEMM_SHAPES = [(8192, 3072, 1024), (4096, 4096, 4096)]
 
 
 def _gelu(x: Any) -> Any:
@@ -82,7 +82,7 @@ def cases(type_name: str, backward: bool) -> Iterator[Case]:
     for shape in IMAGE_SHAPES:
         x, affine = image(shape, dtype), parameter(shape[1], dtype)
         yield case("instance_rms_gelu", shape, [x, affine, affine], x)
-    for m, n, k in PRODUCT_SHAPES:
+    for m, n, k in GEMM_SHAPES:
         x, y, affine = Input((m, k), dtype), Input((m, n), dtype), parameter(n, dtype)
         yield case("squared_relu", (m, n, k), [x, weights(n, k, dtype), affine], y)
         yield case("geglu", (m, n, k), [x, weights(2 * n, k, dtype)], y)

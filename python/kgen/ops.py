@@ -186,7 +186,7 @@ def rope_qk(
     return tuple(op(q, k, *angles, A=outer, P=inner, out=_outputs(out, 2)))
 
 
-@_shortcut.library_product
+@_shortcut.library_gemm
 def qkv_rope(
     x: _Array,
     weight: _Array,
@@ -275,7 +275,7 @@ def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(n if m == 1 else m for m, n in pairs)
 
 
-@_shortcut.library_product
+@_shortcut.library_gemm
 def matmul(
     a: _Array,
     b: _Array,
@@ -285,7 +285,7 @@ def matmul(
     out_dtype: object = None,
     out: _Array = None,
 ) -> _Array:
-    """The product of `a`, [..., M, K], and `b`, [..., K, N], whose batch axes broadcast.
+    """The matrix product of `a`, [..., M, K], and `b`, [..., K, N], whose batch axes broadcast.
 
     A scale is a number, an array of one element, or an array with an entry for each row of `a` or
     column of `b`. The result has the operands' type, but i8 gives i32, and fp8 or scaled i8 f32.
@@ -346,7 +346,7 @@ def _number(name: str, value: _t.Any) -> float:
     return float(value)
 
 
-@_shortcut.library_product
+@_shortcut.library_gemm
 def linear(
     x: _Array,
     weight: _Array,
@@ -361,7 +361,7 @@ def linear(
     return _find("matmul", "linear")(x, weight, bias, residual, _activation(act), out=out)
 
 
-@_shortcut.library_product
+@_shortcut.library_gemm
 def swiglu(x: _Array, weight: _Array) -> _Array:
     """`silu(x @ gate.T) * (x @ up.T)`, where `weight` is [2N, K] with the gate's rows first."""
     return _find("matmul", "swiglu")(*_arguments.autocast(x, weight))

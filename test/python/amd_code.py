@@ -1,4 +1,4 @@
-"""Compiles the default products. As a script, prints their main loops on AMD's chips."""
+"""Compiles the default GEMMs. As a script, prints their main loops on AMD's chips."""
 
 import itertools
 import re
@@ -9,7 +9,7 @@ from machine_code import disassemble, main_loop, mnemonics
 import kgen
 
 LAYOUTS = ["TN", "TT", "NN", "NT"]
-PRODUCTS = [
+GEMMS = [
     (chip, dtype, layout)
     for chip in ("gfx942", "gfx90a")
     for dtype in ("f16", "bf16", "f32", "i8", "f8e4m3fnuz")[: 5 if chip == "gfx942" else 4]
@@ -28,7 +28,7 @@ KINDS = {
 }
 
 
-def compile_product(target, dtype, layout="TN", shape=(4096, 4096, 4096), **options):
+def compile_gemm(target, dtype, layout="TN", shape=(4096, 4096, 4096), **options):
     """What `kgen.ops.matmul` compiles. T is row-major and N column-major."""
     m, n, k = shape
     a = kgen.spec((m, k), dtype, strides=(k, 1) if layout[0] == "T" else (1, m))
@@ -43,8 +43,8 @@ def compile_product(target, dtype, layout="TN", shape=(4096, 4096, 4096), **opti
 def main():
     print("| chip | type | layout | tile | registers |", " | ".join(KINDS), "|")
     print("|---" * (5 + len(KINDS)) + "|")
-    for product in PRODUCTS:
-        plan = compile_product(*product)
+    for product in GEMMS:
+        plan = compile_gemm(*product)
         loop = main_loop(disassemble(plan.kernels[0].binary))
         counts = (mnemonics(loop, pattern).total() for pattern in KINDS.values())
         tile = "x".join(re.findall(r"B[MNK](\d+)", plan.config))

@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from amd_code import PRODUCTS, compile_product
+from amd_code import GEMMS, compile_gemm
 from checking import BF16, F16, F32, check, normal
 from conftest import lacking
 from evaluators import AMD
@@ -45,9 +45,9 @@ def objdump(hiprtc):
         lacking("llvm-objdump is not installed")
 
 
-@pytest.mark.parametrize(("chip", "dtype", "layout"), PRODUCTS)
-def test_the_default_product(objdump, rng, monkeypatch, capfd, chip, dtype, layout):
-    plan = compile_product(chip, dtype, layout)
+@pytest.mark.parametrize(("chip", "dtype", "layout"), GEMMS)
+def test_the_default_gemm(objdump, rng, monkeypatch, capfd, chip, dtype, layout):
+    plan = compile_gemm(chip, dtype, layout)
     (kernel,) = plan.kernels
     assert (kernel.spill_bytes, kernel._scratch_bytes) == (0, 0)
     assert kernel.registers <= 256 and kernel.shared_bytes <= 64 << 10
@@ -58,7 +58,7 @@ def test_the_default_product(objdump, rng, monkeypatch, capfd, chip, dtype, layo
     assert list(mnemonics(loop, "ds_read")) == ["ds_read_b128"]
     assert mnemonics(loop, "s_c?branch").total() == 1
     assert not mnemonics(loop, "v_accvgpr")
-    assert mnemonics(loop, "v_mov").total() <= 2  # gfx90a may copy half of each factor's address
+    assert mnemonics(loop, "v_mov").total() <= 2  # gfx90a may copy half of each operand's address
     assert mnemonics(loop, "s_nop").total() <= products.total() / 8
     # All loads start before the first mfma, and nothing waits for one until many have run.
     wait = next(at for at, line in enumerate(loop) if "vmcnt" in line)
@@ -82,7 +82,7 @@ def test_each_field_changes_the_machine_code(objdump):
     base = "BM64_BN64_BK64_GM8_SK1_nW4_nS2_EU0_kP2_mfma16"
     changes = ["BM32", "BN32", "BK32", "GM3", "SK2", "nW2", "nS1", "nS3", "EU8", "kP1", "mfma32"]
     configs = [base] + [re.sub(re.sub(r"\d+", r"\\d+", each), each, base) for each in changes]
-    plans = [compile_product("gfx942", "f16", config=config) for config in configs]
+    plans = [compile_gemm("gfx942", "f16", config=config) for config in configs]
     assert [plan.config.split("+")[0] for plan in plans] == configs
     codes = [tuple(disassemble(plan.kernels[0].binary).values()) for plan in plans]
     assert len(set(codes)) == len(codes)
@@ -151,10 +151,10 @@ def test_maps_and_reductions_move_16_bytes_on_whole_waves(objdump, name, chip):
 def test_an_unknown_architecture_is_named(target):
     message = f"unknown target '{re.escape(target)}'; the targets are .*gfx90a, gfx942"
     with pytest.raises(ValueError, match=message):
-        compile_product(target, "f16")
+        compile_gemm(target, "f16")
 
 
 @pytest.mark.parametrize("target", ["gfx90a:sramecc-:xnack+", "gfx90a:sramecc+", "gfx942:xnack+"])
 def test_features_reach_the_code_object(hiprtc, target):
-    (kernel,) = compile_product(target, "f16", shape=(16, 16, 16)).kernels
+    (kernel,) = compile_gemm(target, "f16", shape=(16, 16, 16)).kernels
     assert f"amdgcn-amd-amdhsa--{target}".encode() in kernel.binary

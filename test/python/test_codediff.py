@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from amd_code import compile_product
+from amd_code import compile_gemm
 from builds import package_folder
 from conftest import ROOT, lacking
 from machine_code import NVDISASM, disassemble, main_loop, mnemonics
@@ -24,8 +24,8 @@ def nvdisasm(nvrtc):
     ("target", "dtype", "product"),
     [("sm_80", "f16", "HMMA"), ("sm_90", "f16", "HGMMA"), ("sm_80", "f32", "FFMA")],
 )
-def test_the_main_loop_of_a_gemm_has_its_products_and_no_stores(nvdisasm, target, dtype, product):
-    loop = main_loop(disassemble(compile_product(target, dtype).kernels[0].binary))
+def test_the_main_loop_of_a_gemm_has_its_mmas_and_no_stores(nvdisasm, target, dtype, product):
+    loop = main_loop(disassemble(compile_gemm(target, dtype).kernels[0].binary))
     assert mnemonics(loop, product) and not mnemonics(loop, "STG|UTMASTG|EXIT")
     assert mnemonics(loop[-1:], "BRA")
 

@@ -116,7 +116,7 @@ def test_each_torch_call_has_its_own_workspace(on_mock, nvrtc):
     assert not events("synchronize") + events("allocate")
 
 
-def test_hopper_products_get_tensor_maps_and_shared_memory(on_mock, nvrtc):
+def test_hopper_gemms_get_tensor_maps_and_shared_memory(on_mock, nvrtc):
     events = on_mock(
         """
         import fake_torch as torch

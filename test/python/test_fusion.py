@@ -195,7 +195,7 @@ def test_a_rounded_value_that_is_read_below_a_bound(rng):
 
 
 @pytest.mark.parametrize(("rows", "kind"), [(4, "rows"), (16, "rows"), (64, "wgmma")])
-def test_a_product_of_few_rows_skips_the_columns_past_a_bound(rng, rows, kind):
+def test_a_gemm_of_few_rows_skips_the_columns_past_a_bound(rng, rows, kind):
     op = kgen.jit("""op f(q: f16[G, Q, S], k: f16[G, L, S], at: i32[]) -> (y: f32[G, Q]) {
       y[g, h] = max(t < at[]: sum(s: q[g, h, s] * k[g, t, s]))
     }""")

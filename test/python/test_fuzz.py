@@ -37,7 +37,7 @@ RARE = {
     155: "i64 beside a midpoint of bf16",
     376: "the gradient of a quotient that a later statement guards",
     742: "the root of 1 - x / max(x) in f16",
-    992: "batches of a column-major product",
+    992: "batches of a column-major GEMM",
     1069: "batches of a column-major mean",
     1498: "var with two bounds and a large mean",
     1499: "a scaled norm of zeros",

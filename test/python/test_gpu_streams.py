@@ -60,7 +60,7 @@ for _ in range(2):
 
 
 def test_threads_on_their_own_streams_share_no_scratch_and_never_wait_for_a_block(torch_gpu):
-    """Split sums, small and large products and a norm all compete for the multiprocessors."""
+    """Split sums, small and large GEMMs and a norm all compete for the multiprocessors."""
     torch, total, wrong = torch_gpu, kgen.jit(TOTAL), {}
 
     def work(value, rows):

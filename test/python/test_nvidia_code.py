@@ -1,9 +1,9 @@
-"""What ptxas reports about the default schedules of products."""
+"""What ptxas reports about the default schedules of GEMMs."""
 
 import functools
 
 import pytest
-from amd_code import LAYOUTS, compile_product
+from amd_code import LAYOUTS, compile_gemm
 from gradients import library_op
 
 import kgen
@@ -67,7 +67,7 @@ def unit_of(target, dtype="bf16"):
 def test_matmul(nvrtc, target, dtype):
     """Every shape in the usual layout, or for f16 in all; and every layout at one shape."""
     plans = [
-        compile_product(target, dtype, layout, shape)
+        compile_gemm(target, dtype, layout, shape)
         for layout in LAYOUTS
         for shape in (SHAPES if layout == "TN" or dtype == "f16" else [(4096, 4096, 4096)])
     ]

@@ -164,7 +164,7 @@ def test_swiglu_in_16_bits(evaluator, rng):
 
 
 @pytest.mark.parametrize(
-    ("name", "shapes", "keywords", "products"),
+    ("name", "shapes", "keywords", "gemms"),
     [
         ("matmul.gemm", [(256, 128), (128, 512), (256, 512)], {}, 2),
         ("matmul.linear", [(256, 128), (512, 128), (512,), (256, 512)], {"act": "gelu"}, 3),
@@ -177,8 +177,8 @@ def test_swiglu_in_16_bits(evaluator, rng):
         ),
     ],
 )
-def test_products_run_on_matrix_units(nvrtc, name, shapes, keywords, products):
+def test_gemms_run_on_tensor_cores(nvrtc, name, shapes, keywords, gemms):
     op = library_op(*name.split(".")).with_options(target="sm_90")
     plan = op.vjp.compile(*(kgen.spec(shape, "bf16") for shape in shapes), **keywords)
-    assert plan.ir.count("kg.tile k[") == products
-    assert sum("wgmma" in part for part in plan.config.split("+")) == products
+    assert plan.ir.count("kg.tile k[") == gemms
+    assert sum("wgmma" in part for part in plan.config.split("+")) == gemms

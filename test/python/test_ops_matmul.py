@@ -32,7 +32,7 @@ def test_matmul(ops, rng, left, right, dtype):
 
 
 def test_one_row_of_odd_length(ops, rng):
-    """No row of either factor but the first is aligned."""
+    """No row of either operand but the first is aligned."""
     a, b = (normal(rng, *shape, dtype=ml_dtypes.bfloat16) for shape in [(1, 1001), (1001, 273)])
     assert_close(ops.matmul(a, b), wide(a) @ wide(b))
 

@@ -204,7 +204,7 @@ def test_the_tail_of_k_counts(run, k):
 
 @pytest.mark.parametrize("columns", [24, 40, 56])
 def test_odd_tile_widths_on_a_hopper_gpu(torch_gpu, gpu, rng, columns):
-    """test_schedule_product.py has them on the emulator."""
+    """test_schedule_gemm.py has them on the emulator."""
     if gpu.target != "sm_90":
         pytest.skip("needs wgmma")
     a, b = normal(rng, 64, 64), normal(rng, 240, 64).T

@@ -1,4 +1,4 @@
-"""Every product schedule gives the reference's answer."""
+"""Every GEMM schedule gives the reference's answer."""
 
 import ml_dtypes
 import numpy as np
@@ -34,7 +34,7 @@ TARGETS = ["sm_90", "sm_80", "gfx942", "gfx90a"]
 UNITS = {"sm_90": "wgmma", "sm_80": "_mma", "gfx942": "mfma", "gfx90a": "mfma"}
 
 
-def factors(rng, m, n, k, layout="TN", dtype=F16):
+def operands(rng, m, n, k, layout="TN", dtype=F16):
     """T is row-major and N column-major."""
     a = normal(rng, m, k, dtype=dtype) if layout[0] == "T" else normal(rng, k, m, dtype=dtype).T
     b = normal(rng, k, n, dtype=dtype) if layout[1] == "T" else normal(rng, n, k, dtype=dtype).T
@@ -44,7 +44,7 @@ def factors(rng, m, n, k, layout="TN", dtype=F16):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("layout", ["TT", "TN", "NT", "NN"])
 def test_layouts(rng, target, layout):
-    plan = check(GEMM, *factors(rng, 72, 136, 200, layout), O="f16", target=target)
+    plan = check(GEMM, *operands(rng, 72, 136, 200, layout), O="f16", target=target)
     assert UNITS[target] in plan.config
 
 
@@ -53,7 +53,7 @@ def test_layouts(rng, target, layout):
     "shape", [(1, 1, 1), (1, 67, 101), (33, 8, 24), (5, 3, 0), (0, 8, 8), (3, 40, 4104)]
 )
 def test_shapes(rng, target, shape):
-    check(GEMM, *factors(rng, *shape, dtype=BF16), O="bf16", target=target)
+    check(GEMM, *operands(rng, *shape, dtype=BF16), O="bf16", target=target)
 
 
 @pytest.mark.parametrize("layout", ["TN", "NT"])
@@ -75,12 +75,12 @@ def test_shapes(rng, target, shape):
 def test_configs(rng, config, layout):
     # With four multiprocessors, each block takes several tiles.
     options = {"sm_margin": 128}
-    check(GEMM, *factors(rng, 264, 280, 264, layout), O="f16", config=config, options=options)
+    check(GEMM, *operands(rng, 264, 280, 264, layout), O="f16", config=config, options=options)
 
 
 @pytest.mark.parametrize("columns", [8, 24, 40, 56, 208])
 def test_odd_tile_widths(rng, columns):
-    check(GEMM, *factors(rng, 64, 240, 64), O="f16", config=f"BM64_BN{columns}_wgmma")
+    check(GEMM, *operands(rng, 64, 240, 64), O="f16", config=f"BM64_BN{columns}_wgmma")
 
 
 @pytest.mark.parametrize(
@@ -92,17 +92,17 @@ def test_odd_tile_widths(rng, columns):
     ],
 )
 def test_amd_configs(rng, config):
-    plan = check(GEMM, *factors(rng, 200, 440, 72), O="f16", target="gfx942", config=config)
+    plan = check(GEMM, *operands(rng, 200, 440, 72), O="f16", target="gfx942", config=config)
     assert plan.config.startswith(config)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_f32_is_exact_unless_asked(rng, target):
-    check(GEMM, *factors(rng, 40, 72, 100, "TT", F32), O="f32", target=target)
+    check(GEMM, *operands(rng, 40, 72, 100, "TT", F32), O="f32", target=target)
     options = {"tf32": True}
     plan = check(
         GEMM,
-        *factors(rng, 40, 72, 100, "TN", F32),
+        *operands(rng, 40, 72, 100, "TN", F32),
         O="f32",
         target=target,
         options=options,
@@ -116,7 +116,7 @@ def test_f32_is_exact_unless_asked(rng, target):
 def test_int8(rng, target, layout):
     a, b = (
         np.clip(x * 60, -128, 127).astype(np.int8, order="K")
-        for x in factors(rng, 48, 80, 272, layout)
+        for x in operands(rng, 48, 80, 272, layout)
     )
     assert "ma" in check(GEMM, a, b, O="i32", target=target).config
 
@@ -134,7 +134,7 @@ def test_int8(rng, target, layout):
 )
 def test_fp8(rng, target, dtype, fast):
     options = {"fp8_fast_accumulate": fast}
-    check(GEMM, *factors(rng, 70, 80, 400, dtype=dtype), O="f32", target=target, options=options)
+    check(GEMM, *operands(rng, 70, 80, 400, dtype=dtype), O="f32", target=target, options=options)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_epilogues(rng, target, config):
 
 @pytest.mark.parametrize("target", TARGETS[:3])
 @pytest.mark.parametrize(("a", "p"), [(1, 32), (32, 1), (1, 48)])
-def test_two_column_epilogues_and_several_products(rng, target, a, p):
+def test_two_column_epilogues_and_several_gemms(rng, target, a, p):
     w = normal(rng, 3 * a * 2 * p + 72, 64)
     arguments = normal(rng, 150, 64), w, normal(rng, 150, a, p, dtype=F32)
     plan = check(TURNED, *arguments, H=3, target=target, options={"sm_margin": 100})
@@ -165,7 +165,7 @@ def test_two_column_epilogues_and_several_products(rng, target, a, p):
 
 
 def test_a_config_reproduces_its_plan(rng):
-    a, b = factors(rng, 16, 64, 8192)
+    a, b = operands(rng, 16, 64, 8192)
     plan = GEMM.compile(a, b, O="f16")
     again = GEMM.with_options(config=plan.config).compile(a, b, O="f16")
     assert plan.config.count("+") == len(plan.kernels) - 1 == 1
@@ -174,7 +174,7 @@ def test_a_config_reproduces_its_plan(rng):
 
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_batch_invariance(rng, dtype):
-    a, b = factors(rng, 64, 32, 4096, dtype=dtype)
+    a, b = operands(rng, 64, 32, 4096, dtype=dtype)
     op = GEMM.with_options(batch_invariant=True)
     np.testing.assert_array_equal(op(a[:1], b, O="f32"), op(a, b, O="f32")[:1])
 

@@ -1,4 +1,4 @@
-"""A warm library call on torch tensors reuses what it read of an earlier call's arguments."""
+"""A repeated library call on torch tensors reuses what it read of an earlier call's arguments."""
 
 from concurrent.futures import ThreadPoolExecutor
 

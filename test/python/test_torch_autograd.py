@@ -62,7 +62,7 @@ def test_packed_tokens(torch, leaf):
     )
 
 
-def test_a_broadcast_product(torch, leaf):
+def test_a_broadcast_gemm(torch, leaf):
     assert_same_gradients(torch, kgen.ops.matmul, torch.matmul, leaf(3, 4), leaf(2, 4, 5))
 
 

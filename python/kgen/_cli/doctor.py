@@ -22,7 +22,7 @@ _COMPILERS = {"NVRTC": "sm_90", "HIPRTC": "gfx942", "emulator": "emu:sm_90"}
 
 _HEADS = "B=2,S=9,H=4,A=1,P=16,R=8"
 _QKV = "B=2,S=20,K=64,H=2,KR=1,KP=0,VR=0,VP=1,D=32,A=16,P=1,R=0"
-_PRODUCT = "M=136,N=144,K=80"
+_GEMM_SIZES = "M=136,N=144,K=80"
 # A file and its op, then the sizes, types and inputs as `kgen run` takes them.
 _CASES = [
     ("rope", "rope", _HEADS, "T=f16,U=f32", ""),
@@ -36,11 +36,11 @@ _CASES = [
     ("rows", "rms_norm", "M=33,N=768", "T=bf16,U=bf16", ""),
     ("rows", "layer_norm", "M=33,N=1001", "T=f16", ""),
     ("rows", "softmax", "M=7,N=5000", "T=f32", ""),
-    ("matmul", "gemm", _PRODUCT, "T=f16", ""),
+    ("matmul", "gemm", _GEMM_SIZES, "T=f16", ""),
     ("matmul", "gemm", "M=33,N=47,K=21", "T=f32", ""),
     ("matmul", "gemm_batched", "B=2,M=72,N=80,K=128", "T=i8,U=i8,O=i32", ""),
     ("matmul", "gemm_scaled", "B=2,M=72,N=80,K=64", "T=bf16,U=bf16,V=f32,W=f32,O=bf16", ""),
-    ("matmul", "linear", _PRODUCT, "T=bf16,U=bf16,V=bf16", "act=gelu"),
+    ("matmul", "linear", _GEMM_SIZES, "T=bf16,U=bf16,V=bf16", "act=gelu"),
     ("matmul", "swiglu", "M=72,N=80,K=64", "T=f16", ""),
 ]
 
@@ -117,7 +117,7 @@ def _check(case: tuple[str, ...], gpu: _core.Device | None, target: str) -> Iter
         given = [place(seed) for seed in seeds]
         found = [it.numpy() if gpu else it for it in as_tuple(function(*given, **placed))]
         expected = as_tuple(function.reference(*seeds, **arrays, **inputs.keywords))
-        # A gradient rounds twice: the incoming one for the matrix unit, and its own.
+        # A gradient rounds twice: the incoming one for the tensor cores, and its own.
         slack = 2 if seeds else 1
         errors = [
             (relative_error(a, b), slack * tolerance(a, arrays.values()))

@@ -38,7 +38,7 @@ def type_of(name: str, array: Any) -> str:
 
 
 def autocast(a: Any, b: Any) -> tuple[Any, Any]:
-    """The factors of a product, in the type that torch.autocast asks for, if it is on."""
+    """The operands of a GEMM, in the type that torch.autocast asks for, if it is on."""
     torch = sys.modules.get("torch")
     if torch is None or not torch._C._is_any_autocast_enabled():
         return a, b

@@ -1,4 +1,4 @@
-"""Wraps the functions of kgen.ops, so that a warm call on torch tensors runs none of their Python.
+"""Wraps the functions of kgen.ops, so that a repeated call on torch tensors skips their Python.
 
 python/src/Shortcut.cpp remembers the call of an op that each function ends in.
 """
@@ -64,6 +64,6 @@ def library_function(function: _Function) -> _Function:
     return cast(_Function, Shortcut(function, False))
 
 
-def library_product(function: _Function) -> _Function:
+def library_gemm(function: _Function) -> _Function:
     """For a function that autocast affects."""
     return cast(_Function, Shortcut(function, True))

@@ -53,8 +53,8 @@ class Bench:
             self._fill("positive", plain)
         first = self._trial("")
         # The plain schedule sums in one long chain, so when the two disagree it may be at fault.
-        # Not in a product, whose chains are short, and which would take the interpreter hours.
-        if plain and not case.is_product and self._mismatch(self._outputs(first)):
+        # Not in a GEMM, whose chains are short, and which would take the interpreter hours.
+        if plain and not case.is_gemm and self._mismatch(self._outputs(first)):
             self._expected = self._reference()
         self._calls = self._sets
         timer = self._timer(first)
@@ -177,7 +177,7 @@ class Bench:
         return seconds, seconds < best
 
     def race(self, schedules: list[str], launches: int | None) -> list[float | str]:
-        """Checks them, then times them in turns, which shares out the card's throttling.
+        """Checks them, then times them in turns, which spreads the card's throttling evenly.
 
         Each gets its median, or what is wrong with it.
         """
@@ -204,10 +204,10 @@ class Bench:
         """How its result differs from one in float64, or nothing."""
         images = self._outputs(self._trial(schedule))
         found = {slot: self._buffers[slot].view(it) for slot, it in images.items()}
-        if not self._case.is_product:
+        if not self._case.is_gemm:
             expected = self._reference()
             return "".join(self._differs(slot, it, expected[slot]) for slot, it in found.items())
-        # The interpreter would take hours over a large product, so NumPy does a spread of it.
+        # The interpreter would take hours over a large GEMM, so NumPy computes a sample of it.
         a, b, *bias = self._arrays().values()
         ((slot, c),) = found.items()
         rows, columns = (np.linspace(0, n - 1, min(n, _SAMPLED_LINES), dtype=int) for n in c.shape)

@@ -70,7 +70,7 @@ class Case:
     # What the sets of tensors add up to; None is enough to get past L2.
     rotated_bytes: int | None = None
     # Whether it is a @ b, plus a bias for each row if there is a third input.
-    is_product: bool = False
+    is_gemm: bool = False
 
     @staticmethod
     def of(

@@ -10,7 +10,7 @@ from .case import Case
 
 
 def time_torch(case: Case, gpu: int) -> float:
-    """The seconds of the vendor's library for a product, timed as a candidate is."""
+    """The seconds of the vendor's library for a GEMM, timed as a candidate is."""
     torch = importlib.import_module("torch")
     torch.cuda.set_device(gpu)
 

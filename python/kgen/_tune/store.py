@@ -28,7 +28,7 @@ def write_result(key: str, **fields: Any) -> None:
 
 
 class Journal:
-    """A header, then a line for each trial. Without one, a search only starts afresh."""
+    """A header, then a line for each trial. Without one, a search only starts over."""
 
     def __init__(self, key: str, conditions: str) -> None:
         header = json.dumps({"format": 1, "build": _core.build_id(), "conditions": conditions})

@@ -17,16 +17,22 @@ DTYPES = {
     "i64": np.int64,
 }
 REDUCE = {"V": [1, 2, 4, 8], "U": [1, 2, 3], "TX": [1, 4, 6, 32, 64], "TY": [1, 2, 5]}
-PRODUCT = {"BM": [16, 32, 64], "BN": [16, 32, 64], "BK": [32, 64], "nS": [1, 2, 3], "SK": [1, 2, 3]}
+GEMM = {
+    "BM": [16, 32, 64],
+    "BN": [16, 32, 64],
+    "BK": [32, 64],
+    "nS": [1, 2, 3],
+    "SK": [1, 2, 3],
+}
 FIELDS = [
     ("plain", {}),
     ("map", {"V": [1, 2, 4, 8, 16], "U": [1, 2, 3], "nW": [1, 3, 8], "PDL": [0]}),
     *[(kind, REDUCE | {spread: [2, 3]}) for kind in ("rows", "columns") for spread in ("SP", "CL")],
     *[
-        (kind, PRODUCT | {"nW": [1, 2, 4], "GM": [1, 3]})
+        (kind, GEMM | {"nW": [1, 2, 4], "GM": [1, 3]})
         for kind in ("fma", "mma", "mfma16", "mfma32")
     ],
-    ("wgmma", PRODUCT | {"BM": [64, 128], "nW": [4, 8], "CL": [1, 2], "PP": [0, 1]}),
+    ("wgmma", GEMM | {"BM": [64, 128], "nW": [4, 8], "CL": [1, 2], "PP": [0, 1]}),
 ]
 FILLER = 7
 
@@ -95,7 +101,7 @@ class Call:
         return mirror.copy_back()
 
     def try_configs(self, op, arguments, out):
-        # Blocks that stay resident take several turns only on a small chip.
+        # The blocks of a persistent kernel take several tiles only on a small chip.
         self.margin = int(self.rng.choice([0, 0, 1000]))
         for config in self.configs():
             self.config = config

@@ -53,7 +53,7 @@ def size_of(variable):
 class Program:
     def __init__(self, seed, fp8="f8e4m3"):
         self.random = pick = random.Random(seed)
-        # Matrix units need shapes, types and layouts that chance alone seldom gives.
+        # Tensor cores need shapes, types and layouts that chance alone seldom gives.
         self.matrices = self.chance(0.35)
         extents = [8, 16, 16, 24, 32, 48, 80, 9, 33] if self.matrices else EXTENTS
         self.sizes = {name: pick.choice(extents) for name in "ABCD"} | {"J": 2}

@@ -1,4 +1,4 @@
-// Matrix instructions, against products in double and against AMD's tables of their layouts.
+// Matrix instructions, against GEMMs in double and against AMD's tables of their layouts.
 #include "Harness.h"
 
 #include <cmath>

@@ -34,7 +34,7 @@ from .gemm_files import (
 )
 
 _USAGE_STATUS, _INTERRUPTED_STATUS = 64, 130
-_PRODUCT_FLAGS = "-m -n -k -col_a -col_b -dtype_a -dtype_b -dtype_c --gemm_size_file --config_str"
+_GEMM_FLAGS = "-m -n -k -col_a -col_b -dtype_a -dtype_b -dtype_c --gemm_size_file --config_str"
 
 
 def main(args: argparse.Namespace) -> int:
@@ -90,7 +90,7 @@ class _Command:
         if not self._benchmarks:
             self._idle("--iters", "it is for --benchmark")
         if args.file:
-            self._idle(f"{_PRODUCT_FLAGS} --bias_vector --o", "it is for a product's sizes")
+            self._idle(f"{_GEMM_FLAGS} --bias_vector --o", "it is for a GEMM's sizes")
             return []
         self._idle("--op --size --type --input", "it is for a .kg file")
         layout = "TN"[args.col_a] + "TN"[args.col_b]

@@ -43,7 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("file", metavar="FILE.kg", nargs="?")
     add_call_flags(add)
 
-    add = parser.add_argument_group("a matrix product, as for tune_gemm.py").add_argument
+    add = parser.add_argument_group("a GEMM, as for tune_gemm.py").add_argument
     for size in "mnk":
         add(f"-{size}", type=_count, default=0)
     for operand in "ab":

@@ -36,4 +36,4 @@ def case_of(row: Row, types: list[str], bias: bool) -> Case:
         case, _ = Case.of(library.gemm, (a, b), {})
     else:
         case, _ = Case.of(library.gemm_batched, (a, b), {"O": types[2]})
-    return dataclasses.replace(case, is_product=True)
+    return dataclasses.replace(case, is_gemm=True)

@@ -17,7 +17,7 @@ class Adjoint(NamedTuple):
     value: np.ndarray
     # The sum of the magnitudes of the terms that make up the value.
     size: np.ndarray
-    # How far underflow, and rounding for the matrix units, may move it.
+    # How far underflow, and rounding for the tensor cores, may move it.
     slack: np.ndarray
     # Whether any use is on the side that its guards take. If none is, the rest is exactly 0.
     live: np.ndarray

@@ -43,7 +43,7 @@ def flattened(x, axes):
 
 
 def split_scales(reduction):
-    """A matrix product's two sides, and the scales that may be applied after its sum."""
+    """A GEMM's two operands, and the scales that may be applied after its sum."""
     body, scales = reduction.operands[0].meaning, []
     while body.op in ("*", "/") and body.operands[1].free.isdisjoint(reduction.detail):
         scales.append((body.op, body.operands[1]))
