@@ -1,3 +1,4 @@
-foreach(part Support Dialect Frontend Target Analysis Gradient Schedule Lowering Transforms Compiler Emulator Runtime Api)
+foreach(part Support Target Dialect Frontend Analysis Gradient Schedule Lowering Transforms Printer
+             Compiler Emulator Runtime Api)
   add_subdirectory(${part})
 endforeach()
