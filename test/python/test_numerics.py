@@ -1,0 +1,241 @@
+"""Where a program as written, computed in f32, is finite and accurate, so are its kernels."""
+
+import numpy as np
+import pytest
+from checking import BF16, F16, F32, normal
+from evaluators import TOLERANCES, wide
+
+import kgen
+
+SCALED_SOFTMAX = """op softmax(x: T[M, N], s: f32) -> (y: T[M, N]) dynamic(M) {
+  logit[m, n] = s * x[m, n]
+  weight[m, n] = exp(logit[m, n] - max(j: logit[m, j]))
+  y[m, n] = weight[m, n] / sum(j: weight[m, j])
+}"""
+
+
+def assert_rows_close(found, expected):
+    """Each row by itself, so that large rows cannot hide small ones."""
+    error = np.linalg.norm(wide(found) - expected, axis=-1)
+    allowed = TOLERANCES[found.dtype.name] * np.linalg.norm(expected, axis=-1)
+    assert (error <= allowed).all(), (error, allowed)
+
+
+def elementwise(value):
+    return kgen.jit(f"op f(x: T[M, N], w: T[M, N]) -> (y: T[M, N]) {{ y[m, n] = {value} }}")
+
+
+def magnitudes(dtype):
+    """A column of sizes, whose squares leave the type at both ends."""
+    return np.array([1e-3, 1, 1e4, 3] if dtype == F16 else [1e-30, 1, 1e30, 1e20])[:, None]
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_scales_stay_inside_a_cosine_similarity(rng, dtype):
+    op = kgen.jit("""op cosine(a: T[M, N], b: T[M, N]) -> (y: f32[M]) {
+      p[m] = 1 / max(n: a[m, n])
+      q[m] = 1 / max(n: b[m, n])
+      y[m] = sum(n: (a[m, n] * p[m]) * (b[m, n] * q[m]))
+    }""")
+    a, b = ((rng.uniform(1, 2, (4, 96)) * magnitudes(dtype)).astype(dtype) for _ in "ab")
+    unit_a, unit_b = (wide(it) / wide(it).max(1, keepdims=True) for it in (a, b))
+    np.testing.assert_allclose(op(a, b), (unit_a * unit_b).sum(1), rtol=1e-5)
+
+
+def test_factors_that_leave_a_sum_do_not_overflow_together(rng):
+    op = kgen.jit("""op f(x: f16[M, N], s: f32[M]) -> (y: f32[M]) {
+      y[m] = sum(n: square(x[m, n] * s[m]))
+    }""")
+    x = (rng.uniform(1, 2, (3, 64)) * [[0], [1e-4], [1e4]]).astype(F16)
+    s = F32([1e30, 1e21, 1e-22])
+    np.testing.assert_allclose(op(x, s), np.square(wide(x) * s[:, None]).sum(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+@pytest.mark.parametrize(
+    "term", ["(a[m, k] * s[m]) * (b[n, k] * t[n])", "a[m, k] * s[m] * b[n, k] * t[n]"]
+)
+def test_scales_bring_the_operands_of_a_gemm_into_range(rng, dtype, term):
+    op = kgen.jit(f"""op f(a: T[M, K], b: T[N, K], s: f32[M], t: f32[N]) -> (y: f32[M, N]) {{
+      y[m, n] = sum(k: {term})
+    }}""")
+    sizes = np.tile(magnitudes(dtype), (8, 1))
+    a, b = ((rng.uniform(-2, 2, (32, 64)) * sizes).astype(dtype) for _ in "ab")
+    s = F32(1 / sizes[:, 0])
+    assert_rows_close(op(a, b, s, s), (wide(a) * s[:, None]) @ (wide(b) * s[:, None]).T)
+
+
+def test_a_joint_scale_on_an_operand_keeps_a_gemm_in_range(rng):
+    op = kgen.jit("""op f(a: T[M, K], b: T[N, K], s: f32[M], t: f32[N]) -> (y: f32[M, N]) {
+      y[m, n] = sum(k: (a[m, k] * (s[m] * t[n])) * b[n, k])
+    }""")
+    a, b = (normal(rng, 32, 64, dtype=F32) * F32(1e-25) for _ in "ab")
+    s, t = np.ones(32, F32), np.full(32, 1e25, F32)
+    assert_rows_close(op(a, b, s, t), wide(a) @ wide(b).T * 1e25)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_an_exact_quotient_is_exact_under_a_root(rng, dtype):
+    w = rng.uniform(0.1, 9, (4, 64)).astype(dtype)
+    assert not wide(elementwise("sqrt(2 - x[m, n] / w[m, n])")(w + w, w)).any()
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_subnormal_and_huge_divisors(rng, dtype):
+    sizes = np.array([[1e-39], [1e-20], [1e20], [1.5e38]])
+    x, w = ((rng.uniform(1, 2, (4, 64)) * sizes).astype(dtype) for _ in "xw")
+    assert_rows_close(elementwise("x[m, n] / w[m, n]")(x, w), wide(x) / wide(w))
+
+
+# The text, its NumPy form, the type, and the interval of the operand.
+FUNCTIONS = [
+    ("exp(X) - 1", np.expm1, BF16, 1e-4, 2e-4),
+    ("sqrt(1 - exp(-X))", lambda x: np.sqrt(-np.expm1(-x)), F16, 1e-3, 2e-3),
+    ("exp(X) * 1e38", lambda x: np.exp(x) * 1e38, BF16, -92, -88),
+    ("X - tanh(X)", lambda x: x - np.tanh(x), BF16, 0.02, 0.04),
+    ("tanh(X) / X", lambda x: np.tanh(x) / x, BF16, 1e-39, 2e-39),
+    ("tanh(X)", np.tanh, BF16, 1e30, 1e38),
+    ("sigmoid(X) - 0.5", lambda x: np.tanh(x / 2) / 2, F16, 0.01, 0.02),
+    ("silu(X)", lambda x: x / (1 + np.exp(-x)), F32, -88.5, -87.5),
+    ("sin(X) / X", lambda x: np.sin(x) / x, F16, 1e-5, 1e-4),
+    ("sin(X) * 1000", lambda x: np.sin(x) * 1000, F16, 1e-5, 1e-4),
+    ("X - sin(X)", lambda x: x - np.sin(x), BF16, 0.02, 0.04),
+    ("1 - cos(X)", lambda x: 1 - np.cos(x), BF16, 0.01, 0.02),
+    ("sin(X)", np.sin, BF16, 1e10, 1e30),
+]
+
+
+@pytest.mark.parametrize(
+    ("value", "formula", "dtype", "low", "high"), FUNCTIONS, ids=[it[0] for it in FUNCTIONS]
+)
+def test_functions_where_their_error_is_magnified(rng, value, formula, dtype, low, high):
+    x = rng.uniform(low, high, (1, 256)).astype(dtype)
+    assert_rows_close(elementwise(value.replace("X", "x[m, n]"))(x, x), formula(wide(x)))
+
+
+@pytest.mark.parametrize("config", [None, "SP2_rows", "plain"])
+def test_a_product_has_the_same_bits_in_a_maximum_and_beside_it(rng, config):
+    x = normal(rng, 4, 4096, dtype=F32)
+    found = kgen.jit(SCALED_SOFTMAX).with_options(config=config)(x, 3.3e13)
+    np.testing.assert_array_equal(found, x == x.max(1, keepdims=True))
+
+
+def test_a_scaled_softmax_on_a_gpu(gpu, rng):
+    x = normal(rng, 64, 50000, dtype=BF16)
+    op = kgen.jit(SCALED_SOFTMAX).with_options(target=gpu.target)
+    peaks = wide(x) == wide(x).max(1, keepdims=True)
+    assert_rows_close(op(kgen.to_device(x), 3.3e13).numpy(), peaks / peaks.sum(1, keepdims=True))
+
+
+def test_a_cross_product_of_equal_vectors_is_zero(rng):
+    op = kgen.jit("""op cross(a: f32[N, 2], b: f32[N, 2]) -> (y: f32[N]) {
+      y[n] = a[n, 0] * b[n, 1] - a[n, 1] * b[n, 0]
+    }""")
+    a = normal(rng, 256, 2, dtype=F32)
+    assert not op(a, a).any()
+
+
+FUSIONS = [
+    ("y[n] = a[n] * b[n] + c[n]", True),
+    ("y[n] = a[n] * b[n] - c[n] * a[n]", False),
+    ("p[n] = a[n] * b[n]; y[n] = maximum(p[n] + c[n], p[n])", False),
+]
+
+
+def fusion(statements):
+    return kgen.jit(f"op f(a: f32[N], b: f32[N], c: f32[N]) -> (y: f32[N]) {{ {statements} }}")
+
+
+def test_the_emulator_rounds_once_only_where_a_multiply_and_an_add_fuse(rng):
+    a, b, c = normal(rng, 3, 256, dtype=F32)
+    expected = F32(wide(a) * b + c), a * b - c * a, np.maximum(a * b + c, a * b)
+    assert (expected[0] != a * b + c).any()
+    for (statements, _), wanted in zip(FUSIONS, expected, strict=True):
+        np.testing.assert_array_equal(fusion(statements)(a, b, c), wanted)
+
+
+@pytest.mark.parametrize(("statements", "fuses"), FUSIONS)
+def test_nvrtc_fuses_only_where_the_ir_does(nvrtc, statements, fuses):
+    plan = fusion(statements).with_options(target="sm_90").compile(*[kgen.spec((4096,), "f32")] * 3)
+    assert ("math.fma" in plan.ir) == fuses
+    assert ("FFMA" in opcodes(plan.kernels[0].binary)) == fuses
+    assert ("FMUL" in opcodes(plan.kernels[0].binary)) != fuses
+
+
+def opcodes(cubin):
+    """Which of two opcodes an sm_90 cubin has. They are the low 9 bits of 16-byte instructions."""
+    header = np.frombuffer(cubin, "<u8", 8)
+    count = int(np.frombuffer(cubin, "<u2", 1, 60)[0])
+    sections = np.frombuffer(cubin, "<u8", 8 * count, int(header[5])).reshape(count, 8).tolist()
+    found = set()
+    for _, flags, _, start, size, *_ in sections:
+        if flags & 4:  # SHF_EXECINSTR
+            found |= set((np.frombuffer(cubin, "<u2", size // 2, start)[::8] & 0x1FF).tolist())
+    return {name for name, code in {"FMUL": 0x20, "FFMA": 0x23}.items() if code in found}
+
+
+MOMENT_SCHEDULES = [
+    ("rows", "C"),
+    ("SP4_rows", "C"),
+    ("CL2_rows", "C"),
+    ("columns", "F"),
+    ("SP4_columns", "F"),
+    ("plain", "C"),
+]
+
+
+@pytest.mark.parametrize(("config", "order"), MOMENT_SCHEDULES)
+def test_moments_under_two_bounds(rng, config, order):
+    """`columns` needs a contiguous axis along which the bounds do not vary."""
+    op = kgen.jit("""op f(x: T[B, C, H, W], h: i32[B], w: i32[B]) -> (mu: T[B, C], v: T[B, C]) {
+      mu[b, c] = mean(i < h[b], j < w[b]: x[b, c, i, j])
+      v[b, c] = var(i < h[b], j < w[b]: x[b, c, i, j])
+    }""").with_options(config=config)
+    h, w = np.int32([[48, 31, 1, 40, 17, 99, 1, 0], [80, 9, 77, 1, 33, 50, 1, 5]])
+    x = F32(3e4 + rng.standard_normal((8, 4, 48, 80)))
+    x[4] = 9876.543
+    live = [wide(x[b, :, : h[b], : w[b]]) for b in range(7)]
+    for b in range(8):
+        x[b, :, h[b] :], x[b, :, :, w[b] :] = np.nan, -1e30
+    if order == "F":
+        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+    mu, v = op(x, h, w)
+    empty = [np.full(4, np.nan)]
+    np.testing.assert_allclose(mu, [it.mean((1, 2)) for it in live] + empty, rtol=1e-6)
+    np.testing.assert_allclose(v, [it.var((1, 2)) for it in live] + empty, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("config", "order"), MOMENT_SCHEDULES)
+def test_moments_with_infinities_and_at_the_ends_of_the_range(rng, config, order):
+    op = kgen.jit("""op f(x: f32[M, N]) -> (mu: f32[M], v: f32[M]) {
+      mu[m] = mean(n: x[m, n])
+      v[m] = var(n: x[m, n])
+    }""").with_options(config=config)
+    x = normal(rng, 8, 1000, dtype=F32)
+    x[0, 0], x[1, -1], x[2, [0, 500]] = np.inf, -np.inf, [np.inf, -np.inf]
+    x[3], x[4], x[5] = np.finfo(F32).max, 1e-44, 1e19 + 1e17 * x[5]
+    x[6], x[7, 0] = 1e-17 * (x[6] + 1), 1e6
+    mu, v = op(np.asarray(x, order=order))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(mu, wide(x).mean(1), rtol=1e-5)
+        np.testing.assert_allclose(v, wide(x).var(1), rtol=2e-5)
+
+
+def test_a_mean_of_both_ends_of_the_range(every_emulator):
+    op = kgen.jit("op f(x: f32[M, N]) -> (y: f32[M]) { y[m] = mean(n: x[m, n]) }")
+    x = np.tile(F32([[3e38, -1e38], [-3e38, 2e38], [0, 3e38]]), 300)
+    np.testing.assert_allclose(op(x), wide(x).mean(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("value", ["x[n]", "bf16(x[n])"])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_an_integer_is_rounded_once_to_bf16(dtype, value):
+    """Each is beside a tie, on which a first rounding to f32 would land."""
+    cases = {}
+    for power in range(25, np.iinfo(dtype).bits - 1):
+        base, step = 1 << power, 1 << (power - 7)
+        cases[base + step // 2 + 1] = cases[base + 3 * step // 2 - 1] = base + step
+        cases[base + step // 2] = base
+    cases |= {-key: -nearest for key, nearest in cases.items()}
+    op = kgen.jit(f"op f(x: I[N]) -> (y: bf16[N]) {{ y[n] = {value} }}")
+    assert [int(it) for it in wide(op(np.array(list(cases), dtype)))] == list(cases.values())
