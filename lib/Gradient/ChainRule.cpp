@@ -33,36 +33,24 @@ struct Adjoint {
   }
 };
 
-/// The product that `value` sums, if that makes it a GEMM.
-arith::MulFOp gemmProductOf(Value value, FreeAxes &free) {
-  auto sum = value.getDefiningOp<kg::ReduceOp>();
-  if (!sum || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty())
-    return {};
-  auto product = sum.getValue().getDefiningOp<arith::MulFOp>();
-  return product && Gemm::fits(free.of(product.getLhs()), free.of(product.getRhs()),
-                               Axes(sum.getAxes()))
-             ? product
-             : arith::MulFOp();
-}
-
-/// The 16-bit type that holds an operand exactly, or null.
+/// The type that an operand was last stored in or rounded to.
 Type narrowTypeOf(Value factor) {
-  Type type;
-  if (auto round = factor.getDefiningOp<kg::RoundOp>())
-    type = round.getTo();
+  if (auto round = factor.getDefiningOp<kg::RoundOp>();
+      round && round.getTo().isF32() && round.getValue().getType().isInteger())
+    return narrowTypeOf(round.getValue());
+  Type type = storageTypeOf(factor);
   if (auto load = factor.getDefiningOp<kg::LoadOp>()) {
-    type = load.getTensor().getType().getElementType();
     auto stores = llvm::filter_to_vector(load.getTensor().getUsers(), llvm::IsaPred<kg::StoreOp>);
     if (type.isF32() && stores.size() == 1)
       if (auto round = stores[0]->getOperand(0).getDefiningOp<kg::RoundOp>())
         type = round.getTo();
   }
-  return type && (type.isF16() || type.isBF16()) ? type : Type();
+  return type;
 }
 
 class ChainRule {
 public:
-  ChainRule(NestBuilder &nest, const DenseSet<Value> &active, GemmPrecision precision)
+  ChainRule(NestBuilder &nest, const Active &active, GemmPrecision precision)
       : b(nest), active(active), precision(precision) {}
 
   SmallVector<std::pair<kg::LoadOp, Gradient>> run(Value result, Gradient seed,
@@ -146,6 +134,27 @@ private:
       total = guarded(total);
   }
 
+  /// How `condition` guards `branch`. One part of an `and` or an `or` that is a mask makes it one.
+  Guard guardBy(Value condition, Value branch) {
+    Operation *op = condition.getDefiningOp();
+    if (isa_and_present<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op)) {
+      Guard guard = Guard::Choice;
+      for (Value part : op->getOperands())
+        if (!matchPattern(part, m_Constant()))
+          guard = std::max(guard, guardBy(part, branch));
+      return guard;
+    }
+    auto compare = dyn_cast_if_present<arith::CmpFOp>(op);
+    if (!compare)
+      return Guard::Mask;
+    Gemms left = active.lookup(compare.getLhs()), right = active.lookup(compare.getRhs());
+    // `h == h` is there to hide NaN.
+    bool testsItself = left == right && (compare.getPredicate() == arith::CmpFPredicate::OEQ ||
+                                         compare.getPredicate() == arith::CmpFPredicate::UNE);
+    return !testsItself && (left | right).contains(active.lookup(branch)) ? Guard::Choice
+                                                                          : Guard::Mask;
+  }
+
   Adjoint times(const Adjoint &g, Value slope) { return g.with(b.multiply(g.value, slope)); }
   Value scaled(Value value, double factor) { return b.multiply(value, b.real(factor)); }
   Value compare(arith::CmpFPredicate predicate, Value x, Value y) {
@@ -191,13 +200,9 @@ private:
     Value x = op->getOperand(0), y = op->getOperands().back(), result = op->getResult(0);
     auto negate = [&](Value value) { return b.negate(value); };
     auto choose = [&](Value first, Value ifTrue, Value ifFalse) {
-      bool looks = first.getDefiningOp() &&
-                   llvm::any_of(sliceOf(first.getDefiningOp()), [&](Operation *each) {
-                     return active.contains(each->getResult(0));
-                   });
-      Guard why = looks ? Guard::Choice : Guard::Mask;
-      send(ifTrue, g.when(first, why));
-      send(ifFalse, g.when(b.make<arith::XOrIOp>(first, b.make<arith::ConstantIntOp>(1, 1)), why));
+      send(ifTrue, g.when(first, guardBy(first, ifTrue)));
+      send(ifFalse, g.when(b.make<arith::XOrIOp>(first, b.make<arith::ConstantIntOp>(1, 1)),
+                           guardBy(first, ifFalse)));
     };
     TypeSwitch<Operation *>(op)
         .Case([&](kg::RoundOp) { send(x, g); })
@@ -326,7 +331,7 @@ private:
   }
 
   NestBuilder &b;
-  const DenseSet<Value> &active;
+  const Active &active;
   GemmPrecision precision;
   DenseMap<Value, Adjoint> adjoints;
   /// The gradient that each condition made by `guarded` compares with 0.
@@ -337,15 +342,33 @@ private:
 
 } // namespace
 
+arith::MulFOp gemmProductOf(Value value, FreeAxes &free) {
+  auto sum = value.getDefiningOp<kg::ReduceOp>();
+  if (!sum || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty())
+    return {};
+  auto product = sum.getValue().getDefiningOp<arith::MulFOp>();
+  return product && Gemm::fits(free.of(product.getLhs()), free.of(product.getRhs()),
+                               Axes(sum.getAxes()))
+             ? product
+             : arith::MulFOp();
+}
+
 Type operandTypeOf(Value value, FreeAxes &free) {
   arith::MulFOp product = gemmProductOf(value, free);
-  Type type = product ? narrowTypeOf(product.getLhs()) : Type();
-  return type && type == narrowTypeOf(product.getRhs()) ? type : Type();
+  if (!product)
+    return {};
+  // bf16 holds every 8-bit number, and has the range for a gradient that their scales multiply.
+  auto widened = [](Value factor) {
+    Type type = narrowTypeOf(factor);
+    return type.getIntOrFloatBitWidth() == 8 ? BFloat16Type::get(type.getContext()) : type;
+  };
+  Type type = widened(product.getLhs());
+  return (type.isF16() || type.isBF16()) && type == widened(product.getRhs()) ? type : Type();
 }
 
 SmallVector<std::pair<kg::LoadOp, Gradient>> applyChainRule(NestBuilder &nest, Value result,
                                                             Gradient seed, ArrayRef<Value> domain,
-                                                            const DenseSet<Value> &active,
+                                                            const Active &active,
                                                             GemmPrecision precision) {
   return ChainRule(nest, active, precision).run(result, seed, domain);
 }

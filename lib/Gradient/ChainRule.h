@@ -5,17 +5,28 @@
 
 #include "kgen/Gradient/Gradient.h"
 
+#include "llvm/ADT/SparseBitVector.h"
+
 namespace kgen::gradient {
 
-/// If `value` is a GEMM of two 16-bit operands, their type; otherwise null.
+/// A set of GEMMs, by number.
+using Gemms = llvm::SparseBitVector<>;
+/// The floats and tensors that depend on an input whose gradient is wanted, each with the GEMMs on
+/// the way from there.
+using Active = llvm::DenseMap<Value, Gemms>;
+
+/// The product that `value` sums, if that makes it a GEMM.
+mlir::arith::MulFOp gemmProductOf(Value value, FreeAxes &free);
+
+/// If `value` is a GEMM of narrow operands, the 16-bit type that holds both; otherwise null.
 Type operandTypeOf(Value value, FreeAxes &free);
 
 /// Why a gradient may be exactly 0 where the forward values behind it are NaN or infinite.
 enum class Guard : uint8_t {
   None,
-  /// A choice that looks at those values, as `relu` does.
+  /// A choice that looks at the result of each GEMM behind it, as `relu` does.
   Choice,
-  /// A bound, a gather, or a condition on other data, which may hide anything.
+  /// A bound, a subscript, or any other condition. It may hide anything.
   Mask,
 };
 
@@ -34,7 +45,7 @@ struct Gradient {
 /// load.
 SmallVector<std::pair<kg::LoadOp, Gradient>> applyChainRule(NestBuilder &nest, Value result,
                                                             Gradient seed, ArrayRef<Value> domain,
-                                                            const llvm::DenseSet<Value> &active,
+                                                            const Active &active,
                                                             GemmPrecision precision);
 
 } // namespace kgen::gradient

@@ -49,17 +49,29 @@ private:
   /// Finds the floats and tensors that depend on an input whose gradient is wanted.
   void findActive(kg::NestOp nest) {
     for (Operation &op : nest.getOps()) {
-      bool depends = llvm::any_of(op.getOperands(), [&](Value v) { return active.contains(v); });
+      SmallVector<Value> sources(op.getOperands());
+      bool depends = false;
       if (auto load = dyn_cast<kg::LoadOp>(op)) {
         Value gradient = inputGradientOf(load);
         if (gradient)
           terms.declare(gradient);
-        depends = gradient || active.contains(kg::rootOf(load.getTensor()));
+        depends = gradient != nullptr;
+        sources = {kg::rootOf(load.getTensor())};
       }
-      if (auto store = dyn_cast<kg::StoreOp>(op); store && depends)
-        active.insert(kg::rootOf(store.getTensor()));
-      else if (depends && op.getResult(0).getType().isF32())
-        active.insert(op.getResult(0));
+      Gemms behind;
+      for (Value source : sources) {
+        depends |= active.contains(source);
+        behind |= active.lookup(source);
+      }
+      if (!depends)
+        continue;
+      if (auto store = dyn_cast<kg::StoreOp>(op)) {
+        active[kg::rootOf(store.getTensor())] |= behind;
+      } else if (op.getResult(0).getType().isF32()) {
+        if (gemmProductOf(op.getResult(0), free))
+          behind.set(gemms++);
+        active[op.getResult(0)] = std::move(behind);
+      }
     }
   }
 
@@ -87,7 +99,7 @@ private:
     bool inParts = terms.write(own, total, places, given);
     // Read back from memory, the parts make one operand, so one GEMM sums over all of them.
     return {narrow && inParts ? views.alias(total, total) : total,
-            given ? Guard::None : guardOf(own, places)};
+            given ? Guard::None : guardOf(own, store.getTensor(), places)};
   }
 
   void reverse(kg::StoreOp store, Gradient seed) {
@@ -95,7 +107,8 @@ private:
     IRMapping copies;
     for (Operation *op : sliceOf(store.getOperation()))
       if (op != store && active.contains(op->getResult(0)))
-        active.insert(nest.builder.clone(*op, copies)->getResult(0));
+        active.try_emplace(nest.builder.clone(*op, copies)->getResult(0),
+                           active.lookup(op->getResult(0)));
       else if (op != store)
         nest.builder.clone(*op, copies);
     auto subscripts =
@@ -132,7 +145,8 @@ private:
   Views views;
   Terms terms;
   FreeAxes free;
-  DenseSet<Value> active;
+  Active active;
+  unsigned gemms = 0;
   /// Nests that no other statement waits for. They go next to the stores that use their terms, so
   /// that nothing in between stops those from being forwarded.
   SmallVector<kg::NestOp> last;

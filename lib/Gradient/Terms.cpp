@@ -20,6 +20,23 @@ bool meet(ArrayRef<Place> a, ArrayRef<Place> b) {
   });
 }
 
+/// Whether each element that `places` name has a term, as far as the axes from `axis` on tell.
+bool cover(ArrayRef<Term> terms, ArrayRef<kg::SizeAttr> shape, ArrayRef<Place> places,
+           size_t axis = 0) {
+  if (terms.empty() || axis == shape.size())
+    return !terms.empty();
+  auto coverAt = [&](Place place) {
+    auto reaches = [&](const Term &term) {
+      return !term.places[axis] || term.places[axis] == place;
+    };
+    return cover(llvm::filter_to_vector(terms, reaches), shape, places, axis + 1);
+  };
+  if (places[axis] || !shape[axis].isStatic() || shape[axis].getFactor() > std::ssize(terms) ||
+      llvm::none_of(terms, [&](const Term &term) { return term.places[axis].has_value(); }))
+    return coverAt(places[axis]);
+  return llvm::all_of(llvm::seq(shape[axis].getFactor()), coverAt);
+}
+
 /// Splits `places` along the short axes at which some term has a constant.
 SmallVector<SmallVector<Place>> unroll(ArrayRef<Term> terms, Value target, ArrayRef<Place> places) {
   constexpr int64_t MostCopies = 8;
@@ -57,16 +74,14 @@ SmallVector<Place> placesOf(ValueRange subscripts) {
   return llvm::map_to_vector(subscripts, [](Value each) { return getConstantIntValue(each); });
 }
 
-Guard guardOf(ArrayRef<Term> terms, ArrayRef<Place> places) {
-  Guard guard = Guard::None;
-  for (const Term &term : terms) {
-    bool covers = llvm::all_of(llvm::zip(term.places, places), [](auto pair) {
-      return !std::get<0>(pair) || std::get<0>(pair) == std::get<1>(pair);
-    });
-    if (covers && term.guard == Guard::None)
-      return Guard::None;
+Guard guardOf(ArrayRef<Term> terms, Value view, ArrayRef<Place> places) {
+  auto unguarded =
+      llvm::filter_to_vector(terms, [](const Term &term) { return term.guard == Guard::None; });
+  if (cover(unguarded, shapeOf(view), places))
+    return Guard::None;
+  Guard guard = cover(terms, shapeOf(view), places) ? Guard::None : Guard::Mask;
+  for (const Term &term : terms)
     guard = std::max(guard, term.guard);
-  }
   return guard;
 }
 
@@ -109,8 +124,13 @@ SmallVector<Term> Terms::collect(Value view, ArrayRef<Place> places) {
   if (others.empty())
     return found;
   Guard guard = Guard::None;
-  for (const auto &[read, terms] : others)
-    guard = std::max(guard, guardOf(terms, everywhere(read)));
+  int64_t unread = views.volumeOf(view);
+  for (const auto &[read, terms] : others) {
+    guard = std::max(guard, guardOf(terms, read, everywhere(read)));
+    unread -= views.volumeOf(read);
+  }
+  if (unread > 0)
+    guard = Guard::Mask;
   found.push_back({views.alias(accumulate(others, root), view), everywhere(view), guard});
   return found;
 }

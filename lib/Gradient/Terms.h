@@ -49,8 +49,8 @@ private:
   llvm::DenseMap<Value, ByView> byRoot;
 };
 
-/// The guard of the sum of `terms`, at the elements that `places` name.
-Guard guardOf(ArrayRef<Term> terms, ArrayRef<Place> places);
+/// The guard of the sum of `terms`, at the elements of `view` that `places` name.
+Guard guardOf(ArrayRef<Term> terms, Value view, ArrayRef<Place> places);
 
 SmallVector<Place> placesOf(ValueRange subscripts);
 

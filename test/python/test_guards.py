@@ -87,6 +87,52 @@ def test_padding_does_not_reach_the_weights_of_a_gemm(evaluator, rng, dtype, poo
     assert_close(dw, dh.T @ wide(x[:21]), dtype)
 
 
+MASKS = [
+    "keep[t] > 0",
+    "t < 21 and h[t, j] > -99",
+    "not (t >= 21 or h[t, j] < -99)",
+    "x[t, 0] == x[t, 0]",
+    "h[t, j] == h[t, j]",
+    "sum(d: keep[t] * w[j, d] * w[j, d]) > 0",
+]
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+@pytest.mark.parametrize("condition", MASKS)
+def test_any_mask_keeps_padding_from_the_weights_of_a_gemm(evaluator, rng, dtype, condition):
+    op = kgen.jit(f"""op f(x: T[L, D], w: T[H, D], keep: T[L]) -> (y: T[L, H]) {{
+      h[t, j] = sum(d: x[t, d] * w[j, d])
+      y[t, j] = where({condition}, h[t, j], 0)
+    }}""")
+    x, w, dy = (normal(rng, *shape, dtype=dtype) for shape in [(48, 64), (32, 64), (48, 32)])
+    x[21:] = np.nan
+    dx, dw, _ = vjp_on(op, evaluator)(x, w, (np.arange(48) < 21).astype(dtype), dy)
+    assert not dx[21:].any()
+    assert_close(dw, wide(dy[:21]).T @ wide(x[:21]), dtype)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "t[j, n] = sqrt(x[j, n]); y[n] = t[0, n] + t[2, n]",
+        "t[j, n] = sqrt(x[j, n]); u[j, n] = 2 * t[j, n]; y[n] = (u[0, n] + u[2, n]) / 2",
+    ],
+)
+def test_a_constant_subscript_guards_the_other_elements(evaluator, statements):
+    op = kgen.jit(f"op f(x: T[3, N]) -> (y: T[N]) {{ {statements} }}")
+    expected = [0.5 / np.sqrt(wide(X + 1)), np.zeros(8), 0.5 / np.sqrt(wide(X + 2))]
+    found = vjp_on(op, evaluator)(np.stack([X + 1, -X, X + 2]), np.ones(8, F32))
+    assert_close(found, np.stack(expected), F32)
+
+
+def test_a_segment_guards_the_other_segments(evaluator):
+    op = kgen.jit("""op root(x: T[N]) -> (y: T[N]) { y[n] = sqrt(x[n]) }
+    op head(x: T[4 + R]) -> (y: T[4]) { y[n] = x.0[n] }
+    op f(x: T[N]) -> (y: T[4]) { t = root(x); y = head(t) }""")
+    found = vjp_on(op, evaluator)(F32([1, 4, 16, 64, 0, -1]), np.ones(4, F32))
+    assert_close(found, 0.5 * np.array([1, 1 / 2, 1 / 4, 1 / 8, 0, 0]), F32)
+
+
 def test_attention_over_a_cache_whose_tail_is_nan(evaluator, rng):
     op = kgen.jit("""op attend(q: T[S, D], k: T[L, D], v: T[L, D], n: i32[]) -> (o: T[S, D]) {
       z[s, t] = sum(d: q[s, d] * k[t, d]) / 4
