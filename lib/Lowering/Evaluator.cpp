@@ -313,10 +313,12 @@ State Evaluator::fold(const Reducer &reducer, Index count, Index lane, int64_t l
   if (count.isConstant() && count.offset <= MostUnrolled * lanes)
     return reducer.seal(absorb(reducer.emptyAccumulator(), lane,
                                llvm::divideCeilSigned(count.offset, lanes), b.boolean(true)));
+  bool isLong = reducer.isLong(count.isConstant() ? count / lanes : count);
   return reducer.seal(State(b.loop(lane, count, b.index(Batch * lanes), reducer.emptyAccumulator(),
                                    [&](Index from, ValueRange carried) {
-                                     return Builder::Values(
-                                         absorb(State(carried), from, Batch, b.equal(from, lane)));
+                                     State next =
+                                         absorb(State(carried), from, Batch, b.equal(from, lane));
+                                     return Builder::Values(isLong ? reducer.recenter(next) : next);
                                    })));
 }
 

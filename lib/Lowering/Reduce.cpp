@@ -234,6 +234,13 @@ private:
     return count >= (takesOneStep(sweep) ? 48 : 3);
   }
 
+  /// How many points an accumulator takes in all.
+  Index shareOf(const Sweep &sweep) {
+    const Dim &dim = dimOf(sweep);
+    Index extent = kernel.extent(dim.axes);
+    return extent.isConstant() ? extent * together / (dim.blocks * dim.threads) : extent;
+  }
+
   /// The thread's own states: for each run of its slab positions that lies in one kept point, one
   /// for each reduction.
   SmallVector<SmallVector<State>> accumulate(const Sweep &sweep, ArrayRef<Operation *> ops) {
@@ -276,6 +283,10 @@ private:
             }
             isFirst[run] = b.boolean(false);
           }
+          for (auto &run : states)
+            for (auto [reducer, state] : llvm::zip(reducers, run))
+              if (!takesOneStep(sweep) && reducer.isLong(shareOf(sweep)))
+                state = reducer.recenter(state);
           return flatten();
         }));
     for (auto &run : states)

@@ -120,14 +120,17 @@ Value Reducer::typicalOf(function_ref<std::pair<State, Value>(size_t)> fetch) co
   Value first = fetch(0).first[1];
   auto meanAt = [&](size_t index) {
     auto [state, live] = fetch(index);
-    return b->select(b->both(live, b->pure<arith::CmpFOp>(FloatTest::OGT, state[0], real(0))), state[1], first);
+    return b->select(b->both(live, b->pure<arith::CmpFOp>(FloatTest::OGT, state[0], real(0))),
+                     state[1], first);
   };
   Value second = meanAt(1), third = meanAt(2);
-  return b->pure<arith::MaximumFOp>(b->pure<arith::MinimumFOp>(first, second),
+  return b->pure<arith::MaximumFOp>(
+      b->pure<arith::MinimumFOp>(first, second),
       b->pure<arith::MinimumFOp>(b->pure<arith::MaximumFOp>(first, second), third));
 }
 
-State Reducer::absorb(State accumulator, const State &state, Value live, Value first, Value typical) const {
+State Reducer::absorb(State accumulator, const State &state, Value live, Value first,
+                      Value typical) const {
   if (isMoment()) {
     MutableArrayRef<Value> shift = MutableArrayRef(accumulator).drop_front(state.size());
     if (hazards.gaps)
@@ -146,6 +149,28 @@ State Reducer::absorb(State accumulator, const State &state, Value live, Value f
   for (auto [field, value] : llvm::zip(masked, state))
     field = b->select(live, value, field);
   return join(accumulator, masked);
+}
+
+bool Reducer::isLong(Index count) const {
+  // The rounding errors of this many deviations from an outlier stay within about 1e-5 of the
+  // result.
+  constexpr int64_t MostPerShift = 128;
+  return isMoment() && (!count.isConstant() || count.offset > MostPerShift);
+}
+
+State Reducer::recenter(State accumulator) const {
+  Value count = accumulator[0], before = accumulator[1];
+  Value &shift = accumulator[kind == Reduction::Mean ? 2 : 3];
+  // An empty accumulator's mean is NaN.
+  Value mean = b->pure<arith::AddFOp>(shift, quotient(before, count));
+  mean = b->select(isBelow(mean, Infinity), mean, shift);
+  Value step = b->pure<arith::SubFOp>(shift, mean);
+  shift = mean;
+  accumulator[1] = b->pure<math::FmaOp>(count, step, before);
+  if (kind == Reduction::Var)
+    accumulator[2] =
+        b->pure<math::FmaOp>(step, b->pure<arith::AddFOp>(before, accumulator[1]), accumulator[2]);
+  return accumulator;
 }
 
 State Reducer::seal(const State &accumulator) const {

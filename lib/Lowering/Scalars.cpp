@@ -39,23 +39,25 @@ Value toFloatForBf16(Builder &b, Value integer) {
   return b.pure<arith::SIToFPOp>(b.getF32Type(), kept);
 }
 
-/// e to the power `scale * x`, or 0 where that is subnormal.
-Value fastExp(Builder &b, Value x, double scale) {
+/// e to the power `scale * x`, times 2 to the power `offset`, or 0 where that is subnormal.
+Value fastExp(Builder &b, Value x, double scale, double offset = 0) {
   APFloat factor(0.0F);
   if (auto product = x.getDefiningOp<arith::MulFOp>();
       product && matchPattern(product.getRhs(), m_ConstantFloat(&factor)) &&
       std::abs(ilogb(factor * APFloat(static_cast<float>(scale)))) < 64)
-    return fastExp(b, product.getLhs(), scale * factor.convertToFloat());
+    return fastExp(b, product.getLhs(), scale * factor.convertToFloat(), offset);
+  Value slope = b.number(x.getType(), scale * std::numbers::log2e);
   return b.pure<simt::FastExp2Op>(
-      b.pure<arith::MulFOp>(x, b.number(x.getType(), scale * std::numbers::log2e)));
+      offset == 0 ? b.pure<arith::MulFOp>(x, slope)
+                  : b.pure<math::FmaOp>(x, slope, b.number(x.getType(), offset)));
 }
 
-/// The hardware's reciprocal flushes subnormals. Scaling by a quarter keeps both it and its operand
-/// normal.
+/// The hardware's reciprocal flushes subnormals. Scaling by 2^-24 keeps both it and its operand
+/// normal for every result that f32 holds.
 Value sigmoid(Builder &b, Value x, bool mayFlush) {
-  Value scale = b.number(x.getType(), mayFlush ? 1 : 0.25), power = fastExp(b, x, -1);
-  Value divisor =
-      mayFlush ? b.pure<arith::AddFOp>(power, scale) : b.pure<math::FmaOp>(power, scale, scale);
+  double offset = mayFlush ? 0 : -24;
+  Value scale = b.number(x.getType(), std::exp2(offset));
+  Value divisor = b.pure<arith::AddFOp>(fastExp(b, x, -1, offset), scale);
   return b.pure<arith::MulFOp>(b.pure<simt::FastReciprocalOp>(divisor), scale);
 }
 
@@ -86,10 +88,46 @@ Value fastDivide(Builder &b, Value x, Value y, Range range, bool corrects) {
   return b.select(usable, b.pure<math::FmaOp>(rest, inverse, rough), rough);
 }
 
-/// An angle less its whole turns. The turns are counted by adding and taking away 1.5 * 2^23, and
-/// come off in two parts, so the result is good to about 3e-7 for angles up to 10^7.
-Value withinOneTurn(Builder &b, Value angle) {
+/// From 2 to this power on, every f32 is an integer.
+constexpr int Integral = 23;
+
+/// Payne and Hanek's reduction of an integral angle. The angle is an i64 times a power of 2^16, and
+/// its product with the right 64 bits of 1 / 2pi wraps to the fraction of a turn.
+Value reduceHugeAngle(Builder &b, Value angle) {
+  constexpr int Bits = 160, Step = 16;
+  const APInt turnsPerRadian(Bits, "28be60db9391054a7f09d5f47d4d377036d8a566", 16);
+  auto number = [&](double value) { return b.number(angle.getType(), value); };
+  auto bitsAfter = [&](int skipped) {
+    return b.constant(
+        b.getIntegerAttr(b.getI64Type(), turnsPerRadian.extractBits(64, Bits - 64 - skipped)));
+  };
+  Value window = bitsAfter(0), scale = number(1);
+  for (int skipped = Step; skipped + 64 <= Bits; skipped += Step) {
+    Value reaches = b.pure<arith::CmpFOp>(arith::CmpFPredicate::OGE, b.pure<math::AbsFOp>(angle),
+                                          number(std::exp2(Integral + skipped)));
+    window = b.select(reaches, bitsAfter(skipped), window);
+    scale = b.select(reaches, number(std::exp2(-skipped)), scale);
+  }
+  Value turn =
+      b.pure<arith::MulIOp>(b.pure<simt::ToI64Op>(b.pure<arith::MulFOp>(angle, scale)), window);
+  // The addend is NaN for an infinite angle, and otherwise 0.
+  return b.pure<math::FmaOp>(b.pure<arith::SIToFPOp>(angle.getType(), turn),
+                             number(std::numbers::pi * 0x1p-63),
+                             b.pure<arith::SubFOp>(angle, angle));
+}
+
+/// An angle within `range` less its whole turns, to about 3e-7. The turns are counted by adding and
+/// taking away 1.5 * 2^23, and come off in two parts.
+Value withinOneTurn(Builder &b, Value angle, Range range) {
   constexpr double Turn = 2 * std::numbers::pi, Magic = 0x1.8p23;
+  if (range.most > Integral) {
+    // A loop of at most one iteration, so that other angles pay only for a branch.
+    Value isHuge = b.pure<arith::CmpFOp>(arith::CmpFPredicate::OGE, b.pure<math::AbsFOp>(angle),
+                                         b.number(angle.getType(), std::exp2(Integral)));
+    angle = b.loop(
+        b.index(0), b.index(b.select(isHuge, b.index(1), b.index(0))), b.index(1), angle,
+        [&](Index, ValueRange huge) { return Builder::Values{reduceHugeAngle(b, huge[0])}; })[0];
+  }
   constexpr auto Head = static_cast<float>(Turn);
   auto number = [&](double value) { return b.number(angle.getType(), value); };
   Value turns = b.pure<arith::SubFOp>(b.pure<math::FmaOp>(angle, number(1 / Turn), number(Magic)),
@@ -100,9 +138,9 @@ Value withinOneTurn(Builder &b, Value angle) {
 
 /// Below 2^-5 the hardware's absolute error would be a large relative one; two terms of the series
 /// do.
-Value fastSin(Builder &b, Value angle) {
+Value fastSin(Builder &b, Value angle, Range range) {
   auto number = [&](double value) { return b.number(angle.getType(), value); };
-  Value x = withinOneTurn(b, angle), square = b.pure<arith::MulFOp>(x, x);
+  Value x = withinOneTurn(b, angle, range), square = b.pure<arith::MulFOp>(x, x);
   Value series = b.pure<arith::MulFOp>(x, b.pure<math::FmaOp>(square, number(-1.0 / 6), number(1)));
   Value small = b.pure<arith::CmpFOp>(arith::CmpFPredicate::OLT, square, number(0x1p-10));
   return b.select(small, series, b.pure<simt::NearSinOp>(x));
@@ -170,9 +208,9 @@ Value applyScalarOp(Builder &b, Operation *op, ValueRange operands, Ranges &rang
       return b.pure<arith::MulFOp>(root, root);
     }
     if (isa<math::SinOp>(op))
-      return fastSin(b, operands[0]);
+      return fastSin(b, operands[0], ranges.of(op->getOperand(0)));
     if (isa<math::CosOp>(op))
-      return b.pure<simt::NearCosOp>(withinOneTurn(b, operands[0]));
+      return b.pure<simt::NearCosOp>(withinOneTurn(b, operands[0], ranges.of(op->getOperand(0))));
     if (isa<math::TanhOp>(op))
       return fastTanh(b, operands[0]);
   }

@@ -16,8 +16,8 @@ namespace {
 
 using Factors = SmallVector<Value>;
 
-/// A GEMM may apply this many powers of two of a scale after its sum.
-constexpr float Moderate = 16;
+/// A GEMM may apply this many powers of two of each operand's scales after its sum.
+constexpr double Moderate = 16;
 
 /// The factors of `value`, split for as long as that separates some that do not vary along all of
 /// `axes` from the rest.
@@ -40,9 +40,14 @@ void collectFactors(Value value, ArrayRef<Value> axes, FreeAxes &free, Factors &
 
 class Factoring {
 public:
-  explicit Factoring(kg::NestOp nest) : nest(nest), b(nest.getLoc(), nest.getContext()) {}
+  explicit Factoring(kg::NestOp nest)
+      : nest(nest), b(nest.getLoc(), nest.getContext()),
+        isLiteral(nest->getParentOfType<ModuleOp>()->hasAttr(kg::LiteralPlanKey)) {}
 
   void run() {
+    if (!isLiteral)
+      for (kg::ReduceOp op : llvm::to_vector(nest.getOps<kg::ReduceOp>()))
+        exposeGemm(op);
     SmallVector<kg::ReduceOp> sums =
         llvm::filter_to_vector(nest.getOps<kg::ReduceOp>(), [](kg::ReduceOp op) {
           // An empty sum is 0 even if a factor is infinite.
@@ -108,7 +113,9 @@ private:
     return inner;
   }
 
-  Value number(float value) { return arith::ConstantOp::create(b, b.getF32FloatAttr(value)); }
+  Value number(double value) {
+    return arith::ConstantOp::create(b, b.getF32FloatAttr(static_cast<float>(value)));
+  }
 
   Value multiply(ArrayRef<Value> factors) {
     Value product = factors.front();
@@ -157,17 +164,87 @@ private:
     return Gemm::fits(left, right, axes);
   }
 
-  /// The sum of a GEMM whose products are multiplied or divided by scales; else null. `factors`
-  /// multiply all of it.
-  Value scaleAfterGemm(Value value, ArrayRef<Value> axes, Factors factors = {}) {
+  /// If `value` multiplies or divides something by what does not vary along `axes`, those two.
+  std::pair<Value, Value> peel(Value value, ArrayRef<Value> axes) {
     Operation *op = value.getDefiningOp();
     if (!isa_and_present<arith::MulFOp, arith::DivFOp>(op))
       return {};
     unsigned side = isa<arith::MulFOp>(op) && !varies(op->getOperand(0), axes);
     Value inner = op->getOperand(side), by = op->getOperand(1 - side);
-    if (varies(by, axes))
-      return {};
+    return varies(by, axes) ? std::pair<Value, Value>() : std::pair(inner, by);
+  }
+
+  /// The product of two matrices that `value` is a multiple of, or null.
+  arith::MulFOp gemmIn(Value value, ArrayRef<Value> axes) {
+    while (value && !isScaledGemm(value, axes))
+      value = peel(value, axes).first;
+    return value ? value.getDefiningOp<arith::MulFOp>() : arith::MulFOp();
+  }
+
+  bool hasManyRows(arith::MulFOp product, ArrayRef<Value> axes) {
+    Axes left = subtract(free.of(split(product.getLhs(), axes).first), axes),
+         right = subtract(free.of(split(product.getRhs(), axes).first), axes);
+    return Gemm::hasManyRows(current, subtract(left, right), subtract(right, left));
+  }
+
+  /// `value` with factors in place of its negations, and of its operands' divisors whose
+  /// reciprocals f32 holds.
+  Value asProduct(Value value, ArrayRef<Value> axes, int depth = 6) {
+    Operation *op = value.getDefiningOp();
+    if (depth == 0 || !isa_and_present<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op) ||
+        !varies(value, axes))
+      return value;
+    Value x = asProduct(op->getOperand(0), axes, depth - 1), y = op->getOperands().back();
+    if (isa<arith::NegFOp>(op))
+      return multiply({x, number(-1)});
     if (isa<arith::MulFOp>(op)) {
+      y = asProduct(y, axes, depth - 1);
+      return x == op->getOperand(0) && y == op->getOperand(1) ? value : multiply({x, y});
+    }
+    if (varies(y, axes))
+      return value;
+    if (gemmIn(x, axes))
+      return x == op->getOperand(0) ? value : arith::DivFOp::create(b, x, y);
+    if (Range range = ranges.of(y); !Range{-range.most, -range.least}.isNormal())
+      return value;
+    return multiply({x, b.createOrFold<arith::DivFOp>(number(1), y)});
+  }
+
+  /// Spells a sum or a mean as a scaled GEMM, if it is one and has the rows for tiles to pay.
+  void exposeGemm(kg::ReduceOp op) {
+    Axes axes(op.getAxes());
+    bool isMean = op.getKind() == kg::Reduction::Mean;
+    if ((!isMean && op.getKind() != kg::Reduction::Sum) || !op.getType().isF32() ||
+        !op.getBounds().empty() || !isMajor(op))
+      return;
+    b.setInsertionPoint(op);
+    b.setLoc(op.getLoc());
+    current = op;
+    Value term = asProduct(op.getValue(), axes);
+    arith::MulFOp product = gemmIn(term, axes);
+    if (!product || !hasManyRows(product, axes))
+      return;
+    op.getValueMutable().assign(term);
+    if (!isMean)
+      return;
+    kg::SizeAttr extent = extentOf(b.getContext(), axes);
+    Value count =
+        extent.isStatic()
+            ? number(static_cast<double>(extent.getFactor()))
+            : kg::RoundOp::create(
+                  b, arith::IndexCastOp::create(b, b.getI64Type(), kg::ExtentOp::create(b, extent)),
+                  Type(b.getF32Type()))
+                  .getResult();
+    op.replaceAllUsesWith(arith::DivFOp::create(b, reduce(term, axes), count).getResult());
+  }
+
+  /// The sum of a GEMM whose products are multiplied or divided by scales; else null. `factors`
+  /// multiply all of it.
+  Value scaleAfterGemm(Value value, ArrayRef<Value> axes, Factors factors = {}) {
+    auto [inner, by] = peel(value, axes);
+    if (!inner)
+      return {};
+    if (value.getDefiningOp<arith::MulFOp>()) {
       factors.insert(factors.begin(), by);
       return isScaledGemm(inner, axes) ? scale(sumOver(inner, axes), factors)
                                        : scaleAfterGemm(inner, axes, factors);
@@ -176,50 +253,74 @@ private:
     return sum ? scale(arith::DivFOp::create(b, sum, by), factors) : Value();
   }
 
-  /// The power of two in `value`. A small one is raised by up to `2^Moderate`, so that bf16 holds
-  /// what f32 would have held as a subnormal number.
-  Value exponentOf(Value value) {
+  /// The power of two in `value`. A small one is raised by up to `2^room`, so that bf16 holds what
+  /// f32 would have held as a subnormal number.
+  Value exponentOf(Value value, double room) {
     Value bits = arith::BitcastOp::create(b, b.getI32Type(), value);
     bits = arith::AndIOp::create(b, bits, arith::ConstantIntOp::create(b, 0x7F800000, 32));
     Value power = arith::BitcastOp::create(b, b.getF32Type(), bits);
-    Value raised = multiply({arith::MaximumFOp::create(b, power, number(0x1p-126F)), number(std::exp2(Moderate))});
-    Value large = arith::MinimumFOp::create(b, arith::MaximumFOp::create(b, power, number(1)), number(0x1p127F));
+    Value raised = multiply({arith::MaximumFOp::create(b, power, number(0x1p-126F)),
+                             number(std::exp2(std::floor(room)))});
+    Value large = arith::MinimumFOp::create(b, arith::MaximumFOp::create(b, power, number(1)),
+                                            number(0x1p127F));
     return arith::MinimumFOp::create(b, raised, large);
   }
 
-  /// A GEMM with scales on its operands. Those that are exact in bf16 stay so, and so on the tensor
-  /// cores, by keeping only each scale's power of two. That is all that the range depends on.
+  /// The product `value` in its own order, with what `replace` gives for each of its `factors`.
+  /// Null stands for 1.
+  Value rebuild(Value value, ArrayRef<Value> factors, function_ref<Value(Value)> replace) {
+    if (llvm::is_contained(factors, value))
+      return replace(value);
+    Operation *product = value.getDefiningOp();
+    Value x = rebuild(product->getOperand(0), factors, replace),
+          y = rebuild(product->getOperand(1), factors, replace);
+    return x && y ? multiply({x, y}) : x ? x : y;
+  }
+
+  /// A GEMM with scales on its operands. Only moderate scales move after the sum. Operands that are
+  /// exact in bf16 stay so, and so on the tensor cores, by keeping only the power of two of each
+  /// other scale. That is all that the range depends on.
   Value scaleOperands(arith::MulFOp product, ArrayRef<Value> axes) {
-    std::array sides = {split(product.getLhs(), axes), split(product.getRhs(), axes)};
-    std::array operands = {multiply(sides[0].first), multiply(sides[1].first)};
-    Axes left = subtract(free.of(operands[0]), axes), right = subtract(free.of(operands[1]), axes);
-    bool isWide = Gemm::hasManyRows(current, subtract(left, right), subtract(right, left));
-    bool narrow = llvm::all_of(operands, [&](Value operand) {
-      return isWide ? isExactIn(operand, b.getBF16Type(), ranges) : storageTypeOf(operand).isBF16();
+    bool isWide = hasManyRows(product, axes);
+    bool narrow = llvm::all_of(product->getOperands(), [&](Value operand) {
+      Value matrix = multiply(split(operand, axes).first);
+      return isWide ? isExactIn(matrix, b.getBF16Type(), ranges) : storageTypeOf(matrix).isBF16();
     });
-    Factors after;
-    for (size_t side : {0, 1})
-      for (Value factor : sides[side].second) {
-        auto takes = [&](size_t i) {
-          return subtract(free.of(factor), free.of(operands[i])).empty();
-        };
+    Factors operands, after;
+    for (Value operand : product->getOperands()) {
+      auto [varying, fixed] = split(operand, axes);
+      Factors moved, kept;
+      double room = Moderate;
+      for (Value factor : fixed) {
         Range range = ranges.of(factor);
-        if ((range.least >= -Moderate && range.most <= Moderate && free.of(factor).empty()) ||
-            (!takes(0) && !takes(1))) {
-          after.push_back(factor);
-          continue;
-        }
-        Value &operand = operands[takes(side) ? side : 1 - side];
-        Value kept = narrow ? exponentOf(factor) : factor;
-        operand = multiply({operand, kept});
-        if (narrow) {
-          operand = kg::RoundOp::create(b, operand, b.getBF16Type());
-          after.push_back(arith::DivFOp::create(b, factor, kept));
-        }
+        double size = std::max({-range.least, range.most, 0.0});
+        bool isOwn = subtract(free.of(factor), free.of(varying)).empty();
+        bool moves = size <= room && (!isOwn || free.of(factor).empty());
+        if (!moves && !isOwn)
+          return reduce(product, axes);
+        room -= moves ? size : 0;
+        (moves ? moved : kept).push_back(factor);
       }
+      size_t left = kept.size();
+      Value scaled = rebuild(operand, llvm::to_vector(llvm::concat<Value>(varying, fixed)),
+                             [&](Value factor) -> Value {
+                               if (auto *found = llvm::find(moved, factor); found != moved.end()) {
+                                 moved.erase(found);
+                                 after.push_back(factor);
+                                 return {};
+                               }
+                               if (!narrow || varies(factor, axes))
+                                 return factor;
+                               Value power = exponentOf(factor, --left == 0 ? room : 0);
+                               after.push_back(arith::DivFOp::create(b, factor, power));
+                               return power;
+                             });
+      operands.push_back(narrow && !kept.empty() ? kg::RoundOp::create(b, scaled, b.getBF16Type())
+                                                 : scaled);
+    }
     // What is left of those scales is moderate, so their order does not matter.
     Value sum = reduce(multiply(operands), axes);
-    return narrow && !after.empty() ? multiply({sum, multiply(after)}) : scale(sum, after);
+    return after.empty() ? sum : multiply({sum, multiply(after)});
   }
 
   Value sumOver(Value value, ArrayRef<Value> axes) {
@@ -232,7 +333,7 @@ private:
       fixed.insert(fixed.begin(), reduce(multiply(varying), axes));
       return multiply(fixed);
     }
-    if (staysInRange(varying, axes))
+    if (staysInRange(varying, axes) || (isLiteral && isScaledGemm(value, axes)))
       return scale(reduce(multiply(varying), axes), fixed);
     return isScaledGemm(value, axes) ? scaleOperands(value.getDefiningOp<arith::MulFOp>(), axes)
                                      : reduce(value, axes);
@@ -240,6 +341,8 @@ private:
 
   kg::NestOp nest;
   ImplicitLocOpBuilder b;
+  /// In the literal plan, a GEMM's operands are read as they are, and all scales follow the sum.
+  bool isLiteral;
   FreeAxes free;
   Ranges ranges;
   kg::ReduceOp current;

@@ -26,6 +26,7 @@ public:
     for (auto [number, copies] : llvm::enumerate(sets))
       for (Operation *op : copies)
         numbers[op] = number;
+    findSignSensitive(function);
   }
 
   void run() {
@@ -47,6 +48,21 @@ public:
   }
 
 private:
+  /// Finds the values and tensors whose sign or zero may reach a root, a logarithm or a divisor.
+  void findSignSensitive(func::FuncOp function) {
+    for (kg::NestOp nest : llvm::reverse(llvm::to_vector(function.getOps<kg::NestOp>())))
+      for (Operation &op : llvm::reverse(*nest.getBody())) {
+        if (auto store = dyn_cast<kg::StoreOp>(op);
+            store && sensitive.contains(kg::rootOf(store.getTensor())))
+          sensitive.insert(store.getValue());
+        if (isa<math::SqrtOp, math::RsqrtOp, math::LogOp, math::PowFOp, arith::DivFOp>(op))
+          sensitive.insert(op.getOperand(isa<arith::DivFOp>(op)));
+        if (op.getNumResults() == 1 && op.getResult(0).getType().isF32() &&
+            sensitive.contains(op.getResult(0)) && !ranges.of(op.getResult(0)).sign)
+          sensitive.insert_range(llvm::map_range(op.getOperands(), kg::rootOf));
+      }
+  }
+
   /// Two factors of 16 bits or fewer multiply without rounding, so fusing changes no bit.
   bool isExact(Operation *product) {
     return llvm::all_of(product->getOperandTypes(), llvm::IsaPred<Float32Type>) &&
@@ -82,6 +98,9 @@ private:
     auto add = dyn_cast<arith::AddFOp>(sum);
     if (!ranges.mayCancel(sum) || (add && add.getFastmath() == Contract))
       return true;
+    // A sum that is exactly 0 as written would become the product's rounding error, of either sign.
+    if (sensitive.contains(sum->getResult(0)))
+      return false;
     // The addend's own rounding might have cancelled the product's, as in `a * b - c * d`. So might
     // that of a subtrahend, which can be a maximum that an earlier call saved.
     return add && isInput(addend) &&
@@ -102,6 +121,7 @@ private:
 
   std::vector<SmallVector<Operation *, 2>> sets;
   DenseMap<Operation *, size_t> numbers;
+  DenseSet<Value> sensitive;
   Ranges ranges;
   Sources sources;
 };

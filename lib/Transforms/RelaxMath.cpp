@@ -84,7 +84,8 @@ private:
         .Default(Tolerance{});
   }
 
-  /// Whether `angle` is within reach of the fast reduction, or else off by radians already.
+  /// Whether `angle` is short, or a product, which is seldom exact enough for the fast form's
+  /// absolute error to show.
   bool isShortOrRounded(Value angle) {
     constexpr double LongestAngle = 23;
     auto product = angle.getDefiningOp<arith::MulFOp>();
@@ -102,12 +103,17 @@ private:
       Operation *user = use.getOwner();
       auto store = dyn_cast<kg::StoreOp>(user);
       if (auto round = dyn_cast<kg::RoundOp>(user); store || round)
-        return size < Range::of(store ? store.getTensor().getType().getElementType() : round.getTo()).least - 1;
+        return size <
+               Range::of(store ? store.getTensor().getType().getElementType() : round.getTo())
+                       .least -
+                   1;
       if (steps == 0 || !isa<arith::MulFOp, arith::AddFOp>(user))
         return false;
       Value other = user->getOperand(1 - use.getOperandNumber());
       // x * sigmoid(x) is small wherever the sigmoid is subnormal.
-      double gain = isa<arith::AddFOp>(user) ? 0 : isa<kg::SigmoidOp>(op) && other == op->getOperand(0) ? 7 : ranges.of(other).most;
+      double gain = isa<arith::AddFOp>(user)                               ? 0
+                    : isa<kg::SigmoidOp>(op) && other == op->getOperand(0) ? 7
+                                                                           : ranges.of(other).most;
       return hidesSubnormals(user, size + gain, steps - 1);
     });
   }
@@ -118,13 +124,18 @@ private:
     Flags flags =
         TypeSwitch<Operation *, Flags>(copies.front())
             .Case([&](math::ExpOp) { return allowIf(has(tolerance, Ulps)); })
-            .Case([&](kg::SigmoidOp) { return allowIf(llvm::all_of(copies, [&](Operation *op) { return hidesSubnormals(op); })); })
+            .Case([&](kg::SigmoidOp) {
+              return allowIf(
+                  llvm::all_of(copies, [&](Operation *op) { return hidesSubnormals(op); }));
+            })
             .Case([&](math::TanhOp) { return allowIf(has(tolerance, Coarse)); })
             .Case<math::SinOp, math::CosOp>([&](auto wave) {
               return allowIf(has(tolerance, Ulps | Linear) && isShortOrRounded(wave.getOperand()));
             })
             .Case([&](arith::DivFOp) {
-              return has(tolerance, Coarse) ? Flags::afn : has(tolerance, Narrow) ? Flags::arcp : Flags::none;
+              return has(tolerance, Coarse)   ? Flags::afn
+                     : has(tolerance, Narrow) ? Flags::arcp
+                                              : Flags::none;
             })
             .Default(Flags::none);
     for (Operation *op : copies) {

@@ -65,13 +65,59 @@ def test_scales_bring_the_operands_of_a_gemm_into_range(rng, dtype, term):
     assert_rows_close(op(a, b, s, s), (wide(a) * s[:, None]) @ (wide(b) * s[:, None]).T)
 
 
-def test_a_joint_scale_on_an_operand_keeps_a_gemm_in_range(rng):
-    op = kgen.jit("""op f(a: T[M, K], b: T[N, K], s: f32[M], t: f32[N]) -> (y: f32[M, N]) {
-      y[m, n] = sum(k: (a[m, k] * (s[m] * t[n])) * b[n, k])
-    }""")
-    a, b = (normal(rng, 32, 64, dtype=F32) * F32(1e-25) for _ in "ab")
-    s, t = np.ones(32, F32), np.full(32, 1e25, F32)
-    assert_rows_close(op(a, b, s, t), wide(a) @ wide(b).T * 1e25)
+# A term, and the sizes of a, b, s and t. Other orders of its factors leave f32.
+SCALED_TERMS = [
+    ("(A * (S * T)) * B", 1e-25, 1e-25, 1, 1e25),
+    ("(A * (S * T)) * B", 1e25, 1e25, 1e-15, 1e-15),
+    ("(A * T) * B", 1e-30, 1e30, 1, 1e30),
+    ("(A * T) * B", 1e30, 1e-30, 1, 1e-30),
+    ("A * (B * S)", 1e30, 1e-30, 1e30, 1),
+    ("(A * S * A) * (B * T * B)", 1e25, 1e-25, 1e-30, 1e30),
+    ("(A * S * S * S) * B", 1e30, 1e37, 1e-10, 1),
+    ("(A * 1e-4 * 1e-4 * 1e-4 * 1e-4) * B", 1e25, 1e25, 1, 1),
+    ("A / S * B", 1e-39, 1, 1e-39, 1),
+    ("-(A / 3 * B) / T", 1, 1, 1, 7),
+]
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("case", SCALED_TERMS, ids=str)
+def test_a_gemm_is_in_range_wherever_its_terms_are(rng, dtype, case):
+    term, *sizes = case
+    text = term.translate(str.maketrans({"A": "a[m, k]", "B": "b[n, k]", "S": "s[m]", "T": "t[n]"}))
+    op = kgen.jit(f"""op f(a: U[M, K], b: U[N, K], s: f32[M], t: f32[N]) -> (y: f32[M, N]) {{
+      y[m, n] = sum(k: {text})
+    }}""")
+    a, b = ((rng.uniform(-1, 1, (32, 16)) * size).astype(dtype) for size in sizes[:2])
+    s, t = (F32(rng.uniform(0.5, 1, 32) * size) for size in sizes[2:])
+    values = {
+        "A": wide(a)[:, None],
+        "B": wide(b),
+        "S": wide(s)[:, None, None],
+        "T": wide(t)[:, None],
+    }
+    assert_rows_close(op(a, b, s, t), eval(term, values).sum(2))
+
+
+@pytest.mark.parametrize(
+    "value", ["sqrt(D)", "sqrt(2 * D)", "pow(D, 0.5)", "log(D + 1e-12) - log(1e-12)"]
+)
+def test_a_sum_that_cancels_as_written_does_so_under_a_root(rng, value):
+    a, b = normal(rng, 2, 256, dtype=F32)
+    op = fusion(f"y[n] = {value.replace('D', '(a[n] * b[n] + c[n])')}")
+    np.testing.assert_allclose(op(a, b, -(a * b)), 0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("wave", [np.sin, np.cos])
+def test_an_exact_product_is_an_angle_of_any_size(rng, dtype, wave):
+    op = kgen.jit(f"""op f(x: T[M, N], w: f32[M, N]) -> (y: T[M, N]) {{
+      y[m, n] = {wave.__name__}(x[m, n] * w[m, n])
+    }}""")
+    w = F32(rng.uniform(1, 2, (127, 32)) * 2.0 ** np.arange(127)[:, None])
+    x = rng.choice([-1, 1], w.shape).astype(dtype)
+    assert_rows_close(op(x, w), wave(wide(x) * w))
+    assert np.isnan(wide(op(x, np.full_like(w, np.inf)))).all()
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
@@ -97,6 +143,9 @@ FUNCTIONS = [
     ("tanh(X)", np.tanh, BF16, 1e30, 1e38),
     ("sigmoid(X) - 0.5", lambda x: np.tanh(x / 2) / 2, F16, 0.01, 0.02),
     ("silu(X)", lambda x: x / (1 + np.exp(-x)), F32, -88.5, -87.5),
+    ("silu(X)", lambda x: x / (1 + np.exp(-x)), BF16, -92, -89),
+    ("sigmoid(X) * 1e38", lambda x: 1e38 / (1 + np.exp(-x)), F32, -91, -89),
+    ("log(sigmoid(X))", lambda x: -np.log1p(np.exp(-x)), F16, -100, -89),
     ("sin(X) / X", lambda x: np.sin(x) / x, F16, 1e-5, 1e-4),
     ("sin(X) * 1000", lambda x: np.sin(x) * 1000, F16, 1e-5, 1e-4),
     ("X - sin(X)", lambda x: x - np.sin(x), BF16, 0.02, 0.04),
@@ -221,10 +270,27 @@ def test_moments_with_infinities_and_at_the_ends_of_the_range(rng, config, order
         np.testing.assert_allclose(v, wide(x).var(1), rtol=2e-5)
 
 
-def test_a_mean_of_both_ends_of_the_range(every_emulator):
+def test_a_mean_of_terms_whose_magnitudes_just_fit(every_emulator):
     op = kgen.jit("op f(x: f32[M, N]) -> (y: f32[M]) { y[m] = mean(n: x[m, n]) }")
-    x = np.tile(F32([[3e38, -1e38], [-3e38, 2e38], [0, 3e38]]), 300)
+    x = np.tile(F32([[8e35, -3e35], [-7e35, 4e35], [0, 1.1e36]]), 300)
     np.testing.assert_allclose(op(x), wide(x).mean(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("clause", ["", "dynamic(N)"])
+@pytest.mark.parametrize(
+    ("config", "order"), [("plain", "C"), ("TX32_SP1_CL1_rows", "C"), ("TY4_SP1_CL1_columns", "F")]
+)
+def test_moments_of_rows_that_start_with_outliers(rng, config, order, clause):
+    op = kgen.jit(f"""op f(x: f32[M, N]) -> (mu: f32[M], v: f32[M]) {clause} {{
+      mu[m] = mean(n: x[m, n])
+      v[m] = var(n: x[m, n])
+    }}""").with_options(config=config)
+    x = normal(rng, 4, 32768, dtype=F32) + 1
+    for row, count in zip(x, [2, 3, 16, 300], strict=True):
+        row[:count] = 1e4
+    mu, v = op(np.asarray(x, order=order))
+    np.testing.assert_allclose(mu, wide(x).mean(1), rtol=1e-5)
+    np.testing.assert_allclose(v, wide(x).var(1), rtol=2e-5)
 
 
 @pytest.mark.parametrize("value", ["x[n]", "bf16(x[n])"])

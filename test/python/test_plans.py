@@ -124,6 +124,38 @@ def test_mixed_exact_types_use_tensor_cores(rng, target, left, right):
     assert_close(op(x, w), wide(x) @ wide(w).T)
 
 
+@pytest.mark.parametrize("clause", ["", "dynamic(M, N, K)"])
+@pytest.mark.parametrize(
+    ("value", "factor"),
+    [
+        ("mean(k: x[m, k] * w[n, k])", 1 / 96),
+        ("sum(k: -(x[m, k] * w[n, k]))", -1),
+        ("sum(k: -x[m, k] * w[n, k])", -1),
+        ("sum(k: x[m, k] / 8 * w[n, k])", 1 / 8),
+        ("mean(k: x[m, k] * (w[n, k] / sqrt(3)))", 3**-0.5 / 96),
+    ],
+)
+def test_a_multiple_of_a_gemm_is_one_kernel_on_tensor_cores(rng, value, factor, clause):
+    op = kgen.jit(
+        f"op f(x: T[M, K], w: T[N, K]) -> (y: f32[M, N]) {clause} {{ y[m, n] = {value} }}"
+    )
+    x, w = normal(rng, 2, 128, 96, dtype=BF16)
+    assert kinds(op.compile(x, w).config) == ["wgmma"]
+    assert_close(op(x, w), factor * wide(x) @ wide(w).T)
+
+
+def test_the_gradient_of_a_scaled_8_bit_gemm_uses_tensor_cores(rng):
+    op = kgen.jit("""op f(x: bf16[M, K], w: W[N, K], s: f32[N]) -> (y: bf16[M, N]) {
+      y[m, n] = sum(k: x[m, k] * w[n, k]) * s[n]
+    }""")
+    x, dy = normal(rng, 2, 64, 64, dtype=BF16)
+    s = np.float32(rng.uniform(1e-9, 2e-9, 64))
+    for dtype in (np.int8, float8_e4m3fn):
+        w = rng.uniform(-128, 128, (64, 64)).astype(dtype)
+        assert "fma" not in kinds(op.vjp.compile(x, w, s, dy, wrt="x").config)
+        assert_close(op.vjp(x, w, s, dy, wrt="x"), (wide(dy) * s) @ wide(w))
+
+
 def test_a_result_that_is_also_an_operand_is_not_copied(rng):
     op, (x, up, down) = kgen.jit(RETURNS_HIDDEN), normal(rng, 3, 64, 64)
     plan = op.compile(x, up, down)
@@ -160,6 +192,13 @@ def test_released_configs_and_tuned_results_are_accepted(name):
     key = Case.of(op, specs, {})[0].workload(HOPPER).key()
     store.write_result(key, op="f", call="-", model="-", target="-", config=config)
     assert op.compile(*specs).config == config
+
+
+def test_a_released_config_for_a_scaled_gemm_gives_right_numbers(rng):
+    source, _, config = RELEASED["norm"]
+    x, w = normal(rng, 2, 128, 128, dtype=BF16)
+    unit = wide(x) / np.sqrt(np.square(wide(x)).mean(1, keepdims=True))
+    assert_close(kgen.jit(source).with_options(config=config)(x, w), unit @ wide(w).T)
 
 
 def test_a_released_config_with_a_copy_gives_right_numbers(rng):

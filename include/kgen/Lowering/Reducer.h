@@ -6,9 +6,10 @@
 //
 // For `mean` and `var`, an accumulator sums deviations from a *shift*: the first mean that it sees.
 // Squares of data near 100 with a spread of 0.01 would cancel; squares of its deviations do not. An
-// outlier would make a poor shift for many states, so those take the median of three. Deviations
-// from a huge shift are scaled down, so that their sums overflow no sooner than those of the data
-// would.
+// outlier would make a poor shift for many states, so those take the median of three. Several
+// outliers defeat that, so an accumulator that takes many more moves its shift to the mean so far.
+// Deviations from a huge shift are scaled down, so that their sums overflow no sooner than those of
+// the data would.
 #pragma once
 
 #include "kgen/Analysis/Range.h"
@@ -33,6 +34,10 @@ public:
   /// For `mean` and `var`, the median of the first three states that `fetch` gives with their
   /// masks.
   Value typicalOf(llvm::function_ref<std::pair<State, Value>(size_t)> fetch) const;
+  /// Whether an accumulator that takes `count` states needs `recenter`.
+  bool isLong(Index count) const;
+  /// The same accumulator, with the mean so far as its shift.
+  State recenter(State accumulator) const;
   State seal(const State &accumulator) const;
   /// Every lane gets the state of its aligned team of `lanes`, a power of two.
   State acrossLanes(const State &state, Index lane, int64_t lanes) const;
