@@ -84,11 +84,13 @@ private:
     Axes swept(reduce.getAxes()), kept(free.of(reduce.getResult())), read;
     int64_t terms = countOf(unite(kept, swept)), largest = countOf(kept);
     bool gathers = false;
+    SmallVector<Axes> operands;
     for (const Access &load : accessesOf(sliceOf(
              reduce.getValue().getDefiningOp() ? reduce.getValue().getDefiningOp() : reduce))) {
       largest = std::max(largest, std::min(elementsOf(load), countOf(free.of(load.subscripts))));
       read = unite(read, free.of(load.subscripts));
       gathers |= load.isIrregular();
+      operands.push_back(free.of(load.subscripts));
     }
     if (terms / Intense < largest)
       return;
@@ -100,22 +102,32 @@ private:
                   "{1} results, as a prefix sum or the gradient of a gather does. Work in "
                   "blocks, or leave this step to a framework's cumsum or index_add",
                   countOf(swept), countOf(unread)));
-    if (reduce.getKind() != kg::Reduction::Sum ||
-        !isa_and_present<arith::MulFOp, arith::MulIOp, arith::SelectOp>(
-            reduce.getValue().getDefiningOp()))
+    if (problem.structure.family == Family::Gemm)
       return;
+    bool pairsMatrices = llvm::any_of(operands, [&](const Axes &a) {
+      return llvm::any_of(operands, [&](const Axes &b) { return Gemm::fits(a, b, swept); });
+    });
+    if (!pairsMatrices && !gathers)
+      return say(reduce, isSevere,
+                 formatv("the work is quadratic: this reduction has {0} terms, though its largest "
+                         "tensor has {1} elements, as when all pairs are compared. Work in blocks, "
+                         "or leave this step to a framework's sort or searchsorted",
+                         terms, largest));
+    if (reduce.getKind() != kg::Reduction::Sum && reduce.getKind() != kg::Reduction::Mean)
+      return say(reduce, isSevere,
+                 "this reduction has the shape of a GEMM, but runs without tiles or tensor cores, "
+                 "since only a sum of products can use them. Write it with such sums if it can be");
     const char *cause =
-        problem.structure.family == Family::Gemm ? nullptr
-        : !reduce.getBounds().empty()
+        !reduce.getBounds().empty()
             ? "its sum has a bound. Sum over the whole axis, and zero one operand past the bound "
               "with where(...)"
         : gathers
             ? "a gathered operand changes with both the row and the column. Sort the rows into "
               "blocks, and gather once for each block, as in w[expert[b], n, k]"
             : "its terms are not the product of two matrices. Write them as a[m, k] * b[k, n], "
-              "with brackets round the factors of each";
-    if (cause)
-      say(reduce, isSevere, Twine("this GEMM runs without tiles or tensor cores, since ") + cause);
+              "with brackets round the factors of each, any other scale outside the sum, and a "
+              "sum of its own for each product";
+    say(reduce, isSevere, Twine("this GEMM runs without tiles or tensor cores, since ") + cause);
   }
 
   void onAccesses() {

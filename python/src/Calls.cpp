@@ -21,6 +21,17 @@ std::mutex warningMutex;
 std::vector<Warning> waitingWarnings;
 PyObject *performanceWarningType = nullptr;
 
+/// The stack level of the innermost frame outside this package.
+Py_ssize_t callersLevel() {
+  Py_ssize_t level = 1;
+  for (auto frame =
+           py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject *>(PyEval_GetFrame()));
+       frame && !frame.is_none(); frame = frame.attr("f_back"), ++level)
+    if (!std::string(py::str(frame.attr("f_globals").attr("get")("__name__"))).starts_with("kgen."))
+      break;
+  return level;
+}
+
 /// Runs `work`, which may compile, and then gives the warnings that it caused.
 template <typename Work> std::shared_ptr<const Plan> withoutGil(Work work) {
   std::shared_ptr<const Plan> plan;
@@ -32,8 +43,8 @@ template <typename Work> std::shared_ptr<const Plan> withoutGil(Work work) {
     warnings.swap(waitingWarnings);
   }
   for (const auto &[message, isPerformance] : warnings)
-    if (PyErr_WarnFormat(isPerformance ? performanceWarningType : PyExc_RuntimeWarning, 1,
-                         "kgen: %s", message.c_str()) != 0)
+    if (PyErr_WarnFormat(isPerformance ? performanceWarningType : PyExc_RuntimeWarning,
+                         callersLevel(), "kgen: %s", message.c_str()) != 0)
       throw py::error_already_set();
   return plan;
 }

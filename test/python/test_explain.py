@@ -81,6 +81,9 @@ def test_the_command_prints_the_explanation(tmp_path, capsys):
     [
         ("sum(k: x[m, k] * w[n, k])", single, "FMA units.* f32 times bf16"),
         ("sum(k < m + 1: x[m, k] * w[n, k])", half, "its sum has a bound"),
+        ("sum(k: x[m, k] * w[n, k] + x[m, k] * abs(w[n, k]))", half, "a sum of its own"),
+        ("sum(k: abs(x[m, k] - w[n, k]))", half, "not the product of two matrices"),
+        ("max(k: x[m, k] * w[n, k])", half, "only a sum of products"),
     ],
 )
 def test_a_large_gemm_off_the_tensor_cores_warns_with_its_line_and_cause(value, x, cause):
@@ -88,17 +91,19 @@ def test_a_large_gemm_off_the_tensor_cores_warns_with_its_line_and_cause(value, 
     assert re.match(f"kgen: f will be slow; line 2: .*{cause}", message)
 
 
-@pytest.mark.parametrize(
-    "value",
-    [
-        "mean(k: x[m, k] * w[n, k])",
-        "sum(k: -(x[m, k] * w[n, k]))",
-        "sum(k: x[m, k] * w[n, k] + x[m, k] * abs(w[n, k]))",
-    ],
-)
-def test_no_large_gemm_leaves_the_tensor_cores_in_silence(value):
-    op, x = product(value), half(4096, 4096)
-    assert warnings_of(op.compile, x, x) or "wgmma" in op.compile(x, x).config
+@pytest.mark.parametrize("term", ["x[j] < x[i]", "where(x[j] < x[i], x[j], 0)"])
+def test_comparing_all_pairs_warns(term):
+    op = kgen.jit(f"op rank(x: T[N]) -> (y: T[N]) {{ y[i] = sum(j: {term}) }}")
+    (message,) = warnings_of(op.compile, single(65536))
+    assert "quadratic" in message
+
+
+def test_a_warning_points_at_the_callers_line():
+    op, x = kgen.jit(PREFIX), single(64, 4096)
+    with pytest.warns(kgen.PerformanceWarning) as caught:
+        op.compile(x)
+        op.vjp.compile(x, x)
+    assert [it.filename for it in caught] == [__file__] * 2
 
 
 def test_a_workspace_far_above_the_arguments_warns():
