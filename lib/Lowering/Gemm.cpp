@@ -115,8 +115,8 @@ void Epilogue::store(ArrayRef<Operation *> stores, ArrayRef<Element> elements, V
   for (Operation *op : stores)
     for (const Point &point : points) {
       auto partial = cast<kg::PartialOp>(op);
-      Evaluator::Place place =
-          evaluator.locatePartial(partial.getFields()[0], partial.getSubscripts(), point, tile.split);
+      Evaluator::Place place = evaluator.locatePartial(partial.getFields()[0],
+                                                       partial.getSubscripts(), point, tile.split);
       b.store(evaluator.at(partial.getValue(), point), place.pointer, place.offset,
               b.both(allowed, b.both(point[MDim].live, point[NDim].live)));
     }

@@ -321,8 +321,7 @@ private:
     return chunks;
   }
 
-  void storeChunk(const Part &part, const GemmTile &tile, Epilogue &epilogue,
-                  const Chunk &chunk) {
+  void storeChunk(const Part &part, const GemmTile &tile, Epilogue &epilogue, const Chunk &chunk) {
     SmallVector<Operation *> direct = part.problem->structure.stores;
     for (const Box &box : part.stores) {
       for (const Access &access : box.accesses)

@@ -108,7 +108,7 @@ kg::TensorMapOp Box::describe(OpBuilder &builder) const {
 }
 
 std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,
-                             int64_t pieces) {
+                              int64_t pieces) {
   if (!operand.getDefiningOp<kg::LoadOp>())
     return std::nullopt;
   Access load = *Access::of(operand);

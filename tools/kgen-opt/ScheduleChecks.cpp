@@ -13,9 +13,8 @@ namespace {
 bool suits(Kind kind, const Problems &problems) {
   Family family = problems[0]->structure.family;
   if (isGemm(kind))
-    return llvm::all_of(problems, [](const auto &problem) {
-      return problem->structure.family == Family::Gemm;
-    });
+    return llvm::all_of(
+        problems, [](const auto &problem) { return problem->structure.family == Family::Gemm; });
   if (kind == Kind::Map)
     return family == Family::Map;
   return kind == Kind::Plain || family == Family::Reduce || family == Family::Gemm;
@@ -131,9 +130,7 @@ LogicalResult checkSchedule(kg::GroupOp group) {
   if (problems.empty() ||
       llvm::any_of(problems, [](const auto &problem) { return problem->structure.stores.empty(); }))
     return group.emitOpError("needs a nest, and a store in each");
-  auto isProductNest = [](const auto &each) {
-    return each->structure.family == Family::Gemm;
-  };
+  auto isProductNest = [](const auto &each) { return each->structure.family == Family::Gemm; };
   bool tiled = group->getParentOp()->hasAttr(kg::ThreadsKey);
   if (!tiled && !group.getSchedule()) {
     if (isProductNest(problems[0]) && !llvm::all_of(problems, isProductNest))
