@@ -50,7 +50,8 @@ public:
 private:
   /// Finds the values and tensors whose sign or zero may reach a root, a logarithm or a divisor.
   void findSignSensitive(func::FuncOp function) {
-    for (kg::NestOp nest : llvm::reverse(llvm::to_vector(function.getOps<kg::NestOp>())))
+    auto nests = llvm::to_vector(function.getOps<kg::NestOp>());
+    for (kg::NestOp nest : llvm::reverse(nests))
       for (Operation &op : llvm::reverse(*nest.getBody())) {
         if (auto store = dyn_cast<kg::StoreOp>(op);
             store && sensitive.contains(kg::rootOf(store.getTensor())))
