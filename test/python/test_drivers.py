@@ -279,14 +279,18 @@ def test_a_graph_has_programmatic_dependent_launch_only_after_a_kgen_kernel(on_m
             mock.mockLaunchForeignKernel()
             scale(x, 2), scale(x, 2)
         step()
+        # A framework's capture, then a recording, which holds only kgen's calls.
         for _ in range(2):
-            with kgen.record():
-                step()
+            mock.cuStreamBeginCapture_v2(None, 0)
+            step()
+            mock.cuStreamEndCapture(None, ctypes.byref(ctypes.c_void_p()))
+        with kgen.record():
+            step()
         step()
         """)
-    in_a_stream, in_a_graph = [1, 1, 1, 1], [0, 1, 0, 1]
+    in_a_stream, in_a_graph, recorded = [1, 1, 1, 1], [0, 1, 0, 1], [0, 1, 1, 1]
     overlaps = [launch["overlap"] for launch in events("launch")]
-    assert overlaps == in_a_stream + 2 * in_a_graph + in_a_stream
+    assert overlaps == in_a_stream + 2 * in_a_graph + recorded + in_a_stream
 
 
 def test_writing_into_a_device_array(on_mock):

@@ -65,7 +65,8 @@ def test_scales_bring_the_operands_of_a_gemm_into_range(rng, dtype, term):
     assert_rows_close(op(a, b, s, s), (wide(a) * s[:, None]) @ (wide(b) * s[:, None]).T)
 
 
-# A term, and the sizes of a, b, s and t. Other orders of its factors leave f32.
+# A term, and the sizes of a, b, s and t. Other orders of its factors leave f32. Each result has room
+# for the 2^16 of scale that an operand may move out of the sum.
 SCALED_TERMS = [
     ("(A * (S * T)) * B", 1e-25, 1e-25, 1, 1e25),
     ("(A * (S * T)) * B", 1e25, 1e25, 1e-15, 1e-15),
@@ -73,8 +74,8 @@ SCALED_TERMS = [
     ("(A * T) * B", 1e30, 1e-30, 1, 1e-30),
     ("A * (B * S)", 1e30, 1e-30, 1e30, 1),
     ("(A * S * A) * (B * T * B)", 1e25, 1e-25, 1e-30, 1e30),
-    ("(A * S * S * S) * B", 1e30, 1e37, 1e-10, 1),
-    ("(A * 1e-4 * 1e-4 * 1e-4 * 1e-4) * B", 1e25, 1e25, 1, 1),
+    ("(A * S * S * S) * B", 1e30, 1e31, 1e-10, 1),
+    ("(A * 1e-4 * 1e-4 * 1e-4 * 1e-4) * B", 1e25, 1e22, 1, 1),
     ("A / S * B", 1e-39, 1, 1e-39, 1),
     ("-(A / 3 * B) / T", 1, 1, 1, 7),
 ]
@@ -285,7 +286,8 @@ def test_moments_of_rows_that_start_with_outliers(rng, config, order, clause):
       mu[m] = mean(n: x[m, n])
       v[m] = var(n: x[m, n])
     }}""").with_options(config=config)
-    x = normal(rng, 4, 32768, dtype=F32) + 1
+    # `plain` has one running sum, where any f32 loop would lose more squares beside the outliers'.
+    x = normal(rng, 4, 2048 if config == "plain" else 32768, dtype=F32) + 1
     for row, count in zip(x, [2, 3, 16, 300], strict=True):
         row[:count] = 1e4
     mu, v = op(np.asarray(x, order=order))
