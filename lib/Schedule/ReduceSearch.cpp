@@ -10,11 +10,23 @@ using llvm::divideCeilSigned;
 namespace kgen {
 namespace {
 
+/// Whether the reductions that a split takes first keep all the kept axes, which their partials
+/// name.
+bool canSplit(Problem &problem) {
+  Schedule split;
+  split.set(Field::SP, 2);
+  SmallVector<kg::ReduceOp> reductions = splitReductionsOf(problem, split);
+  Axes missing = problem.structure.kept;
+  for (kg::ReduceOp reduce : reductions)
+    missing = subtract(missing, problem.free.of(reduce.getResult()));
+  return problem.structure.stacked.empty() && (reductions.empty() || missing.empty());
+}
+
 class ReduceSearch {
 public:
   ReduceSearch(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest)
       : shape(problem), work(problem, shape), target(settings.target), given(given),
-        contest(contest) {}
+        contest(contest), isSplittable(canSplit(problem)) {}
 
   void run() {
     // Rows that are contiguous and long enough need no slab.
@@ -92,7 +104,7 @@ private:
                     int64_t depth) {
     SmallVector<int64_t> splits = {1}, clusters = {1};
     for (int64_t sp = 2;
-         sp <= std::min<int64_t>(depth, 1024) && work.reduceSweeps > 0 && !work.isStacked; sp *= 2)
+         sp <= std::min<int64_t>(depth, 1024) && work.reduceSweeps > 0 && isSplittable; sp *= 2)
       splits.push_back(sp);
     // With nothing to exchange, any number of blocks will do.
     for (int64_t each = 1;
@@ -141,7 +153,7 @@ private:
       return llvm::formatv("CL is {0}, but {1} has no clusters", s[Field::CL], target.name);
     if (s[Field::CL] > 1 && s[Field::SP] > 1)
       return "only one of SP and CL can be more than 1";
-    if (s[Field::SP] > 1 && work.isStacked)
+    if (s[Field::SP] > 1 && !isSplittable)
       return "SP must be 1 for reductions that keep different axes";
     if (sharedBytesOf(work, s) > target.sharedBytesPerBlock)
       return llvm::formatv("it needs {0} bytes of shared memory; {1} has {2}",
@@ -170,6 +182,7 @@ private:
   const Target &target;
   const Schedule &given;
   Contest &contest;
+  bool isSplittable;
 };
 
 } // namespace
