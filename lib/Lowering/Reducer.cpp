@@ -138,7 +138,9 @@ State Reducer::absorb(State accumulator, const State &state, Value live, Value f
     if (!matchPattern(first, m_Zero()))
       for (auto [kept, fresh] : llvm::zip(shift, shiftFor(typical ? typical : state[1])))
         kept = b->select(first, fresh, kept);
-    return deviate(accumulator, state, shift, live);
+    State next = deviate(accumulator, state, shift, live);
+    // With gaps there is no median of three to start from, so the shift follows the mean.
+    return hazards.gaps ? recenter(next) : next;
   }
   if (auto product = state[0].getDefiningOp<arith::MulFOp>();
       kind == Reduction::Sum && product && product.getFastmath() == arith::FastMathFlags::contract)
@@ -155,7 +157,7 @@ bool Reducer::isLong(Index count) const {
   // The rounding errors of this many deviations from an outlier stay within about 1e-5 of the
   // result.
   constexpr int64_t MostPerShift = 128;
-  return isMoment() && (!count.isConstant() || count.offset > MostPerShift);
+  return isMoment() && !hazards.gaps && (!count.isConstant() || count.offset > MostPerShift);
 }
 
 State Reducer::recenter(State accumulator) const {
@@ -195,26 +197,33 @@ State Reducer::seal(const State &accumulator) const {
 State Reducer::acrossLanes(const State &state, Index lane, int64_t lanes) const {
   if (lanes == 1)
     return state;
-  State own = state, shift;
-  if (isMoment()) {
-    // The first lane's mean, or if that lane may be empty when others are not, the largest.
-    Value mean = hazards.gaps ? b->select(isZero(state[0]), real(-Infinity), state[1])
-                              : b->emit<simt::ShuffleOp>(state[1], lane / lanes * lanes);
-    for (int64_t mask = lanes / 2; hazards.gaps && mask > 0; mask /= 2)
-      mean = b->pure<arith::MaximumFOp>(mean, b->emit<simt::ShuffleXorOp>(mean, mask));
-    shift = shiftFor(mean);
-    own = deviate(State(state.size(), real(-0.0)), state, shift, b->boolean(true));
-  }
   // Each step is symmetric, so all lanes end with the same bits.
-  for (int64_t mask = lanes / 2; mask > 0; mask /= 2) {
-    State other;
-    for (Value field : own)
-      other.push_back(matchPattern(field, m_Constant()) ? field
-                                                        : b->emit<simt::ShuffleXorOp>(field, mask));
-    own = join(own, other);
-  }
-  own.append(shift);
-  return seal(own);
+  auto exchange = [&](State own) {
+    for (int64_t mask = lanes / 2; mask > 0; mask /= 2) {
+      State other;
+      for (Value field : own)
+        other.push_back(
+            matchPattern(field, m_Constant()) ? field : b->emit<simt::ShuffleXorOp>(field, mask));
+      own = join(own, other);
+    }
+    return own;
+  };
+  if (!isMoment())
+    return exchange(state);
+  auto around = [&](Value mean) {
+    State shift = shiftFor(mean);
+    State sums = exchange(deviate(State(state.size(), real(-0.0)), state, shift, b->boolean(true)));
+    sums.append(shift);
+    return seal(sums);
+  };
+  if (!hazards.gaps)
+    return around(b->emit<simt::ShuffleOp>(state[1], lane / lanes * lanes));
+  // The first lane may be empty when others are not. The largest mean may be an outlier, so it
+  // serves only to find the team's.
+  Value largest = b->select(isZero(state[0]), real(-Infinity), state[1]);
+  for (int64_t mask = lanes / 2; mask > 0; mask /= 2)
+    largest = b->pure<arith::MaximumFOp>(largest, b->emit<simt::ShuffleXorOp>(largest, mask));
+  return around(around(largest)[1]);
 }
 
 Value Reducer::result(const State &state, Reduction wanted) const {

@@ -295,6 +295,28 @@ def test_moments_of_rows_that_start_with_outliers(rng, config, order, clause):
     np.testing.assert_allclose(v, wide(x).var(1), rtol=2e-5)
 
 
+@pytest.mark.parametrize("config", ["plain", "V4_TX1_rows", "TX32_rows", "TX8_SP2_rows"])
+def test_moments_under_two_bounds_with_an_outlier_first(rng, config):
+    op = kgen.jit("""op f(x: f32[M, N, K], a: i32[], b: i32[]) -> (v: f32[M]) {
+      v[m] = var(n < a[], k < b[]: x[m, n, k])
+    }""").with_options(config=config)
+    x = normal(rng, 16, 12, 12, dtype=F32) / 1000 + 1
+    x[:, 0, 0] = rng.uniform(50, 100, 16)
+    found = op(x, np.array(11, np.int32), np.array(10, np.int32))
+    np.testing.assert_allclose(found, wide(x[:, :11, :10]).var((1, 2)), rtol=5e-6)
+
+
+def test_a_norm_is_not_split_from_the_wider_reduction_that_needs_it(rng):
+    op = kgen.jit("""op f(x: T[M, K], w: T[K, N]) -> (y: T[M, N]) {
+      u[m, k] = x[m, k] / sum(j: abs(x[m, j]))
+      y[m, n] = sum(k: u[m, k] * w[k, n])
+    }""")
+    x, w = normal(rng, 2, 32768, dtype=F16), normal(rng, 32768, 4, dtype=F16)
+    assert_rows_close(op(x, w), wide(x) / abs(wide(x)).sum(1, keepdims=True) @ wide(w))
+    with pytest.raises(ValueError, match="SP must be 1"):
+        op.with_options(config="SP2_rows")(x, w)
+
+
 @pytest.mark.parametrize("value", ["x[n]", "bf16(x[n])"])
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_an_integer_is_rounded_once_to_bf16(dtype, value):
