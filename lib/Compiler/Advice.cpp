@@ -64,7 +64,7 @@ private:
                   settings.target.name, typeOf(a), typeOf(b)));
     if (kind != Kind::Mma || !settings.target.hasTensorCopy)
       return;
-    for (auto [operand, rows] : {std::pair{a, gemm.m}, {b, gemm.n}}) {
+    for (const auto &[operand, rows] : {std::pair{a, gemm.m}, {b, gemm.n}}) {
       std::optional<Access> load = Access::of(operand);
       if (load && isFetchable(*load, rows, sortLike(*load, gemm.k)))
         continue;
