@@ -1,5 +1,7 @@
 #include "kgen/Analysis/Range.h"
 
+#include "kgen/Analysis/Axes.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -190,11 +192,22 @@ Range Ranges::derive(Operation *op) {
       .Default(Range::of(type));
 }
 
+bool needsResidue(kg::ReduceOp reduce) {
+  auto isSwept = [&](Value subscript) { return llvm::is_contained(reduce.getAxes(), subscript); };
+  return reduce.getKind() == kg::Reduction::Var &&
+         llvm::any_of(sliceOf(reduce.getOperation()), [&](Operation *op) {
+           auto load = dyn_cast<kg::LoadOp>(op);
+           return load && load.getTensor().getType().getElementBytes() >= 4 &&
+                  llvm::any_of(load.getSubscripts(), isSwept);
+         });
+}
+
 Hazards hazardsOf(kg::ReduceOp reduce, Ranges &ranges) {
   if (reduce.getKind() != kg::Reduction::Mean && reduce.getKind() != kg::Reduction::Var)
     return {};
   return {.gaps = !reduce.getBounds().empty() && reduce.getAxes().size() > 1,
-          .overflow = 2 * (ranges.of(reduce.getValue()).most + 1) + MostTerms >= Largest};
+          .overflow = 2 * (ranges.of(reduce.getValue()).most + 1) + MostTerms >= Largest,
+          .residue = needsResidue(reduce)};
 }
 
 bool isExactIn(Value value, Type to, Ranges &ranges) {

@@ -46,9 +46,9 @@ Reducer Evaluator::reducerOf(Operation *op) {
   auto merge = cast<kg::MergeOp>(op);
   // A mean may be merged from the state of a variance.
   return {b,
-          merge.getFields().size() == 3 ? kg::Reduction::Var : merge.getKind(),
+          merge.getFields().size() >= 3 ? kg::Reduction::Var : merge.getKind(),
           Access::of(op)->type().getElementType(),
-          {merge.getGaps(), merge.getOverflow()}};
+          {merge.getGaps(), merge.getOverflow(), merge.getFields().size() == 4}};
 }
 
 Value Evaluator::at(Value value, const Point &point) {

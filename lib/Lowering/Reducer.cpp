@@ -20,8 +20,10 @@ constexpr double NoPosition = std::numeric_limits<int32_t>::max();
 State Reducer::element(Value value, function_ref<Value()> position) const {
   if (kind == Reduction::ArgMax)
     return {value, position()};
+  if (hazards.residue)
+    return {real(1), value, real(-0.0), real(-0.0)};
   if (kind == Reduction::Var)
-    return {b->number(type, 1), value, b->number(type, -0.0)};
+    return {real(1), value, real(-0.0)};
   return kind == Reduction::Mean ? State{b->number(type, 1), value} : State{value};
 }
 
@@ -29,7 +31,7 @@ State Reducer::emptyAccumulator() const {
   // A moment's accumulator is the count, the sums of deviations and of their squares, and then
   // what `shiftFor` gives.
   if (isMoment()) {
-    State empty(kind == Reduction::Mean ? 2 : 3, real(0));
+    State empty(sumCount(), real(0));
     empty.append(shiftFor(real(0)));
     return empty;
   }
@@ -76,8 +78,10 @@ State Reducer::deviate(State sums, const State &state, ArrayRef<Value> shift, Va
       return b->pure<arith::AddFOp>(sum, x);
     return b->pure<math::FmaOp>(x, y, sum);
   };
-  Value each =
-      b->select(live, addProduct(b->pure<arith::NegFOp>(shift[0]), state[1], scale), real(0));
+  Value each = addProduct(b->pure<arith::NegFOp>(shift[0]), state[1], scale);
+  if (hazards.residue && !matchPattern(state[3], m_AnyZeroFloat()))
+    each = addProduct(each, state[3], scale);
+  each = b->select(live, each, real(0));
   sums[0] = b->pure<arith::AddFOp>(sums[0], b->select(live, count, real(0)));
   sums[1] = addProduct(sums[1], each, count);
   if (kind != Reduction::Var)
@@ -132,7 +136,7 @@ Value Reducer::typicalOf(function_ref<std::pair<State, Value>(size_t)> fetch) co
 State Reducer::absorb(State accumulator, const State &state, Value live, Value first,
                       Value typical) const {
   if (isMoment()) {
-    MutableArrayRef<Value> shift = MutableArrayRef(accumulator).drop_front(state.size());
+    MutableArrayRef<Value> shift = MutableArrayRef(accumulator).drop_front(sumCount());
     if (hazards.gaps)
       first = isZero(accumulator[0]);
     if (!matchPattern(first, m_Zero()))
@@ -162,7 +166,7 @@ bool Reducer::isLong(Index count) const {
 
 State Reducer::recenter(State accumulator) const {
   Value count = accumulator[0], before = accumulator[1];
-  Value &shift = accumulator[kind == Reduction::Mean ? 2 : 3];
+  Value &shift = accumulator[sumCount()];
   // An empty accumulator's mean is NaN.
   Value mean = b->pure<arith::AddFOp>(shift, quotient(before, count));
   mean = b->select(isBelow(mean, Infinity), mean, shift);
@@ -178,18 +182,22 @@ State Reducer::recenter(State accumulator) const {
 State Reducer::seal(const State &accumulator) const {
   if (!isMoment())
     return accumulator;
-  size_t fields = kind == Reduction::Mean ? 2 : 3;
   Value count = accumulator[0], undo = real(1);
   if (hazards.overflow)
     undo = b->select(isBelow(accumulator.back(), 1), real(1 / HugeScale), undo);
   Value drift = quotient(accumulator[1], b->pure<arith::MaximumFOp>(count, real(1)));
-  State state = {count,
-                 b->pure<arith::MulFOp>(b->pure<arith::AddFOp>(accumulator[fields], drift), undo)};
+  Value shift = accumulator[sumCount()], mean = b->pure<arith::AddFOp>(shift, drift);
+  State state = {count, b->pure<arith::MulFOp>(mean, undo)};
   if (kind == Reduction::Var) {
     Value spread =
         b->pure<math::FmaOp>(b->pure<arith::NegFOp>(accumulator[1]), drift, accumulator[2]);
     state.push_back(b->pure<arith::MulFOp>(b->pure<arith::MaximumFOp>(spread, real(0)),
                                            b->pure<arith::MulFOp>(undo, undo)));
+  }
+  if (hazards.residue) {
+    Value residue = b->pure<arith::AddFOp>(b->pure<arith::SubFOp>(shift, mean), drift);
+    state.push_back(
+        b->select(isBelow(mean, Infinity), b->pure<arith::MulFOp>(residue, undo), real(0)));
   }
   return state;
 }
@@ -212,7 +220,7 @@ State Reducer::acrossLanes(const State &state, Index lane, int64_t lanes) const 
     return exchange(state);
   auto around = [&](Value mean) {
     State shift = shiftFor(mean);
-    State sums = exchange(deviate(State(state.size(), real(-0.0)), state, shift, b->boolean(true)));
+    State sums = exchange(deviate(State(sumCount(), real(-0.0)), state, shift, b->boolean(true)));
     sums.append(shift);
     return seal(sums);
   };

@@ -1,5 +1,7 @@
 #include "kgen/Schedule/ReduceCost.h"
 
+#include "kgen/Analysis/Range.h"
+
 #include <cmath>
 #include <numeric>
 
@@ -88,9 +90,11 @@ ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
   }
   for (const Sweep &sweep : shape.sweeps) {
     for (Operation *op : sweep.ops)
-      if (auto reduce = dyn_cast<kg::ReduceOp>(op))
+      if (auto reduce = dyn_cast<kg::ReduceOp>(op)) {
         for (Type field : stateOf(reduce.getKind(), reduce.getValue().getType()))
           stateBytes += field.getIntOrFloatBitWidth() / 8;
+        stateBytes += needsResidue(reduce) ? 4 : 0;
+      }
     reductions += sweep.stores() ? 0 : std::ssize(sweep.ops);
     if (!shape.isLong(sweep)) {
       hasShortSweep |= !sweep.stores() && !sweep.merges();

@@ -77,7 +77,9 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
     SmallVector<Value> &fields = states[owner];
     if (fields.empty()) {
       builder.setInsertionPoint(group);
-      for (Type type : stateOf(owner.getKind(), owner.getValue().getType())) {
+      SmallVector<Type> types = stateOf(owner.getKind(), owner.getValue().getType());
+      types.append(needsResidue(owner), owner.getValue().getType());
+      for (Type type : types) {
         fields.push_back(kg::AllocOp::create(
             builder, loc, partialsType(type, kept, partials, sideBySide), "partials"));
         fields.back().getDefiningOp()->setAttr(

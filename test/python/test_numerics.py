@@ -306,6 +306,13 @@ def test_moments_under_two_bounds_with_an_outlier_first(rng, config):
     np.testing.assert_allclose(found, wide(x[:, :11, :10]).var((1, 2)), rtol=5e-6)
 
 
+@pytest.mark.parametrize("config", ["TX32_rows", "TX128_rows", "TX4_SP2_rows", "TX4_CL2_rows"])
+def test_a_variance_whose_spread_is_in_the_last_bits(rng, config):
+    op = kgen.jit("op f(x: f32[M, N]) -> (v: f32[M]) { v[m] = var(n: x[m, n]) }")
+    x = normal(rng, 16, 200, dtype=F32) / 1000 + 700
+    np.testing.assert_allclose(op.with_options(config=config)(x), wide(x).var(1), rtol=2e-6)
+
+
 def test_a_norm_is_not_split_from_the_wider_reduction_that_needs_it(rng):
     op = kgen.jit("""op f(x: T[M, K], w: T[K, N]) -> (y: T[M, N]) {
       u[m, k] = x[m, k] / sum(j: abs(x[m, j]))

@@ -116,9 +116,10 @@ LogicalResult checkPartials(Operation *op, ValueRange fields, size_t subscripts)
     return op->emitOpError("must save the result of a kg.reduce");
   kg::Reduction kind = partial ? reduce.getKind() : cast<kg::MergeOp>(op).getKind();
   size_t wanted = stateOf(kind, Float32Type::get(op->getContext())).size();
-  // A mean may be merged from the state of a variance.
+  // A variance may have a residue, and a mean may be merged from the state of a variance.
+  bool mayBeVariance = kind == kg::Reduction::Var || (!partial && kind == kg::Reduction::Mean);
   bool counted =
-      fields.size() == wanted || (!partial && kind == kg::Reduction::Mean && fields.size() == 3);
+      fields.size() == wanted || (mayBeVariance && (fields.size() == 3 || fields.size() == 4));
   if (counted && llvm::all_of(fields.getTypes(), [&](Type field) {
         auto type = cast<kg::TensorType>(field);
         return type.getRank() == subscripts + 1 && type.getShape().back().isStatic() &&

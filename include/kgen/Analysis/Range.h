@@ -40,7 +40,11 @@ struct Hazards {
   bool gaps = false;
   /// Sums of deviations, or of their squares, may leave f32.
   bool overflow = false;
+  /// The spread may lie in the last bits of f32. A variance's state then has a fourth field: the
+  /// residue that rounding its mean has left.
+  bool residue = false;
 };
+bool needsResidue(kg::ReduceOp reduce);
 Hazards hazardsOf(kg::ReduceOp reduce, Ranges &ranges);
 
 /// Whether a tensor of type `to` holds every value that `value` can have.

@@ -46,6 +46,8 @@ public:
 
 private:
   bool isMoment() const { return kind == kg::Reduction::Mean || kind == kg::Reduction::Var; }
+  /// A moment's accumulator starts with this many sums.
+  size_t sumCount() const { return kind == kg::Reduction::Mean ? 2 : 3; }
   Value real(double value) const { return b->number(type, value); }
   Value isZero(Value count) const;
   Value isBelow(Value value, double size) const;
