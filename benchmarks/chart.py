@@ -11,8 +11,8 @@ from pathlib import Path
 
 # The title, the suite, how the names of its cases end, and the suite's baseline.
 HEADLINES = [
-    ("RoPE", "rope", " f16", "stream"),
-    ("GroupNorm+SiLU", "group_norm", "+silu f16", "stream"),
+    ("RoPE, between torch kernels", "rope_between", " f16", "stream"),
+    ("GroupNorm+SiLU, between torch kernels", "group_norm_between", "+silu f16", "stream"),
     ("RMSNorm, LayerNorm, softmax", "rows", " f16", "stream"),
     ("GEMM", "gemm", " f16", "cuBLAS"),
     ("GEMM with bias and GELU", "gemm_gelu", " f16", "cuBLASLt"),
@@ -20,7 +20,7 @@ HEADLINES = [
 ]
 
 # In pixels. The bars lie between LEFT and LEFT + SPAN.
-WIDTH, LEFT, SPAN, TOP, ROW = 820, 225, 320, 66, 30
+WIDTH, LEFT, SPAN, TOP, ROW = 880, 285, 320, 66, 30
 
 
 @dataclass(frozen=True)

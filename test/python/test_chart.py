@@ -21,8 +21,8 @@ def save(folder, suite, ratios, card="A & B"):
 
 @pytest.fixture
 def results(tmp_path):
-    save(tmp_path, "rope", {"1 f16": 1, "2 f16": 4, "1 bf16": 9, "1 f16 bwd": 9})
-    save(tmp_path, "group_norm", {"1 g16+silu f16": 4, "1 g32 f16": 9})
+    save(tmp_path, "rope_between", {"1 f16": 1, "2 f16": 4, "1 bf16": 9, "1 f16 bwd": 9})
+    save(tmp_path, "group_norm_between", {"1 g16+silu f16": 4, "1 g32 f16": 9})
     save(tmp_path, "gemm", {"1 TN f16": 0.72, "2 TN f16": 2})
     for suite in ("rows", "gemm_gelu", "swiglu"):
         save(tmp_path, suite, {"1 f16": 1})
@@ -34,7 +34,7 @@ def test_bars_are_mean_speeds_of_the_forward_f16_cases(results):
     chart = ElementTree.parse(results / "chart.svg")
     texts = [it.text for it in chart.iterfind("{*}text")]
     assert texts[0].endswith("on A & B")
-    assert texts[texts.index("RoPE") + 1] == "0.50x stream, 2 cases"
+    assert texts[texts.index("RoPE, between torch kernels") + 1] == "0.50x stream, 2 cases"
     assert texts[texts.index("GEMM") + 1] == "1.20x cuBLAS, 2 cases"
     widths = [float(it.get("width")) for it in chart.findall("{*}rect")[1:]]
     assert [it / widths[-1] for it in widths] == pytest.approx([0.5, 0.25, 1, 1.2, 1, 1])
