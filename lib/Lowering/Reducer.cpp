@@ -168,8 +168,14 @@ State Reducer::recenter(State accumulator) const {
   Value count = accumulator[0], before = accumulator[1];
   Value &shift = accumulator[sumCount()];
   // An empty accumulator's mean is NaN.
-  Value mean = b->pure<arith::AddFOp>(shift, quotient(before, count));
-  mean = b->select(isBelow(mean, Infinity), mean, shift);
+  Value drift = quotient(before, count), mean = b->pure<arith::AddFOp>(shift, drift);
+  Value moves = isBelow(mean, Infinity);
+  // Rounding would drop a small move's correction to the squares, and those all have one sign.
+  if (kind == Reduction::Var)
+    moves = b->both(moves,
+                    b->pure<arith::CmpFOp>(FloatTest::OGT, b->pure<arith::MulFOp>(before, drift),
+                                           b->pure<arith::MulFOp>(accumulator[2], real(0x1p-6))));
+  mean = b->select(moves, mean, shift);
   Value step = b->pure<arith::SubFOp>(shift, mean);
   shift = mean;
   accumulator[1] = b->pure<math::FmaOp>(count, step, before);
