@@ -253,17 +253,26 @@ private:
     return sum ? scale(arith::DivFOp::create(b, sum, by), factors) : Value();
   }
 
-  /// The power of two in `value`. A small one is raised by up to `2^room`, so that bf16 holds what
-  /// f32 would have held as a subnormal number.
-  Value exponentOf(Value value, double room) {
+  /// The power of two in `value`, as a normal number.
+  Value exponentOf(Value value) {
     Value bits = arith::BitcastOp::create(b, b.getI32Type(), value);
     bits = arith::AndIOp::create(b, bits, arith::ConstantIntOp::create(b, 0x7F800000, 32));
     Value power = arith::BitcastOp::create(b, b.getF32Type(), bits);
-    Value raised = multiply({arith::MaximumFOp::create(b, power, number(0x1p-126F)),
-                             number(std::exp2(std::floor(room)))});
-    Value large = arith::MinimumFOp::create(b, arith::MaximumFOp::create(b, power, number(1)),
-                                            number(0x1p127F));
-    return arith::MinimumFOp::create(b, raised, large);
+    return arith::MinimumFOp::create(b, arith::MaximumFOp::create(b, power, number(0x1p-126F)),
+                                     number(0x1p127F));
+  }
+
+  /// bf16's subnormals have 16 bits fewer than f32's. So a row of a scaled operand is lifted by
+  /// that much if all of it is tiny, which is also when that cannot overflow the sum. `size` is the
+  /// operand, or a bound on it. Returns the factor and its inverse.
+  std::pair<Value, Value> liftFor(Value size, ArrayRef<Value> axes) {
+    constexpr double Tiny = 0x1p-48, Lift = 0x1p16;
+    size = math::AbsFOp::create(b, size);
+    if (Axes swept = intersect(axes, free.of(size)); !swept.empty())
+      size = kg::ReduceOp::create(b, kg::Reduction::Max, size, swept, ValueRange());
+    Value isTiny = arith::CmpFOp::create(b, arith::CmpFPredicate::OLT, size, number(Tiny));
+    return {arith::SelectOp::create(b, isTiny, number(Lift), number(1)),
+            arith::SelectOp::create(b, isTiny, number(1 / Lift), number(1))};
   }
 
   /// The product `value` in its own order, with what `replace` gives for each of its `factors`.
@@ -281,6 +290,8 @@ private:
   /// exact in bf16 stay so, and so on the tensor cores, by keeping only the power of two of each
   /// other scale. That is all that the range depends on.
   Value scaleOperands(arith::MulFOp product, ArrayRef<Value> axes) {
+    if (!isMajor(current))
+      return reduce(product, axes);
     bool isWide = hasManyRows(product, axes);
     bool narrow = llvm::all_of(product->getOperands(), [&](Value operand) {
       Value matrix = multiply(split(operand, axes).first);
@@ -301,22 +312,33 @@ private:
         room -= moves ? size : 0;
         (moves ? moved : kept).push_back(factor);
       }
-      size_t left = kept.size();
-      Value scaled = rebuild(operand, llvm::to_vector(llvm::concat<Value>(varying, fixed)),
-                             [&](Value factor) -> Value {
-                               if (auto *found = llvm::find(moved, factor); found != moved.end()) {
-                                 moved.erase(found);
-                                 after.push_back(factor);
-                                 return {};
-                               }
-                               if (!narrow || varies(factor, axes))
-                                 return factor;
-                               Value power = exponentOf(factor, --left == 0 ? room : 0);
-                               after.push_back(arith::DivFOp::create(b, factor, power));
-                               return power;
-                             });
-      operands.push_back(narrow && !kept.empty() ? kg::RoundOp::create(b, scaled, b.getBF16Type())
-                                                 : scaled);
+      llvm::append_range(after, moved);
+      // With `bounding`, a factor of a narrow type stands for its largest value, which needs no
+      // sweep.
+      auto scaled = [&](bool bounding) {
+        Factors left = moved;
+        return rebuild(operand, llvm::to_vector(llvm::concat<Value>(varying, fixed)),
+                       [&](Value factor) -> Value {
+                         if (auto *found = llvm::find(left, factor); found != left.end()) {
+                           left.erase(found);
+                           return {};
+                         }
+                         if (!varies(factor, axes))
+                           return narrow ? exponentOf(factor) : factor;
+                         Range range = ranges.of(factor);
+                         return bounding && range.most - range.least <= 4 * Moderate
+                                    ? number(std::exp2(range.most))
+                                    : factor;
+                       });
+      };
+      operands.push_back(scaled(false));
+      if (!narrow || kept.empty())
+        continue;
+      for (Value factor : kept)
+        after.push_back(arith::DivFOp::create(b, factor, exponentOf(factor)));
+      auto [lift, inverse] = liftFor(scaled(true), axes);
+      operands.back() = kg::RoundOp::create(b, multiply({operands.back(), lift}), b.getBF16Type());
+      after.push_back(inverse);
     }
     // What is left of those scales is moderate, so their order does not matter.
     Value sum = reduce(multiply(operands), axes);

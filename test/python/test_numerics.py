@@ -65,8 +65,8 @@ def test_scales_bring_the_operands_of_a_gemm_into_range(rng, dtype, term):
     assert_rows_close(op(a, b, s, s), (wide(a) * s[:, None]) @ (wide(b) * s[:, None]).T)
 
 
-# A term, and the sizes of a, b, s and t. Other orders of its factors leave f32. Each result has room
-# for the 2^16 of scale that an operand may move out of the sum.
+# A term, and the sizes of a, b, s and t. Other orders of its factors leave f32. A constant of up to
+# 2^16 moves out of the sum, and the results have room for that.
 SCALED_TERMS = [
     ("(A * (S * T)) * B", 1e-25, 1e-25, 1, 1e25),
     ("(A * (S * T)) * B", 1e25, 1e25, 1e-15, 1e-15),
@@ -74,7 +74,8 @@ SCALED_TERMS = [
     ("(A * T) * B", 1e30, 1e-30, 1, 1e-30),
     ("A * (B * S)", 1e30, 1e-30, 1e30, 1),
     ("(A * S * A) * (B * T * B)", 1e25, 1e-25, 1e-30, 1e30),
-    ("(A * S * S * S) * B", 1e30, 1e31, 1e-10, 1),
+    ("(A * S * S * S) * B", 1e30, 1e37, 1e-10, 1),
+    ("(A * S) * B", 1e25, 1e21, 1e-9, 1),
     ("(A * 1e-4 * 1e-4 * 1e-4 * 1e-4) * B", 1e25, 1e22, 1, 1),
     ("A / S * B", 1e-39, 1, 1e-39, 1),
     ("-(A / 3 * B) / T", 1, 1, 1, 7),
@@ -98,6 +99,18 @@ def test_a_gemm_is_in_range_wherever_its_terms_are(rng, dtype, case):
         "T": wide(t)[:, None],
     }
     assert_rows_close(op(a, b, s, t), eval(term, values).sum(2))
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e-9, 1e-25])
+def test_one_scaled_gemm_has_rows_at_both_ends_of_the_range(rng, scale):
+    op = kgen.jit("""op f(a: bf16[M, K], b: bf16[N, K], s: f32) -> (y: f32[M, N]) {
+      y[m, n] = sum(k: (a[m, k] * s) * b[n, k])
+    }""")
+    sizes = np.tile([[3e-40 / scale], [1e30]], (16, 1))
+    a = (rng.uniform(0.5, 1, (32, 16)) * sizes).astype(BF16)
+    b = (rng.uniform(0.5, 1, (32, 16)) * 1e6 / scale).astype(BF16)
+    assert "wgmma" in op.compile(a, b, scale).config
+    np.testing.assert_allclose(op(a, b, scale), (wide(a) * scale) @ wide(b).T, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
