@@ -45,6 +45,7 @@ def Kg_NestOp : Kg_Op<"nest", [NoTerminator, SingleBlock, RecursiveMemoryEffects
   let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins), [{ $_state.addRegion()->emplaceBlock(); }]>];
   let assemblyFormat = "attr-dict-with-keyword $region";
+  let hasRegionVerifier = 1;
 }
 
 def Kg_AxisOp : Kg_Op<"axis", [Pure, Kg_NamesResult, HasParent<"NestOp">]> {
@@ -70,29 +71,37 @@ def Kg_LiteralOp : Kg_Op<"literal", [Pure]> {
   let hasFolder = 1;
 }
 
-def Kg_LoadOp : Kg_Op<"load", [Pure, InferTypeOpAdaptor, HasParent<"NestOp">]> {
+def Kg_LoadOp : Kg_Op<"load", [Pure, AttrSizedOperandSegments, InferTypeOpAdaptor, HasParent<"NestOp">]> {
   let summary = "An element, widened to the type that it computes in";
   let description = [{
     An `index` subscript is an axis or a constant, and is in range. An `i32` or `i64` subscript is a
     gather: out of range, the result is NaN, or 0 for integers. It is pure, since no store of its
-    nest affects it.
+    nest affects it. In a kernel, TMA may carry it out through `map`.
   }];
-  let arguments = (ins Kg_TensorType:$tensor, Variadic<Kg_Subscript>:$subscripts);
+  let arguments = (ins Kg_TensorType:$tensor, Variadic<Kg_Subscript>:$subscripts, Optional<Kg_TensorMapType>:$map);
+  let builders = [OpBuilder<(ins "::mlir::Value":$tensor, "::mlir::ValueRange":$subscripts),
+                            [{ build($_builder, $_state, tensor, subscripts, ::mlir::Value()); }]>];
   let results = (outs Kg_Number:$result);
   let assemblyFormat = [{
-    $tensor `[` custom<Subscripts>($subscripts, type($subscripts)) `]` attr-dict `:`
-    qualified(type($tensor))
+    $tensor `[` custom<Subscripts>($subscripts, type($subscripts)) `]`
+    (`through` $map^ `:` qualified(type($map)))? attr-dict `:` qualified(type($tensor))
   }];
   let hasVerifier = 1;
 }
 
-def Kg_StoreOp : Kg_Op<"store"> {
+def Kg_StoreOp : Kg_Op<"store", [AttrSizedOperandSegments]> {
   let summary = "Rounds a value to the tensor's type and writes it, at every point of its subscripts";
-  let description = [{ Subscripts are as for `kg.load`. A store that is out of range is skipped. }];
+  let description = [{
+    Subscripts and `map` are as for `kg.load`. A store that is out of range is skipped. Stores that
+    share a map interleave their columns in one box.
+  }];
   let arguments = (ins Kg_Number:$value, Arg<Kg_TensorType, "", [MemWrite]>:$tensor,
-                       Variadic<Kg_Subscript>:$subscripts);
+                       Variadic<Kg_Subscript>:$subscripts, Optional<Kg_TensorMapType>:$map);
+  let builders = [OpBuilder<(ins "::mlir::Value":$value, "::mlir::Value":$tensor, "::mlir::ValueRange":$subscripts),
+                            [{ build($_builder, $_state, value, tensor, subscripts, ::mlir::Value()); }]>];
   let assemblyFormat = [{
-    $value `,` $tensor `[` custom<Subscripts>($subscripts, type($subscripts)) `]` attr-dict `:`
+    $value `,` $tensor `[` custom<Subscripts>($subscripts, type($subscripts)) `]`
+    (`through` $map^ `:` qualified(type($map)))? attr-dict `:`
     type($value) `,` qualified(type($tensor))
   }];
   let hasVerifier = 1;
@@ -152,18 +161,27 @@ def Kg_NeededOp : Kg_Op<"needed", [Pure, AllTypesMatch<["value", "result"]>, Has
 def Kg_GroupOp : Kg_Op<"group", [NoTerminator, SingleBlock, RecursiveMemoryEffects]> {
   let summary = "Independent nests that share one launch";
   let description = [{
-    `schedule` is a config string. It governs the first nest and those of the same family; any other
+    `schedule` governs the first nest and those of the same family; any other
     nest is small, and runs under the `plain` schedule in extra blocks.
-    `instruction` names the matrix instruction.
   }];
-  let arguments = (ins OptionalAttr<StrAttr>:$schedule, OptionalAttr<StrAttr>:$instruction);
+  let arguments = (ins OptionalAttr<Kg_ScheduleAttr>:$schedule);
   let regions = (region SizedRegion<1>:$region);
   let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins), [{ $_state.addRegion()->emplaceBlock(); }]>];
-  let assemblyFormat = "($schedule^)? (`using` $instruction^)? attr-dict-with-keyword $region";
+  let assemblyFormat = "(`schedule` `` $schedule^)? attr-dict-with-keyword $region";
+  let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
     ::llvm::SmallVector<NestOp, 2> getNests();
   }];
+}
+
+def Kg_GemmOp : Kg_Op<"gemm", [SameVariadicOperandSize, HasParent<"NestOp">]> {
+  let summary = "Records that the nest's sums run as GEMMs: each of `sums` multiplies `a` by one of `b`";
+  let description = [{ The kept axes of `a` alone are the rows, and those of `b` alone the columns. }];
+  let arguments = (ins AnyTypeOf<[F32, I32]>:$a, Variadic<AnyTypeOf<[F32, I32]>>:$b,
+                       Variadic<AnyTypeOf<[F32, I32]>>:$sums);
+  let assemblyFormat = "$a `by` `[` $b `]` `as` `[` $sums `]` attr-dict `:` type($a) `,` `[` type($b) `]` `->` type($sums)";
+  let hasVerifier = 1;
 }
 
 def Kg_PartialOp : Kg_Op<"partial", [AttrSizedOperandSegments]> {
@@ -178,6 +196,7 @@ def Kg_PartialOp : Kg_Op<"partial", [AttrSizedOperandSegments]> {
     $value `into` `(` $fields `)` `[` $subscripts `]` attr-dict `:` type($value) `,`
     qualified(type($fields))
   }];
+  let hasVerifier = 1;
 }
 
 def Kg_MergeOp : Kg_Op<"merge", [AttrSizedOperandSegments]> {
@@ -193,6 +212,7 @@ def Kg_MergeOp : Kg_Op<"merge", [AttrSizedOperandSegments]> {
     $kind `(` $fields `)` `[` $subscripts `]` attr-dict `:` qualified(type($fields)) `->`
     type($result)
   }];
+  let hasVerifier = 1;
 }
 
 def Kg_TileOp : Kg_Op<"tile", [HasParent<"NestOp">]> {
@@ -206,20 +226,21 @@ def Kg_TileOp : Kg_Op<"tile", [HasParent<"NestOp">]> {
                        DefaultValuedAttr<I64Attr, "1">:$unroll, DefaultValuedAttr<I64Attr, "1">:$threads,
                        DefaultValuedAttr<I64Attr, "1">:$vector);
   let assemblyFormat = "$role `[` $axes `]` attr-dict";
+  let hasVerifier = 1;
 }
 
 def Kg_TensorMapOp : Kg_Op<"tensor_map", [Pure]> {
   let summary = "The descriptor with which TMA copies boxes (tiles) of a tensor";
   let description = [{
-    Axes run from the innermost. `offset` and `strides` are in bytes. In the kernel, the loads and
-    stores that go through a map have its argument number in `kg.map`.
+    Axes run from the innermost. `offset` and `strides` are in bytes. The attributes hold this call's
+    numbers, and the type what the kernel needs to know.
   }];
   let arguments = (ins Kg_TensorType:$tensor, I64Attr:$offset, DenseI64ArrayAttr:$shape,
                        DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$box, I64Attr:$swizzle);
   let results = (outs Kg_TensorMapType:$result);
   let assemblyFormat = [{
     $tensor `at` $offset `shape` $shape `strides` $strides `box` $box `swizzle` $swizzle attr-dict
-    `:` qualified(type($tensor))
+    `:` qualified(type($tensor)) `->` qualified(type($result))
   }];
 }
 
@@ -233,6 +254,7 @@ def Kg_LaunchOp : Kg_Op<"launch"> {
     |---|---|
     | `kg.threads` | threads per block |
     | `kg.wide` | unit: indices need 64 bits |
+    | `kg.least_shared` | bytes of shared memory to take at least, so that few blocks share a multiprocessor |
     | `kg.followed` | unit: the next kernel reads its `kg.independent` arguments before it waits for this one |
     | `kg.reversed` | unit: blocks run in reverse order, to find what the previous kernel left in L2 |
     | `kg.symbol` | on an `index` argument: the symbol that it passes |

@@ -29,6 +29,7 @@ def Kg_Dialect : Dialect {
   let useDefaultTypePrinterParser = 1;
   let useDefaultAttributePrinterParser = 1;
   let hasConstantMaterializer = 1;
+  let hasOperationAttrVerify = 1;
   let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
 }
 
@@ -84,16 +85,39 @@ def Kg_Reduction : I32EnumAttr<"Reduction", "a way to reduce", [
   let cppNamespace = "::kgen::kg";
 }
 
-def Kg_TensorMapType : TypeDef<Kg_Dialect, "TensorMap"> {
-  let mnemonic = "tensor_map";
-  let summary = "A TMA descriptor";
-}
-
 def Kg_Role : I32EnumAttr<"Role", "what a tiled dimension is for", [
     I32EnumAttrCase<"Parallel", 0, "parallel">, I32EnumAttrCase<"Swept", 1, "swept">,
     I32EnumAttrCase<"Slab", 2, "slab">, I32EnumAttrCase<"Batch", 3, "batch">,
     I32EnumAttrCase<"M", 4, "m">, I32EnumAttrCase<"N", 5, "n">, I32EnumAttrCase<"K", 6, "k">]> {
   let cppNamespace = "::kgen::kg";
+}
+
+def Kg_ScheduleAttr : AttrDef<Kg_Dialect, "Schedule"> {
+  let mnemonic = "schedule";
+  let summary = "A schedule, written as its config string: `#kg.schedule<V8_U2_nW4_map>`";
+  let parameters = (ins AttrParameter<"::kgen::Schedule", "", "const ::kgen::Schedule &">:$value);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def Kg_SideAttr : AttrDef<Kg_Dialect, "Side"> {
+  let attrName = "kg.side";
+  let summary = "One axis of a tensor map, such as `m 128 of S` or `batch 1 of 8 by S wraps`";
+  let description = [{
+    A box has `length` of its `extent` steps. One step is `inner` flat positions along the GEMM's
+    dimension `role`. A side that `wraps` has another outside it.
+  }];
+  let parameters = (ins "Role":$role, "int64_t":$length, "SizeAttr":$extent, "SizeAttr":$inner, "bool":$wraps);
+}
+
+def Kg_TensorMapType : TypeDef<Kg_Dialect, "TensorMap"> {
+  let mnemonic = "tensor_map";
+  let summary = "A TMA descriptor, with the sides of its box from the innermost: `!kg.tensor_map<k 64 of K, m 128 of M>`";
+  let parameters = (ins ArrayRefParameter<"SideAttr">:$sides);
+  let hasCustomAssemblyFormat = 1;
+  let extraClassDeclaration = [{
+    /// The flat positions along one of the GEMM's dimensions that a box covers.
+    int64_t lengthAlong(Role role) const;
+  }];
 }
 
 #endif

@@ -125,14 +125,6 @@ def ChooseSchedule : Kgen_Pass<"choose-schedule"> {
   }];
 }
 
-def SelectMma : Kgen_Pass<"select-mma"> {
-  let summary = "Picks each GEMM's instruction from the table of matrix instructions";
-  let description = [{
-    The schedule names a kind of instruction; the operand types and the target's tensor cores decide
-    the row. Groups of other families, and GEMMs on FMA units, are left alone.
-  }];
-}
-
 def Tile : Kgen_Pass<"tile"> {
   let summary = "Applies schedules: orders, merges and tiles axes, and makes each group a kernel";
   let description = [{
@@ -142,13 +134,105 @@ def Tile : Kgen_Pass<"tile"> {
   }];
 }
 
+class Kgen_TilePass<string name> : Kgen_Pass<name> {
+  let dependentDialects = ["::kgen::tile::TileDialect"];
+}
+
+def BuildTiles : Kgen_TilePass<"build-tiles"> {
+  let summary = "Gives each GEMM the simplest tile program that computes it";
+  let description = [{
+    Requires tiled kernels. The program says what is moved and multiplied, and nothing yet of how. For
+    `kg.gemm %x by [%w] as [%y]`, with tiles of 128 x 128 x 32:
+
+    ```mlir
+    %a = tile.buffer : !tile.shared<128, 32, f16>
+    %b = tile.buffer : !tile.shared<128, 32, f16>
+    tile.program all {
+      %c = tile.accumulator : !tile.registers<128, 128, f32>
+      tile.loop all {
+      ^bb0(%s: index):
+        tile.stage a %x into %a step %s
+        tile.stage b %w into %b step %s
+        tile.mma %a, %b into %c step %s
+      }
+      tile.store %c as %y
+    }
+    ```
+
+    This example and those below leave out most types.
+  }];
+}
+
+def SelectMma : Kgen_TilePass<"select-mma"> {
+  let summary = "Picks each GEMM's matrix instruction, and lays its tiles out for that instruction";
+  let description = [{
+    The schedule names a kind of instruction; the operands' types and the target decide the row of the
+    table, unless the `tile.mma` names one already. The buffers get the instruction's element types and
+    a swizzle, and the accumulators are divided between the warps. wgmma reads the buffers. Any other
+    instruction takes fragments, one slice of the K step at a time:
+
+    ```mlir
+    %a0 = tile.read %a step %s {ldmatrix}
+    %b0 = tile.read %b step %s {ldmatrix}
+    tile.mma %a0, %b0 into %c using "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+    %a1 = tile.read %a step %s {column = 16, ldmatrix}
+    ...
+    ```
+  }];
+}
+
+def PipelineTiles : Kgen_TilePass<"pipeline-tiles"> {
+  let summary = "Picks a loader for each operand, and overlaps the loads with the matrix instructions";
+  let description = [{
+    A plain load that is contiguous as its buffer is becomes cp.async, where the target has that. Any
+    other operand is fetched into registers and put in its buffer a step later. With three stages:
+
+    ```mlir
+    tile.loop all (%a0, %b0) {
+    ^bb0(%s: index, %p, %q):
+      %a1 = tile.read %a step %s {column = 16, ldmatrix}
+      tile.copy a %x into %a step %s {ahead = 2}
+      simt.copy_commit
+      tile.mma %p, %q into %c
+      simt.copy_wait {pending = 1}
+      simt.barrier
+      %a2 = tile.read %a step %s {ahead = 1, ldmatrix}
+      tile.mma %a1, %b1 into %c
+      tile.yield %a2, %b2
+    }
+    ```
+
+    For wgmma, the program splits in two around a `tile.ring`. The producer's loop is `tile.acquire` and
+    a `tile.tma` for each operand; the consumer's is `tile.await`, `tile.mma` and `tile.release`.
+  }];
+}
+
+def AllocateShared : Kgen_TilePass<"allocate-shared"> {
+  let summary = "Places a kernel's buffers and mbarriers in shared memory";
+  let description = [{
+    The operands' stages are interleaved. The epilogue's buffers and the ring's mbarriers follow them.
+
+    ```mlir
+    %a = tile.buffer {stages = 3, offset = 0, pitch = 16384}
+    %b = tile.buffer {stages = 3, offset = 8192, pitch = 16384}
+    ```
+  }];
+}
+
 def Distribute : Kgen_Pass<"distribute"> {
   let summary = "Rewrites each kernel as the program of one thread";
   let description = [{
-    Requires tiled kernels. Builds loops, masks, barriers and copy pipelines in `simt` and `scf`, with
-    one scalar access per element. A value is computed once for all the points that share it, unless
-    holding it from one sweep to the next would take too many registers. The operator's own
-    function, whose launches have been read by now, is dropped.
+    Requires tiled kernels, and finished tile programs for GEMMs. Builds loops, masks and barriers in
+    `simt` and `scf`, with one scalar access per element. A value is computed once for all the points that
+    share it, unless holding it from one sweep to the next would take too many registers. The operator's
+    own function, whose launches have been read by now, is dropped.
+
+    A tile program is lowered op by op, by its layouts. A `tile.read {ldmatrix}` of a warp's 32 x 16 becomes
+
+    ```mlir
+    %0 = simt.ldmatrix %row0 : (!simt.ptr<f16>) -> vector<8xf16>
+    %1 = simt.ldmatrix %row16 : (!simt.ptr<f16>) -> vector<8xf16>
+    ```
   }];
   let dependentDialects = ["::kgen::kg::KgDialect", "::kgen::simt::SimtDialect", "::mlir::scf::SCFDialect"];
 }

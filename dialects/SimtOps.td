@@ -83,12 +83,14 @@ def Simt_AdvanceOp : Simt_Query<"advance", "A pointer moved by a number of eleme
 def Simt_LoadOp : Simt_Op<"load", "An element or an aligned vector; zero if not live",
     (ins Arg<Simt_PointerType, "", [MemRead]>:$pointer, Index:$offset, I1:$live),
     (outs AnyType:$result), []> {
+  let hasVerifier = 1;
   let assemblyFormat = [{
     $pointer `[` $offset `]` `if` $live attr-dict `:` qualified(type($pointer)) `->` type($result)
   }];
 }
 def Simt_StoreOp : Simt_Action<"store", "Writes an element or an aligned vector, if live",
     (ins AnyType:$value, Arg<Simt_PointerType, "", [MemWrite]>:$pointer, Index:$offset, I1:$live)> {
+  let hasVerifier = 1;
   let assemblyFormat = [{
     $value `,` $pointer `[` $offset `]` `if` $live attr-dict `:` type($value) `,`
     qualified(type($pointer))
@@ -105,16 +107,24 @@ def Simt_CopyWaitOp : Simt_Signal<"copy_wait", "Waits for all but the latest gro
 //===--- Values ---===//
 
 def Simt_ExtractOp : Simt_Query<"extract", "One element of a vector",
-    (ins AnyVectorOfNonZeroRank:$vector, I64Attr:$position), (outs AnyType:$result)>;
+    (ins AnyVectorOfNonZeroRank:$vector, I64Attr:$position), (outs AnyType:$result)> {
+  let hasVerifier = 1;
+}
 def Simt_PackOp : Simt_Query<"pack", "A vector of elements that fill whole words",
-    (ins Variadic<AnyType>:$elements), (outs AnyVectorOfNonZeroRank:$result)>;
+    (ins Variadic<AnyType>:$elements), (outs AnyVectorOfNonZeroRank:$result)> {
+  let hasVerifier = 1;
+}
 def Simt_WidenOp : Simt_Query<"widen", "An 8- or 16-bit element as f32 or i32", (ins AnyType:$element),
-    (outs AnyType:$result)>;
+    (outs AnyType:$result)> {
+  let hasVerifier = 1;
+}
 def Simt_OpaqueOp : Simt_Query<"opaque",
     "Its operand, opaque to the vendor's compiler, which then cannot reuse values derived from it earlier",
     (ins AnyType:$value), (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
 def Simt_NarrowOp : Simt_Query<"narrow", "An f32, rounded, or an i32 that is in range, as such an element",
-    (ins AnyType:$number), (outs AnyType:$result)>;
+    (ins AnyType:$number), (outs AnyType:$result)> {
+  let hasVerifier = 1;
+}
 def Simt_ToI32Op : Simt_Query<"to_i32", "Rounds and saturates", (ins F32:$x), (outs I32)>;
 def Simt_ToI64Op : Simt_Query<"to_i64", "Rounds and saturates", (ins F32:$x), (outs I64)>;
 def Simt_FastExp2Op : Simt_Fast<"fast_exp2", "2^x to two ulps, flushing subnormals">;
@@ -171,17 +181,30 @@ def Simt_AsyncFenceOp : Simt_Signal<"async_fence", "Makes writes to shared memor
 def Simt_RegistersOp : Simt_Op<"registers", "New accumulators, all zero", (ins),
     (outs Res<Simt_RegistersType, "", [MemAlloc]>:$result), []>;
 def Simt_GetOp : Simt_Op<"get", "Reads an accumulator",
-    (ins Arg<Simt_RegistersType, "", [MemRead]>:$registers, I64Attr:$position), (outs AnyType:$result), []>;
+    (ins Arg<Simt_RegistersType, "", [MemRead]>:$registers, I64Attr:$position), (outs AnyType:$result), []> {
+  let hasVerifier = 1;
+}
 def Simt_SetOp : Simt_Action<"set", "Writes an accumulator",
-    (ins AnyType:$value, Simt_RegistersType:$registers, I64Attr:$position)>;
+    (ins AnyType:$value, Simt_RegistersType:$registers, I64Attr:$position)> {
+  let hasVerifier = 1;
+}
+def Simt_LdmatrixOp : Simt_Op<"ldmatrix",
+    "A warp reads 8 x 8 matrices of 16 bits, one for each word of the result. Lane 8j + i points to row i of matrix j",
+    (ins Arg<Simt_PointerType, "", [MemRead]>:$pointer, UnitAttr:$transpose), (outs AnyVectorOfNonZeroRank:$result), []> {
+  let hasVerifier = 1;
+}
 def Simt_MmaOp : Simt_Action<"mma", "One warp adds a * b to the accumulators from `position` on",
     (ins Simt_RegistersType:$registers, AnyVectorOfNonZeroRank:$a, AnyVectorOfNonZeroRank:$b,
-         I64Attr:$position, StrAttr:$instruction)>;
+         I64Attr:$position, StrAttr:$instruction)> {
+  let hasVerifier = 1;
+}
 def Simt_DescriptorOp : Simt_Query<"descriptor", "Describes a matrix in shared memory to `simt.wgmma`",
     (ins Simt_PointerType:$start, I64:$fields), (outs I64)>;
 def Simt_WgmmaOp : Simt_Action<"wgmma", "A warpgroup starts a * b, added to the accumulators if `keep`",
     (ins Simt_RegistersType:$registers, I64:$a, I64:$b, I1:$keep, I64Attr:$position,
-         StrAttr:$instruction, I64Attr:$columns, UnitAttr:$transposeA, UnitAttr:$transposeB)>;
+         StrAttr:$instruction, I64Attr:$columns, UnitAttr:$transposeA, UnitAttr:$transposeB)> {
+  let hasVerifier = 1;
+}
 def Simt_WgmmaFenceOp : Simt_Signal<"wgmma_fence", "Orders register accesses before the next wgmma">;
 def Simt_WgmmaCommitOp : Simt_Signal<"wgmma_commit", "Closes a group of wgmma instructions">;
 def Simt_WgmmaWaitOp : Simt_Signal<"wgmma_wait", "Waits for all but the latest groups of wgmma instructions",

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LLVM_CONFIG = "llvm-config-22"
 NOTICE = (
     "The IR is not a stable interface: any release may change it. "
-    "[Architecture](../architecture.md) follows an op through it."
+    "[Architecture](../architecture.md) follows a GEMM through it."
 )
 
 Record = dict[str, Any]
@@ -44,7 +44,8 @@ def _output(*command: str) -> str:
 
 
 def _prose(record: Record) -> str:
-    return textwrap.dedent(record["description"] or "").strip()
+    text = textwrap.dedent(record["description"] or "").strip()
+    return text.replace("```mlir", "<!-- not run: abridged -->\n```mlir")
 
 
 def _table(heading: list[str], rows: list[list[str]]) -> str:
@@ -114,6 +115,7 @@ def pages() -> dict[Path, str]:
     folder = ROOT / "docs" / "ir"
     return {
         folder / "kg.md": _dialect_page("KgOps.td"),
+        folder / "tile.md": _dialect_page("TileOps.td"),
         folder / "simt.md": _dialect_page("SimtOps.td"),
         folder / "passes.md": _passes_page("Passes.td"),
     }

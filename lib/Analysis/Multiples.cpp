@@ -44,6 +44,10 @@ int64_t Multiples::derive(Value index) {
     ValueRange operands = op->getOperands().take_back(2);
     return std::gcd(of(operands[0]), of(operands[1]));
   }
+  if (isa<arith::XOrIOp>(op)) {
+    int64_t bits = of(op->getOperand(0)) | of(op->getOperand(1));
+    return bits & -bits;
+  }
   if (isa<arith::DivUIOp>(op))
     if (int64_t divisor = getConstantIntValue(op->getOperand(1)).value_or(0);
         divisor > 0 && of(op->getOperand(0)) % divisor == 0)

@@ -49,14 +49,19 @@ std::optional<Gemm> matchAll(ArrayRef<Operation *> major, FreeAxes &free) {
   return all;
 }
 
-/// Whether the columns of the GEMM should be its `m` axes: as it was tiled, or else as it is
-/// stored.
-bool isTransposed(kg::NestOp nest, const Gemm &product, ArrayRef<Operation *> stores) {
+/// Whether the columns of the GEMM should be its `m` axes, since the output is contiguous along
+/// those.
+bool isTransposed(const Gemm &gemm, ArrayRef<Operation *> stores) {
   Axes columns = largestOf(accessesOf(stores)).memoryOrder();
-  for (auto tile : nest.getOps<kg::TileOp>())
-    if (tile.getRole() == kg::Role::N)
-      columns = Axes(tile.getAxes());
-  return !columns.empty() && llvm::is_contained(product.m, columns.back());
+  return !columns.empty() && llvm::is_contained(gemm.m, columns.back());
+}
+
+std::optional<Gemm> gemmOf(Value a, Value b, kg::ReduceOp sum, FreeAxes &free) {
+  Axes k(sum.getAxes()), keptA = subtract(free.of(a), k), keptB = subtract(free.of(b), k);
+  if (!Gemm::fits(free.of(a), free.of(b), k))
+    return std::nullopt;
+  return Gemm{
+      a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB), subtract(keptB, keptA), k};
 }
 
 } // namespace
@@ -129,23 +134,33 @@ std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free) {
     return std::nullopt;
 
   Value a = product->getOperand(0), b = product->getOperand(1);
-  Axes k(sum.getAxes()), keptA = subtract(free.of(a), k), keptB = subtract(free.of(b), k);
-  Gemm found{a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB), subtract(keptB, keptA),
-             k};
-  if (!fits(free.of(a), free.of(b), k))
-    return std::nullopt;
+  std::optional<Gemm> found = gemmOf(a, b, sum, free);
   bool narrow = storageTypeOf(a).getIntOrFloatBitWidth() < 32 &&
                 storageTypeOf(b).getIntOrFloatBitWidth() < 32;
-  if (!narrow && !hasManyRows(op, found.m, found.n))
-    return std::nullopt;
-  return found;
+  return found && (narrow || hasManyRows(op, found->m, found->n)) ? found : std::nullopt;
 }
 
 bool Gemm::hasManyRows(Operation *sum, ArrayRef<Value> m, ArrayRef<Value> n) {
-  // A kernel has been scheduled already, and no longer knows the sizes.
   return sum->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey) ||
-         sum->getParentOfType<func::FuncOp>()->hasAttr(kg::ThreadsKey) ||
          std::min(countOf(m), countOf(n)) >= NarrowestWideGemm;
+}
+
+std::optional<Gemm> Gemm::recordedBy(kg::GemmOp op, FreeAxes &free) {
+  std::optional<Gemm> all;
+  for (auto [b, sum] : llvm::zip(op.getB(), op.getSums())) {
+    std::optional<Gemm> one = gemmOf(op.getA(), b, sum.getDefiningOp<kg::ReduceOp>(), free);
+    if (!one || (all && !all->absorb(*one)))
+      return std::nullopt;
+    if (!all)
+      all = one;
+  }
+  return all;
+}
+
+void Gemm::record(kg::NestOp nest) const {
+  auto builder = OpBuilder::atBlockEnd(nest.getBody());
+  kg::GemmOp::create(builder, sums.front()->getLoc(), a, b,
+                     llvm::map_to_vector(sums, [](kg::ReduceOp sum) -> Value { return sum; }));
 }
 
 void Gemm::swapOperands() {
@@ -210,11 +225,13 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
     return result;
 
   result.family = Family::Reduce;
-  if (std::optional<Gemm> gemm = matchAll(result.major, free);
-      gemm && exact && result.stacked.empty()) {
+  auto records = nest.getOps<kg::GemmOp>();
+  std::optional<Gemm> gemm =
+      records.empty() ? matchAll(result.major, free) : Gemm::recordedBy(*records.begin(), free);
+  if (gemm && gemm->sums.size() == result.major.size() && exact && result.stacked.empty()) {
     result.family = Family::Gemm;
     result.gemm = *gemm;
-    if (gemm->b.size() == 1 && isTransposed(nest, *gemm, result.stores))
+    if (records.empty() && gemm->b.size() == 1 && isTransposed(*gemm, result.stores))
       result.gemm.swapOperands();
   }
   return result;
@@ -259,7 +276,7 @@ SmallVector<Sweep> Structure::sweeps(FreeAxes &free) const {
 }
 
 bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stores, FreeAxes &free,
-                  Rows rows) {
+                  RowSharing rows) {
   if (load.getTensor().getType().getShape() != store.getTensor().getType().getShape())
     return false;
   // One thread handles every constant subscript of a point. Subscripts that are data may repeat,
@@ -285,7 +302,9 @@ bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stor
     if (auto reduce = dyn_cast<kg::ReduceOp>(op)) {
       // A major reduction has read its whole row before anything is stored.
       Axes swept(reduce.getAxes());
-      if (rows == Rows::Shared && isMajor(op) && !Gemm::match(op, free) &&
+      bool isGemm =
+          llvm::any_of(op->getUsers(), llvm::IsaPred<kg::GemmOp>) || Gemm::match(op, free);
+      if (rows == RowSharing::Shared && isMajor(op) && !isGemm &&
           sameSet(unite(free.of(reduce.getResult()), swept), domain))
         settled = true;
       else if (!*settled && !intersect(swept, domain).empty())
@@ -305,7 +324,7 @@ bool needsSharedRows(kg::NestOp nest, FreeAxes &free) {
   for (auto store : nest.getOps<kg::StoreOp>())
     for (auto load : nest.getOps<kg::LoadOp>())
       if (load.getTensor() == store.getTensor() &&
-          !canOverwrite(load, store, storesOf(nest), free, Rows::Repeated))
+          !canOverwrite(load, store, storesOf(nest), free, RowSharing::Repeated))
         return true;
   return false;
 }

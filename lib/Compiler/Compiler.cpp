@@ -8,7 +8,8 @@
 #include "kgen/Compiler/Options.h"
 #include "kgen/Frontend/Instantiate.h"
 #include "kgen/Printer/Printer.h"
-#include "kgen/Schedule/Problem.h"
+#include "kgen/Schedule/Gemm.h"
+#include "kgen/Schedule/Reduce.h"
 #include "kgen/Support/Error.h"
 #include "kgen/Transforms/Passes.h"
 
@@ -38,10 +39,13 @@ public:
 
   bool run(ModuleOp module, function_ref<void(OpPassManager &)> addPasses) {
     PassManager passes(&context, ModuleOp::getOperationName());
+    passes.enableVerifier(verifies);
     addPasses(passes);
     return succeeded(passes.run(module));
   }
 
+  /// The verifiers take as long as the passes, so only the tests ask for them.
+  bool verifies = std::getenv("KGEN_VERIFY") != nullptr;
   MLIRContext context;
   /// The first error.
   std::string message;
@@ -69,7 +73,8 @@ std::string identityOf(func::FuncOp kernel) {
 
 KernelSource generate(const std::string &identity, const Target &target) {
   Job job;
-  OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(identity, &job.context);
+  OwningOpRef<ModuleOp> module =
+      parseSourceString<ModuleOp>(identity, ParserConfig(&job.context, job.verifies));
   FailureOr<KernelSource> source = failure();
   if (module && job.run(*module, addLoweringPasses))
     source = printKernel(*module->getOps<func::FuncOp>().begin(), target);
@@ -96,7 +101,7 @@ public:
           .blocks = static_cast<int64_t>(launch.getBlocks()),
           .threads = static_cast<int>(kernel->getAttrOfType<IntegerAttr>(kg::ThreadsKey).getInt()),
           .cluster = static_cast<int>(schedule[Field::CL]),
-          .overlap = target.hasLaunchOverlap && schedule[Field::PDL] != 0};
+          .overlap = target.hasDependentLaunch && schedule[Field::PDL] != 0};
       for (Value argument : launch.getArguments())
         draft.launch.arguments.push_back(argumentFor(argument, kernel->hasAttr(kg::WideKey)));
       draft.generate = [identity = draft.identity, target = target] {
@@ -184,7 +189,7 @@ OwningOpRef<ModuleOp> schedule(Job &job, const Op &op, const Binding &binding, c
 
 func::FuncOp hostOf(ModuleOp module) { return *module.getOps<func::FuncOp>().begin(); }
 
-void tile(Job &job, ModuleOp module) {
+void tileKernels(Job &job, ModuleOp module) {
   if (!job.run(module, [](OpPassManager &passes) { passes.addPass(createTile()); }))
     throw std::logic_error("kgen could not tile a kernel, which is a bug in kgen: " + job.message);
 }
@@ -213,7 +218,7 @@ PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
   OwningOpRef<ModuleOp> module = schedule(job, op, binding, target, options);
   // A user who gives a config has chosen the kernels, and gets no warning about them.
   std::string warning = options.config.empty() ? warningFor(op, hostOf(*module)) : "";
-  tile(job, *module);
+  tileKernels(job, *module);
   PlanDraft draft = PlanReader(hostOf(*module), target).read(op.name());
   draft.warning = std::move(warning);
   // Few callers look at the IR, so it is made again for them, and no plan keeps a context alive.
@@ -222,7 +227,7 @@ PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
     OwningOpRef<ModuleOp> module = schedule(again, op, binding, target, options);
     if (wanted == Description::Explanation)
       return explain(op, hostOf(*module));
-    tile(again, *module);
+    tileKernels(again, *module);
     return textOf(*module);
   };
   return draft;
@@ -236,6 +241,47 @@ std::vector<std::string> rankSchedules(const Op &op, const Binding &binding, con
   for (auto text : (*module)->getAttrOfType<ArrayAttr>(CandidatesKey).getAsRange<StringAttr>())
     ranked.push_back(text.str());
   return ranked;
+}
+
+Pricer pricerFor(const Op &op, const Binding &binding, const Target &target,
+                 const CompileOptions &options, const std::vector<std::string> &schedules) {
+  struct State {
+    Job job;
+    OwningOpRef<ModuleOp> module;
+    Problems problems;
+    std::vector<Schedule> schedules;
+  };
+  auto state = std::make_shared<State>();
+  state->module = instantiate(state->job.context, op, binding);
+  applyOptions(*state->module, target, options);
+  if (!state->job.run(*state->module, addFusionPasses))
+    throw ValueError(state->job.message);
+  auto groups = hostOf(*state->module).getOps<kg::GroupOp>();
+  if (groups.empty())
+    throw ValueError("this call launches no kernel");
+  state->problems = problemsOf(*groups.begin());
+  for (const std::string &text : schedules)
+    if (Refusal refusal = state->schedules.emplace_back().parse(text); !refusal.empty())
+      throw ValueError(refusal);
+
+  return [state](const CostConstants &constants) {
+    Settings settings(*state->module);
+    settings.costs = constants;
+    Family family = state->problems[0]->structure.family;
+    std::vector<double> costs;
+    for (const Schedule &schedule : state->schedules) {
+      Contest contest;
+      Kind kind = schedule.kind.value_or(Kind::Plain);
+      if (kind == Kind::Plain || kind == Kind::Map)
+        contest.offer(schedule, 0);
+      else if (isGemm(kind) && family == Family::Gemm)
+        offerGemm(state->problems, settings, schedule, contest);
+      else if (!isGemm(kind) && (family == Family::Gemm || family == Family::Reduce))
+        offerReduce(*state->problems[0], settings, schedule, contest);
+      costs.push_back(contest.best ? contest.bestCost : INFINITY);
+    }
+    return costs;
+  };
 }
 
 } // namespace kgen

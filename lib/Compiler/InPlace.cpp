@@ -35,10 +35,10 @@ bool areAlike(Value a, Value b) {
 }
 
 /// Only the first nest of a launch can have a reduce schedule.
-Rows rowsOf(kg::NestOp nest) {
+RowSharing rowsOf(kg::NestOp nest) {
   auto group = cast<kg::GroupOp>(nest->getParentOp());
   bool plain = nest != group.getNests().front() || scheduleOf(group)->kind == Kind::Plain;
-  return plain ? Rows::Repeated : Rows::Shared;
+  return plain ? RowSharing::Repeated : RowSharing::Shared;
 }
 
 bool canShare(ArrayRef<Use> loads, ArrayRef<Use> stores) {

@@ -45,6 +45,23 @@ LogicalResult verifyAccess(Operation *op, TensorType type, ValueRange subscripts
   return success();
 }
 
+LogicalResult verifyPartials(Operation *op, Reduction kind, ValueRange fields,
+                             ValueRange subscripts) {
+  size_t wanted = stateOf(kind, Float32Type::get(op->getContext())).size();
+  // A variance may have a residue, and a mean may be merged from the state of a variance.
+  bool mayBeVariance = kind == Reduction::Var || (isa<MergeOp>(op) && kind == Reduction::Mean);
+  bool counted =
+      fields.size() == wanted || (mayBeVariance && (fields.size() == 3 || fields.size() == 4));
+  if (counted && llvm::all_of(fields.getTypes(), [&](Type field) {
+        auto type = cast<TensorType>(field);
+        return type.getRank() == subscripts.size() + 1 && type.getShape().back().isStatic() &&
+               type.getShape().back().getFactor() > 0;
+      }))
+    return success();
+  return op->emitOpError() << "needs " << wanted
+                           << " tensors, each with a last, static axis for the partials";
+}
+
 } // namespace
 
 Value rootOf(Value tensor) {
@@ -89,7 +106,47 @@ LogicalResult LoadOp::verify() {
 }
 
 LogicalResult StoreOp::verify() {
+  if (Type computed = computeType(getTensor().getType().getElementType());
+      getValue().getType() != computed)
+    return emitOpError() << "needs a value of type " << computed;
   return verifyAccess(*this, getTensor().getType(), getSubscripts());
+}
+
+LogicalResult GemmOp::verify() {
+  if (getB().empty() || getNumOperands() % 2 == 0 ||
+      !llvm::hasSingleElement((*this)->getBlock()->getOps<GemmOp>()))
+    return emitOpError("must be its nest's only one, with a sum for each second operand");
+  for (auto [b, value] : llvm::zip(getB(), getSums())) {
+    auto sum = value.getDefiningOp<ReduceOp>();
+    Operation *product = sum ? sum.getValue().getDefiningOp() : nullptr;
+    if (!isa_and_present<arith::MulFOp, arith::MulIOp>(product) ||
+        sum.getKind() != Reduction::Sum || !sum.getBounds().empty() ||
+        !std::ranges::is_permutation(std::array{getA(), b},
+                                     std::array{product->getOperand(0), product->getOperand(1)}))
+      return emitOpError("needs sums with no bounds of the products of its operands");
+  }
+  return success();
+}
+
+LogicalResult PartialOp::verify() {
+  auto reduce = getValue().getDefiningOp<ReduceOp>();
+  if (!reduce)
+    return emitOpError("must save the result of a kg.reduce");
+  return verifyPartials(*this, reduce.getKind(), getFields(), getSubscripts());
+}
+
+LogicalResult MergeOp::verify() {
+  return verifyPartials(*this, getKind(), getFields(), getSubscripts());
+}
+
+LogicalResult TileOp::verify() {
+  constexpr uint64_t Largest = 1024;
+  if (static_cast<int64_t>(getBlocks()) < 0 ||
+      std::min({getUnroll(), getThreads(), getVector()}) < 1 ||
+      std::max({getUnroll(), getThreads(), getVector()}) > Largest ||
+      llvm::any_of(getAxes(), [](Value axis) { return !axis.getDefiningOp<AxisOp>(); }))
+    return emitOpError() << "needs axes, and an unroll, threads and a vector from 1 to " << Largest;
+  return success();
 }
 
 LogicalResult RoundOp::inferReturnTypes(MLIRContext *, std::optional<Location> loc, Adaptor adaptor,

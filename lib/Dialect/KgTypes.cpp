@@ -7,6 +7,10 @@
 
 using namespace mlir;
 
+llvm::hash_code kgen::hash_value(const Schedule &schedule) {
+  return llvm::hash_value(schedule.str());
+}
+
 #include "kgen/KgDialect.cpp.inc"
 #include "kgen/KgEnums.cpp.inc"
 #define GET_ATTRDEF_CLASSES
@@ -21,9 +25,10 @@ namespace {
 struct TensorAliases : OpAsmDialectInterface {
   using OpAsmDialectInterface::OpAsmDialectInterface;
   AliasResult getAlias(Type type, raw_ostream &os) const override {
-    if (!isa<TensorType>(type))
+    if (auto map = dyn_cast<TensorMapType>(type);
+        !isa<TensorType>(type) && (!map || map.getSides().empty()))
       return AliasResult::NoAlias;
-    os << "tensor";
+    os << (isa<TensorType>(type) ? "tensor" : "map");
     return AliasResult::FinalAlias;
   }
 };
@@ -119,6 +124,67 @@ void SizeAttr::print(AsmPrinter &printer) const {
   printer << '>';
 }
 
+Attribute ScheduleAttr::parse(AsmParser &parser, Type) {
+  SMLoc loc = parser.getCurrentLocation();
+  std::string text;
+  if (parser.parseLess() || parser.parseKeywordOrString(&text) || parser.parseGreater())
+    return {};
+  Schedule schedule;
+  if (Refusal refusal = schedule.parse(text); !refusal.empty()) {
+    parser.emitError(loc, refusal);
+    return {};
+  }
+  return get(parser.getContext(), schedule);
+}
+
+void ScheduleAttr::print(AsmPrinter &printer) const { printer << '<' << getValue().str() << '>'; }
+
+Type TensorMapType::parse(AsmParser &parser) {
+  constexpr int64_t LongestSide = 256;
+  SmallVector<SideAttr> sides;
+  auto parseSide = [&]() -> ParseResult {
+    SMLoc loc = parser.getCurrentLocation();
+    StringRef word;
+    int64_t length = 0;
+    SizeAttr extent, inner = SizeAttr::get(parser.getContext(), 1);
+    if (parser.parseKeyword(&word) || parser.parseInteger(length) || parser.parseKeyword("of") ||
+        parseSize(parser, extent) ||
+        (succeeded(parser.parseOptionalKeyword("by")) && parseSize(parser, inner)))
+      return failure();
+    std::optional<Role> role = symbolizeRole(word);
+    if (!role || *role < Role::Batch || length < 1 || length > LongestSide)
+      return parser.emitError(loc)
+             << "expected batch, m, n or k, and a length from 1 to " << LongestSide;
+    sides.push_back(SideAttr::get(parser.getContext(), *role, length, extent, inner,
+                                  succeeded(parser.parseOptionalKeyword("wraps"))));
+    return success();
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::OptionalLessGreater, parseSide))
+    return {};
+  return get(parser.getContext(), sides);
+}
+
+void TensorMapType::print(AsmPrinter &printer) const {
+  if (getSides().empty())
+    return;
+  printer << '<';
+  llvm::interleaveComma(getSides(), printer, [&](SideAttr side) {
+    printer << stringifyRole(side.getRole()) << ' ' << side.getLength() << " of ";
+    printSize(printer, side.getExtent());
+    if (!side.getInner().is(1))
+      printSize(printer << " by ", side.getInner());
+    printer << (side.getWraps() ? " wraps" : "");
+  });
+  printer << '>';
+}
+
+int64_t TensorMapType::lengthAlong(Role role) const {
+  int64_t length = 1;
+  for (SideAttr side : getSides())
+    length *= side.getRole() == role ? side.getLength() : 1;
+  return length;
+}
+
 Type TensorType::parse(AsmParser &parser) {
   SMLoc loc = parser.getCurrentLocation();
   Type element;
@@ -198,6 +264,28 @@ Type computeType(Type storage) {
   if (isa<FloatType>(storage))
     return Float32Type::get(storage.getContext());
   return storage.isInteger(64) ? storage : IntegerType::get(storage.getContext(), 32);
+}
+
+SmallVector<Type> stateOf(Reduction kind, Type operand) {
+  switch (kind) {
+  case Reduction::Mean: // The count and the mean.
+    return {operand, operand};
+  case Reduction::Var: // Those, and the sum of squared deviations.
+    return {operand, operand, operand};
+  case Reduction::ArgMax: // The largest value and its place.
+    return {operand, IntegerType::get(operand.getContext(), 32)};
+  default:
+    return {operand};
+  }
+}
+
+Target targetOf(Operation *op) {
+  auto module = isa<ModuleOp>(op) ? cast<ModuleOp>(op) : op->getParentOfType<ModuleOp>();
+  auto name = module->getAttrOfType<StringAttr>(TargetKey);
+  Target target = lookupTarget(name ? name.strref() : DefaultTarget);
+  if (auto count = module->getAttrOfType<IntegerAttr>(MultiprocessorsKey))
+    target.multiprocessors = static_cast<int>(count.getInt());
+  return target;
 }
 
 Symbols::Symbols(Operation *op) {

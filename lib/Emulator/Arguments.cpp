@@ -62,7 +62,7 @@ void Machine::checkLimits() const {
                        " threads per block, but the kernel is bounded to ", kernel.threads));
   if (launch.blocks % launch.cluster != 0)
     throw Fault(concat("clusters of ", launch.cluster, " do not divide a grid of ", launch.blocks));
-  if (launch.overlap && !target.hasLaunchOverlap)
+  if (launch.overlap && !target.hasDependentLaunch)
     throw Fault(concat(target.name, " has no programmatic dependent launch"));
 }
 

@@ -77,7 +77,7 @@ struct TensorCopy {
   int offset;
 };
 
-struct WarpgroupProduct {
+struct PendingWgmma {
   const kg_product *product;
   void *d;
   long long a, b;
@@ -103,7 +103,7 @@ struct Thread {
   bool wgmmaFenced = false;
   Queue<AsyncCopy> copies;
   Queue<TensorCopy> stores;
-  Queue<WarpgroupProduct> products;
+  Queue<PendingWgmma> products;
 };
 
 /// A warp or warpgroup, whose threads meet to execute one instruction.
@@ -195,6 +195,7 @@ public:
   void tmaWait(int pending);
 
   // MatrixUnits.cpp
+  void ldmatrix(void *words, const void *row, int count, bool transpose, const void *site);
   void mma(const kg_product *product, void *d, const void *a, const void *b, const void *site);
   void wgmma(const kg_product *product, void *d, long long a, long long b, bool keep);
   void wgmmaFence() { current->wgmmaFenced = true; }
@@ -292,6 +293,9 @@ private:
 };
 
 /// The table through which kernels reach the active machine.
+/// Adds the `count` x `count` products of two vectors to `d`, a row at a time.
+void outerProduct(void *d, const void *a, const void *b, int count, bool integers);
+
 const kg_services &services();
 
 } // namespace kgen::emulator

@@ -3,6 +3,7 @@
 #include "Machine.h"
 #include "Numbers.h"
 
+#include <cmath>
 #include <cstring>
 
 namespace kgen::emulator {
@@ -151,6 +152,35 @@ int field(long long descriptor, int bit) {
 
 } // namespace
 
+void outerProduct(void *d, const void *a, const void *b, int count, bool integers) {
+  for (int i = 0; i < count * count; ++i)
+    if (integers)
+      static_cast<uint32_t *>(d)[i] +=
+          static_cast<const uint32_t *>(a)[i / count] * static_cast<const uint32_t *>(b)[i % count];
+    else
+      static_cast<float *>(d)[i] =
+          std::fma(static_cast<const float *>(a)[i / count],
+                   static_cast<const float *>(b)[i % count], static_cast<float *>(d)[i]);
+}
+
+void Machine::ldmatrix(void *words, const void *row, int count, bool transpose, const void *site) {
+  current->result = words;
+  current->a = row;
+  std::span<Thread> warp = meet(target.lanes, "ldmatrix", site);
+  if (warp.empty())
+    return;
+  // Four lanes hold a row of each matrix, or transposed a column.
+  for (int lane = 0; lane < 32; ++lane)
+    for (int i = 0; i < 2 * count; ++i) {
+      int down = lane / 4, across = lane % 4 * 2 + i % 2;
+      if (transpose)
+        std::swap(down, across);
+      std::memcpy(static_cast<uint16_t *>(warp[lane].result) + i,
+                  static_cast<const uint16_t *>(warp[i / 2 * 8 + down].a) + across, 2);
+    }
+  part(warp);
+}
+
 void Machine::mma(const kg_product *product, void *d, const void *a, const void *b,
                   const void *site) {
   current->result = d;
@@ -212,14 +242,14 @@ void Machine::readOperand(long long descriptor, kg_element type, int rows, bool 
 }
 
 void Machine::execute(std::span<Thread> warpgroup, size_t index) {
-  const WarpgroupProduct &common = current->products.operations[index];
+  const PendingWgmma &common = current->products.operations[index];
   const kg_product &shape = *common.product;
   Tiles &tile = tiles();
   readOperand(common.a, shape.a, shape.m, shape.transposeA, tile.a.data(), shape.k, 1);
   readOperand(common.b, shape.b, shape.n, shape.transposeB, tile.b.data(), 1, shape.n);
   multiply(tile, shape);
   for (int thread = 0; thread < WarpgroupThreads; ++thread) {
-    const WarpgroupProduct &own = warpgroup[thread].products.operations[index];
+    const PendingWgmma &own = warpgroup[thread].products.operations[index];
     if (own.product != common.product || own.a != common.a || own.b != common.b ||
         own.keep != common.keep)
       fail("the operands of a wgmma differ from those of thread ", warpgroup[thread].id);

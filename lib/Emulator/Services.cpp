@@ -56,6 +56,8 @@ const kg_services &services() {
       .tmaStore = serve<&Machine::tmaStore>,
       .tmaCommit = serve<&Machine::tmaCommit>,
       .tmaWait = serve<&Machine::tmaWait>,
+      .ldmatrix = serve<&Machine::ldmatrix>,
+      .outerProduct = outerProduct,
       .mma = serve<&Machine::mma>,
       .wgmma = serve<&Machine::wgmma>,
       .wgmmaFence = serve<&Machine::wgmmaFence>,

@@ -91,7 +91,7 @@ void Machine::clusterWait() {
 }
 
 void Machine::gridDependency(bool wait) {
-  require(target.hasLaunchOverlap, "programmatic dependent launch");
+  require(target.hasDependentLaunch, "programmatic dependent launch");
   current->block->passedGridWait |= wait;
 }
 

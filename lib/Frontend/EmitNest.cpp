@@ -6,7 +6,7 @@ using namespace mlir;
 namespace kgen {
 
 using ast::quote;
-using Kind = ast::Expr::Kind;
+using ExprKind = ast::Expr::Kind;
 
 void Instantiator::spend(ast::Loc loc) {
   if (++steps > ast::MaxExpansion)
@@ -122,7 +122,7 @@ void Instantiator::declareTemporary(Frame &frame, const ast::Assignment &stateme
   for (auto [subscript, implied] : llvm::zip(target.operands, statement.impliedExtents)) {
     TensorView::Dim &dim = view.dims.emplace_back();
     for (const Size &extent :
-         subscript.kind == Kind::Variable ? extents[subscript.id] : std::vector<Size>{implied})
+         subscript.kind == ExprKind::Variable ? extents[subscript.id] : std::vector<Size>{implied})
       dim.spans.push_back({{{extent}}});
     dim.star = dim.spans.size() != 1;
   }
@@ -164,9 +164,9 @@ SmallVector<Value> Instantiator::emitSubscripts(Frame &frame, const ast::Expr &a
                                                 const TensorView &view) {
   SmallVector<Value> subscripts;
   for (auto [subscript, group] : llvm::zip(access.operands, subscriptsOf(view))) {
-    if (subscript.kind == Kind::Variable) {
+    if (subscript.kind == ExprKind::Variable) {
       llvm::append_range(subscripts, axes[subscript.id]);
-    } else if (subscript.kind == Kind::Element) {
+    } else if (subscript.kind == ExprKind::Element) {
       subscripts.push_back(emitValue(frame, subscript));
       if (subscripts.back().getType().isF32())
         ast::fail(subscript.loc, "a subscript must be an integer, but " + quote(subscript.name) +
@@ -211,21 +211,21 @@ Value Instantiator::emitValue(Frame &frame, const ast::Expr &value, ValueRange a
 Value Instantiator::emitOperation(Frame &frame, const ast::Expr &value, ValueRange arguments) {
   Location loc = locate(value.loc);
   switch (value.kind) {
-  case Kind::Integer:
+  case ExprKind::Integer:
     return scalar.integer(value.integer, loc);
-  case Kind::Float:
+  case ExprKind::Float:
     return scalar.real(value.real, loc);
-  case Kind::Variable:
+  case ExprKind::Variable:
     return emitPosition(value.id, loc);
-  case Kind::Size:
+  case ExprKind::Size:
     return emitSize(product(frame.requireSize({value.name, value.loc})), loc);
-  case Kind::Scalar:
+  case ExprKind::Scalar:
     return emitScalar(frame.scalars.at(value.name), value);
-  case Kind::FnArgument:
+  case ExprKind::FnArgument:
     return arguments[value.id];
-  case Kind::Element:
+  case ExprKind::Element:
     return emitLoad(frame, value);
-  case Kind::Reduce:
+  case ExprKind::Reduce:
     return emitReduce(frame, value);
   default:
     break;
@@ -233,7 +233,7 @@ Value Instantiator::emitOperation(Frame &frame, const ast::Expr &value, ValueRan
   SmallVector<Value> operands;
   for (const ast::Expr &operand : value.operands)
     operands.push_back(emitValue(frame, operand, arguments));
-  if (value.kind == Kind::Cast)
+  if (value.kind == ExprKind::Cast)
     return kg::RoundOp::create(
         builder, loc, scalar.toNumber(operands[0]),
         kg::toType(builder.getContext(), frame.requireType({value.name, value.loc})));
@@ -281,8 +281,8 @@ Value Instantiator::emitLoad(Frame &frame, const ast::Expr &access) {
   TensorView view = frame.tensors.at(access.name).segment(access.segment);
   Location loc = locate(access.loc);
   if (const ast::Expr *constant = view.constant) {
-    Value value = constant->kind == Kind::Float ? scalar.real(constant->real, loc)
-                                                : scalar.integer(constant->integer, loc);
+    Value value = constant->kind == ExprKind::Float ? scalar.real(constant->real, loc)
+                                                    : scalar.integer(constant->integer, loc);
     if (view.typeIsOpen)
       return value;
     return scalar.convert(value, kg::computeType(kg::toType(builder.getContext(), view.type)));

@@ -8,7 +8,7 @@ Kernel::Kernel(func::FuncOp tiled, func::FuncOp lowered, const Schedule &schedul
     : tiled(tiled), lowered(lowered), b(tiled.getLoc(), lowered.front()), settings(tiled),
       schedule(schedule), threads(tiled->getAttrOfType<IntegerAttr>(kg::ThreadsKey).getInt()),
       lanes(settings.target.lanes),
-      overlaps(settings.target.hasLaunchOverlap && schedule[Field::PDL] != 0),
+      overlaps(settings.target.hasDependentLaunch && schedule[Field::PDL] != 0),
       thread(b.bounded(b.pure<simt::ThreadIdOp>(), threads)) {
   if (overlaps && !releasesLate())
     b.emit<simt::GridReleaseOp>();
@@ -39,20 +39,18 @@ bool Kernel::isIndependent(Value tensor) {
          nullptr;
 }
 
-void Kernel::whileWaiting(function_ref<void()> work) {
-  if (!overlaps || !leads())
+void Kernel::waitForPredecessor(function_ref<void()> meanwhile) {
+  if (!overlaps)
     return;
   // About as many blocks as fit beside the previous kernel.
   const Target &target = settings.target;
   int64_t early = target.multiprocessors * (target.threadsPerMultiprocessor / threads) / 4;
-  b.when(b.both(b.pure<simt::StartedEarlyOp>(), b.index(b.pure<simt::BlockIdOp>()) < early), work);
-}
-
-void Kernel::waitForPredecessor() {
-  if (!overlaps)
-    return;
   if (leads())
-    b.when(b.pure<simt::StartedEarlyOp>(), [&] { b.emit<simt::GridWaitOp>(); });
+    b.when(b.pure<simt::StartedEarlyOp>(), [&] {
+      if (meanwhile)
+        b.when(b.index(b.pure<simt::BlockIdOp>()) < early, meanwhile);
+      b.emit<simt::GridWaitOp>();
+    });
   else
     b.emit<simt::GridWaitOp>();
   if (releasesLate())

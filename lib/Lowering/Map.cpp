@@ -46,8 +46,7 @@ void storeAt(Kernel &kernel, Problem &problem, ArrayRef<Operation *> stores,
              ArrayRef<Point> points) {
   Evaluator evaluator(kernel, problem.free);
   evaluator.evaluate(evaluator.loadsOf(operandsOf(stores), true), points);
-  kernel.whileWaiting([&] { evaluator.prefetchToL2(operandsOf(stores), points); });
-  kernel.waitForPredecessor();
+  kernel.waitForPredecessor([&] { evaluator.prefetchToL2(operandsOf(stores), points); });
   evaluator.store(stores, points, kernel.b.boolean(true));
 }
 

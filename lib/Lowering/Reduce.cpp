@@ -77,8 +77,9 @@ public:
       prefetch(true);
       // For `rows` and for splits, the prefetch costs more on data in L2 than it gains otherwise.
       if (columns && kernel.schedule[Field::SP] == 1)
-        kernel.whileWaiting([&] { prefetchToL2(); });
-      kernel.waitForPredecessor();
+        kernel.waitForPredecessor([&] { prefetchToL2(); });
+      else
+        kernel.waitForPredecessor();
     }
     prefetch(false);
     bool isCrowded = columns && ReduceShape(problem).isCrowded;

@@ -52,7 +52,7 @@ const char *sumOperandOf(const MatrixInstruction &row) {
 
 /// The compiler's built-in takes its own vector types, or plain integers for 8-bit elements.
 std::string mfmaStatements(simt::MmaOp op, const MatrixInstruction &row) {
-  int64_t words = wordsOf(op.getA()), sums = row.resultsPerLane(64);
+  int64_t words = wordsOf(op.getA()), sums = row.result.sizeOf(TileLayout::Register);
   std::string operand = bytesOf(row.a) == 1    ? (words == 1 ? "int" : "long")
                         : row.a == DType::F16  ? "kg_native<_Float16, 4>"
                         : row.a == DType::BF16 ? "kg_native<short, 4>"
@@ -65,12 +65,24 @@ std::string mfmaStatements(simt::MmaOp op, const MatrixInstruction &row) {
                  list("d[{0}] = sum[{0}]", sums));
 }
 
+std::string fmaStatements(const MatrixInstruction &row) {
+  int64_t run = row.result.runAlong(TileLayout::Columns);
+  const char *pattern =
+      isInteger(row.a) ? "  d[{0}] += a.word[{1}] * b.word[{2}];\n"
+                       : "  d[{0}] = kg_fma(kg_extract<{1}>(a), kg_extract<{2}>(b), d[{0}]);\n";
+  std::string statements;
+  for (int64_t i = 0; i < run * run; ++i)
+    statements += formatv(pattern, i, i / run, i % run);
+  return statements;
+}
+
 std::string wrapperOf(simt::MmaOp op) {
   const MatrixInstruction &row = instructionOf(op);
   int64_t a = wordsOf(op.getA()), b = wordsOf(op.getB());
   std::string statements =
-      row.form == MatrixInstruction::Form::Wave
-          ? mfmaStatements(op, row)
+      row.form == MatrixInstruction::Form::Wave ? mfmaStatements(op, row)
+      : row.form == MatrixInstruction::Form::Scalar
+          ? fmaStatements(row)
           : formatv("  asm(\"{0} {{{1}}, {{{2}}, {{{3}}, {{{1}};\"\n      : {4} : {5}, {6});\n",
                     row.name, list("%{0}", 4), list("%{0}", a, 4), list("%{0}", b, 4 + a),
                     list(sumOperandOf(row), 4), list("\"r\"(a.word[{0}])", a),
@@ -151,7 +163,7 @@ std::string preludeFor(func::FuncOp kernel, const Target &target) {
                          : "#define KG_DEVICE __device__ __forceinline__\n";
   text.append(Common)
       .append(hip ? Hip : Cuda)
-      .append(target.hasLaunchOverlap ? Hopper : "")
+      .append(target.hasDependentLaunch ? Hopper : "")
       .append(Convert);
 
   std::set<std::string> products, wrappers;

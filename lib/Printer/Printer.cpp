@@ -209,6 +209,10 @@ private:
           return formatv("kg_store({0}, {1}, {2})", address(store), nameOf(store.getValue()),
                          nameOf(store.getLive()));
         })
+        .Case([&](simt::LdmatrixOp read) {
+          return formatv("kg_ldmatrix<{0}, {1}>({2})", typeOf(read), read.getTranspose(),
+                         nameOf(read.getPointer()));
+        })
         .Case([&](simt::PackOp pack) { return packOf(pack); })
         .Case([&](simt::GetOp get) {
           return formatv("{0}[{1}]", nameOf(get.getRegisters()), get.getPosition());

@@ -23,7 +23,6 @@ namespace {
 constexpr size_t PlanLimit = 512;
 /// How many values of one size may each get kernels of their own before the user is told.
 constexpr size_t SpecialisationLimit = 16;
-constexpr const char *DefaultTarget = "sm_90";
 
 using Key = llvm::SmallVector<int64_t, 96>;
 

@@ -40,6 +40,10 @@ std::vector<std::string> Workload::candidates(const std::string &schedule) const
   return rankSchedules(op, binding, siteAt(destination).target, withSchedule(options, schedule));
 }
 
+Pricer Workload::pricer(const std::vector<std::string> &schedules) const {
+  return pricerFor(op, binding, siteAt(destination).target, compileOptionsOf(options), schedules);
+}
+
 PlanDraft Workload::draft(const std::string &schedule) const {
   return draftPlan(op, binding, siteAt(destination).target, withSchedule(options, schedule));
 }

@@ -81,11 +81,14 @@ bool Box::isAddressable() const {
   });
 }
 
-const Box::Side *Box::shrinkingSide() const {
-  const Side *rows = llvm::find_if(sides, [](const Side &side) { return side.dim == MDim; });
-  return !accesses.front().writes() && !transposed && rows != sides.end() && rows->run.outermost
-             ? rows
-             : nullptr;
+kg::SideAttr shrinkingSideOf(kg::TensorMapType map) {
+  ArrayRef<kg::SideAttr> sides = map.getSides();
+  const auto *rows =
+      llvm::find_if(sides, [](kg::SideAttr side) { return side.getRole() == kg::Role::M; });
+  return rows != sides.end() && rows != sides.begin() && !rows->getWraps() &&
+                 sides[0].getRole() == kg::Role::K
+             ? *rows
+             : kg::SideAttr();
 }
 
 kg::TensorMapOp Box::describe(OpBuilder &builder) const {
@@ -95,16 +98,21 @@ kg::TensorMapOp Box::describe(OpBuilder &builder) const {
   for (auto [subscript, stride] : llvm::zip(access.subscripts, access.type().getStrides()))
     offset += getConstantIntValue(subscript).value_or(0) * symbols.valueOf(stride) * bytes;
   SmallVector<int64_t> shape, strides, lengths;
-  for (const Side &side : sides) {
+  auto type = builder.getType<kg::TensorMapType>(llvm::map_to_vector(sides, [&](const Side &side) {
+    return builder.getAttr<kg::SideAttr>(roleOf(side.dim), side.length, side.run.extent,
+                                         side.run.inner, !side.run.outermost);
+  }));
+  kg::SideAttr shrinking = access.writes() ? kg::SideAttr() : shrinkingSideOf(type);
+  for (auto [side, described] : llvm::zip(sides, type.getSides())) {
     int64_t members = shape.empty() ? std::ssize(accesses) : 1;
     if (!shape.empty())
       strides.push_back(symbols.valueOf(side.run.stride) * bytes);
     shape.push_back(symbols.valueOf(side.run.extent) * members);
-    lengths.push_back(&side == shrinkingSide() ? std::min(side.length, shape.back())
-                                               : side.length * members);
+    lengths.push_back(described == shrinking ? std::min(side.length, shape.back())
+                                             : side.length * members);
   }
-  return kg::TensorMapOp::create(builder, access.op->getLoc(), builder.getType<kg::TensorMapType>(),
-                                 access.tensor, offset, shape, strides, lengths, rowBytes);
+  return kg::TensorMapOp::create(builder, access.op->getLoc(), type, access.tensor, offset, shape,
+                                 strides, lengths, rowBytes);
 }
 
 std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,

@@ -35,13 +35,31 @@ Refusal checkShared(int64_t bytes, const Target &target) {
                  target.sharedBytesPerBlock);
 }
 
+/// A K step is unrolled, and more FMAs than this would not fit in the instruction cache.
+int64_t depthOf(const Schedule &schedule) {
+  return schedule.kind == Kind::Fma ? std::min<int64_t>(schedule[Field::BK], 32)
+                                    : schedule[Field::BK];
+}
+
+/// Each lane takes runs of four rows and columns, if the tile has that much for every warp.
+const MatrixInstruction *fmaFor(const Gemm &gemm, const Target &target, const Schedule &s) {
+  DType type = *kg::toDType(gemm.a.getType());
+  auto find = [&](int columns) {
+    return MatrixInstruction::find(target, MatrixInstruction::Form::Scalar, type, type, false,
+                                   columns);
+  };
+  const MatrixInstruction *wide = find(32);
+  int64_t count = s[Field::BM] / wide->m * (s[Field::BN] / wide->n);
+  return count >= s[Field::Warps] && s[Field::BN] >= wide->n * std::ssize(gemm.b) ? wide : find(8);
+}
+
 } // namespace
 
 const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settings,
                                         const Schedule &schedule) {
   using Form = MatrixInstruction::Form;
   if (schedule.kind == Kind::Fma)
-    return nullptr;
+    return fmaFor(gemm, settings.target, schedule);
   Form form = schedule.kind == Kind::Wgmma ? Form::Warpgroup
               : schedule.kind == Kind::Mma ? Form::Warp
                                            : Form::Wave;
@@ -51,12 +69,22 @@ const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settin
   bool tf32 = mixed || (settings.tf32 && a == DType::F32);
   if (mixed)
     a = b = DType::F32;
-  auto find = [&](DType first, DType second) {
-    return MatrixInstruction::find(settings.target, form, first, second, tf32,
-                                   static_cast<int>(schedule[Field::Tile]));
-  };
-  const MatrixInstruction *row = find(a, b);
-  return row && row->runsAlongRows() ? find(b, a) : row;
+  return MatrixInstruction::find(settings.target, form, a, b, tf32,
+                                 static_cast<int>(schedule[Field::Tile]));
+}
+
+bool runsAlong(Value operand, ArrayRef<Value> rows) {
+  SmallVector<Access> loads = accessesOf(sliceOf(operand.getDefiningOp()));
+  Axes order = loads.empty() ? Axes() : largestOf(loads).memoryOrder();
+  return !order.empty() && llvm::is_contained(rows, order.back());
+}
+
+bool isCopyable(Value operand, Type element, ArrayRef<Value> axes) {
+  if (!operand.getDefiningOp<kg::LoadOp>())
+    return false;
+  Access load = *Access::of(operand);
+  return !load.isIrregular() && load.type().getElementType() == element &&
+         vectorWidth(load, axes) * load.type().getElementBytes() == 16;
 }
 
 bool hasNarrowInstruction(const Gemm &gemm, const Target &target) {
@@ -100,7 +128,7 @@ Layout gemmLayout(Problem &problem, const Schedule &schedule) {
           {.role = kg::Role::K,
            .axes = Settings(problem.nest).batchInvariant ? gemm.k : orderFor(gemm.b[0], gemm.k),
            .blocks = schedule[Field::SK],
-           .vector = schedule[Field::BK]}};
+           .vector = depthOf(schedule)}};
 }
 
 int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {
@@ -108,53 +136,57 @@ int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {
          static_cast<int64_t>(llvm::alignTo(layout[MDim].blockCount(), schedule[Field::CL]));
 }
 
-WarpGemm::WarpGemm(const Gemm &gemm, const Settings &settings, const Schedule &s) {
+WarpGemm::WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Settings &settings,
+                   const Schedule &s)
+    : instruction(instruction), depth(depthOf(s)),
+      parts(instruction.form == MatrixInstruction::Form::Wave ? s[Field::Pack] : 1) {
   const Target &target = settings.target;
-  const MatrixInstruction *row = instructionFor(gemm, settings, s);
-  instruction =
-      row ? *row : MatrixInstruction::scalar(target.lanes, *kg::toDType(gemm.a.getType()));
-  swapped = instruction.runsAlongRows();
-  stepM = swapped ? instruction.n : instruction.m;
-  stepN = swapped ? instruction.m : instruction.n;
-
   // With cp.async, every stage is a buffer. Without, one stage is the registers.
   int64_t stages = s[Field::Stages] == 0 ? 2 : s[Field::Stages];
   buffers = target.hasAsyncCopy ? stages : std::max<int64_t>(stages - 1, 1);
   prefetches = stages > 1;
-  int64_t sums = std::ssize(gemm.b), bm = s[Field::BM], bn = s[Field::BN] / sums;
-  int64_t bytes = bytesOf(instruction.a), warps = s[Field::Warps];
-  sharedBytes = buffers * (bm + s[Field::BN]) * s[Field::BK] * bytes;
+  int64_t bm = s[Field::BM], bn = s[Field::BN] / sums, bytes = bytesOf(instruction.a),
+          count = s[Field::Warps];
+  int64_t stepM = instruction.extentOf(0), stepN = instruction.extentOf(1);
+  sharedBytes = buffers * (bm + s[Field::BN]) * depth * bytes;
 
   // Each doubling goes to the longer side, which keeps fragment loads fewest.
-  while (warpsM * warpsN * 2 <= warps) {
+  auto &[warpsM, warpsN] = warps;
+  while (warpsM * warpsN * 2 <= count) {
     bool canM = bm / warpsM >= 2 * stepM, canN = bn / warpsN >= 2 * stepN;
     if (!canM && !canN)
       break;
     (canM && (!canN || bm / warpsM >= s[Field::BN] / warpsN) ? warpsM : warpsN) *= 2;
   }
-  int64_t accumulators = bm * s[Field::BN] / (warpsM * warpsN * target.lanes);
-  int64_t registers = std::min<int64_t>(target.registersPerMultiprocessor / (warps * target.lanes),
+  repeats = {bm / warpsM / stepM, bn / warpsN / stepN};
+  accumulators = bm * s[Field::BN] / (warpsM * warpsN * target.lanes);
+  int64_t registers = std::min<int64_t>(target.registersPerMultiprocessor / (count * target.lanes),
                                         8 * target.lanes);
 
   if (!llvm::isPowerOf2_64(bm) || !llvm::isPowerOf2_64(bn) || bn * sums != s[Field::BN] ||
-      !llvm::isPowerOf2_64(s[Field::BK]) || !llvm::isPowerOf2_64(warps) ||
+      !llvm::isPowerOf2_64(s[Field::BK]) || !llvm::isPowerOf2_64(count) ||
       !llvm::isPowerOf2_64(s[Field::Pack]))
     refusal = formatv("BM, BN{0}, BK, nW and kP must be powers of two",
                       sums > 1 ? formatv(" / {0}", sums).str() : "");
   else if (bm < stepM || bn < stepN)
     refusal = formatv("the tile must be at least {0} x {1}", stepM, stepN * sums);
-  else if (int64_t least = std::max(instruction.k * s[Field::Pack], 16 / bytes);
-           s[Field::BK] < least)
+  else if (int64_t least = std::max(instruction.k * parts, 16 / bytes); depth < least)
     refusal = formatv("BK must be at least {0}", least);
-  else if (instruction.k / instruction.groups() * s[Field::Pack] * bytes > 16)
-    refusal = formatv("kP is {0}, but a lane reads at most 16 bytes at once", s[Field::Pack]);
-  else if (warps * target.lanes > 1024)
-    refusal = formatv("a block would have {0} threads; the limit is 1024", warps * target.lanes);
+  else if (instruction.operandLayout(1).runAlong(TileLayout::Columns) * parts * bytes > 16)
+    refusal = formatv("kP is {0}, but a lane reads at most 16 bytes at once", parts);
+  else if (count * target.lanes > 1024)
+    refusal = formatv("a block would have {0} threads; the limit is 1024", count * target.lanes);
   else if (accumulators > registers)
     refusal = formatv("a thread would hold {0} accumulators; it has {1} registers", accumulators,
                       registers);
   else
     refusal = checkShared(sharedBytes, target);
+}
+
+bool WarpGemm::isTransposed(bool inGlobalMemory) const {
+  using Form = MatrixInstruction::Form;
+  return instruction.form == Form::Scalar ||
+         (inGlobalMemory && instruction.form == Form::Warp && bytesOf(instruction.a) > 1);
 }
 
 WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Settings &settings,

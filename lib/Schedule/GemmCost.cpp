@@ -12,6 +12,13 @@ namespace {
 
 double real(int64_t value) { return static_cast<double>(value); }
 
+double softMax(std::initializer_list<double> terms, double sharpness) {
+  double sum = 0;
+  for (double term : terms)
+    sum += std::pow(term, sharpness);
+  return std::pow(sum, 1 / sharpness);
+}
+
 class GemmSearch {
 public:
   GemmSearch(const Problems &problems, const Settings &settings, const Schedule &given,
@@ -29,10 +36,7 @@ public:
            }))
         if (op->getNumResults() == 0 ||
             problem->free.of(op->getResult(0)).size() == problem->structure.kept.size())
-          operations += isa<math::ErfOp, math::TanhOp, math::PowFOp, math::LogOp>(op)   ? 24
-                        : isa<kg::SigmoidOp, math::ExpOp, math::SinOp, math::CosOp>(op) ? 8
-                        : isa<math::FmaOp>(op)                                          ? 2
-                                                                                        : 1;
+          operations += instructionsFor(op) * (isCostly(op) ? settings.costs.epilogueCostly : 1);
       epilogue = std::max(epilogue, operations / real(std::ssize(own.b)));
       hasLongFunctions |= llvm::any_of(*problem->nest.getBody(),
                                        llvm::IsaPred<math::PowFOp, math::SinOp, math::CosOp>);
@@ -67,8 +71,8 @@ public:
         const MatrixInstruction *instruction = instructionFor(gemm, settings, base);
         if (instruction && kind == Kind::Wgmma)
           offerWarpgroups(base, *instruction);
-        else if (instruction || kind == Kind::Fma)
-          offerWarps(base, instruction);
+        else if (instruction)
+          offerWarps(base, *instruction);
         else if (given.kind)
           contest.refuse(formatv("{0} has no {1}{2} for {3} times {4}", target.name, nameOf(kind),
                                  size ? std::to_string(size) : "",
@@ -89,12 +93,14 @@ private:
     return given.choices(Field::SK, choices);
   }
 
-  /// K steps of 128 bytes, or of `other`. Split-K and fp8's promotion make the order of the sum
-  /// depend on the K step.
-  SmallVector<int64_t> depths(int64_t bytes, int64_t other) const {
-    if (settings.batchInvariant && (bytes == 1 || given.lookup(Field::SK) > 1))
-      return given.choices(Field::BK, {128 / bytes});
-    return given.choices(Field::BK, {128 / bytes, other / bytes});
+  /// K steps of 128 bytes, or of the `others`. Split-K and fp8's promotion make the order of the
+  /// sum depend on the K step.
+  SmallVector<int64_t> depths(int64_t bytes, ArrayRef<int64_t> others) const {
+    SmallVector<int64_t> choices = {128 / bytes};
+    if (!settings.batchInvariant || (bytes != 1 && given.lookup(Field::SK) <= 1))
+      for (int64_t other : others)
+        choices.push_back(other / bytes);
+    return given.choices(Field::BK, choices);
   }
 
   /// Output tiles, before any split.
@@ -116,7 +122,9 @@ private:
   double splitCost(const Schedule &s) const {
     if (s[Field::SK] == 1)
       return 0;
-    return 1900 + real(s[Field::SK] * countOf(problems[0]->structure.kept) * sums) * 8 / 2200;
+    const CostConstants &c = settings.costs;
+    return c.splitLaunch +
+           real(s[Field::SK] * countOf(problems[0]->structure.kept) * sums) * 8 / c.splitRate;
   }
 
   Refusal checkSplit(const Schedule &s) const {
@@ -153,7 +161,7 @@ private:
                                                                   : ArrayRef<int64_t>{8, 4}))
         for (int64_t pingPong : given.choices(Field::PP, {0, 1}))
           if (warps == 8 || rows % 128 != 0 || given.lookup(Field::Warps))
-            for (int64_t bk : depths(bytesOf(instruction.a), 256))
+            for (int64_t bk : depths(bytesOf(instruction.a), {256}))
               arrangements.push_back({rows, warps, pingPong, bk});
     SmallVector<int64_t> widths = llvm::to_vector(
         llvm::map_range(llvm::seq<int64_t>(0, 16), [](int64_t i) { return 256 - 16 * i; }));
@@ -205,15 +213,10 @@ private:
   }
 
   /// The terms are the limits of the tensor cores, shared memory, L2 and latency. Their weights
-  /// were fitted to timings on an H200.
+  /// are in Costs.def.
   double warpgroupCycles(const Schedule &s, const WarpgroupGemm &shape, int64_t tiles,
                          int64_t steps) const {
-    auto softMax = [](std::initializer_list<double> terms, double sharpness) {
-      double sum = 0;
-      for (double term : terms)
-        sum += std::pow(term, sharpness);
-      return std::pow(sum, 1 / sharpness);
-    };
+    const CostConstants &c = settings.costs;
     double bm = real(s[Field::BM]), bn = real(s[Field::BN]), rows = std::min(bm, real(height));
     double slices = real(shape.stageBytes) / (bm + bn) / 128;
     int64_t units = std::max<int64_t>(target.multiprocessors / s[Field::CL], 1) * s[Field::CL];
@@ -222,81 +225,101 @@ private:
 
     // For each 128 bytes of K. While one warpgroup promotes its fp8 accumulators, only another can
     // multiply.
-    double multiply = bm * bn / 32 * (!shape.promotes ? 1 : alone ? 1.6 : 1.1);
-    double shared = 0.85 * (bm / 64 * (64 + bn) + rows + bn);
+    double multiply = bm * bn / 32 *
+                      (!shape.promotes ? 1
+                       : alone         ? c.wgmmaLoopPromoteAlone
+                                       : c.wgmmaLoopPromote);
+    double shared = c.wgmmaLoopShared * (bm / 64 * (64 + bn) + rows + bn);
     double fetched = rows + bn / real(s[Field::CL]);
-    double fetch = 128 * std::max(fetched * active / 12600, (rows + bn) / 100);
-    double latency = 1250 / real(s[Field::Stages] - 1) / slices;
+    double fetch =
+        128 * std::max(fetched * active / c.wgmmaLoopL2Rate, (rows + bn) / c.wgmmaLoopPortRate);
+    double latency = c.wgmmaLoopLatency / real(s[Field::Stages] - 1) / slices;
     double missing = height > s[Field::BM] ? real(llvm::mod(-height, s[Field::BM])) : 0;
-    double serial = 130 / slices + 50 + 3.8 * missing / waves;
-    double step =
-        slices * (softMax({multiply, shared, fetch, latency, serial}, 5) + 0.035 * fetched);
+    double serial =
+        c.wgmmaLoopBarrier / slices + c.wgmmaLoopSerial + c.wgmmaLoopMissingRow * missing / waves;
+    double step = slices * (softMax({multiply, shared, fetch, latency, serial}, c.wgmmaLoopNorm) +
+                            c.wgmmaLoopFetchedRow * fetched);
 
     // Split-K's partials are twice as wide, and a ragged width is staged in narrower pieces.
-    double storing = s[Field::SK] > 1 ? 20 : s[Field::BN] % (32 * sums) == 0 ? 10 : 14;
-    double store = 350 + bm * bn * (storing + epilogue) / 128 * (alone ? 0.5 : 1);
-    double loop = real(steps) * step * (s[Field::Stages] < 4 ? 1.06 : 1);
+    double storing = s[Field::SK] > 1                  ? c.wgmmaStorePartial
+                     : s[Field::BN] % (32 * sums) == 0 ? c.wgmmaStoreElement
+                                                       : c.wgmmaStoreRagged;
+    double store = c.wgmmaStoreFixed +
+                   bm * bn * (storing + epilogue) / 128 * (alone ? c.wgmmaStoreAloneShare : 1);
+    double loop = real(steps) * step * (s[Field::Stages] < 4 ? c.wgmmaLoopFewStages : 1);
     // Each row of such a load takes a cycle of the port that feeds the tensor cores too.
     for (auto [period, parts] : tileLoads) {
       int64_t columns = s[Field::BN] / parts;
-      loop += bm * real(period > 0 && columns % period == 0 ? period : columns) / 8 /
-              real(std::ssize(problems));
+      loop += bm * real(period > 0 && columns % period == 0 ? period : columns) /
+              c.wgmmaStoreLoadRate / real(std::ssize(problems));
     }
     // So does each row of a store that is too ragged for TMA.
-    loop += s[Field::BN] % (16 * sums) == 0 ? 0 : bm * bn / real(sums) / 8;
+    loop += s[Field::BN] % (16 * sums) == 0 ? 0 : bm * bn / real(sums) / c.wgmmaStoreDirectRate;
     // A chip with idle multiprocessors runs at a higher clock.
-    waves -= 0.1 * (waves - std::max(real(tiles) / real(units), 1.0));
+    waves -= c.wgmmaTotalBoostShare * (waves - std::max(real(tiles) / real(units), 1.0));
     double time =
         s[Field::PP] ? waves * std::max(loop, (loop + store) / 2) + store : waves * (loop + store);
-    double memory = (traffic + (height > s[Field::BM] * s[Field::CL] ? 0.3 * secondBytes : 0)) /
-                    (18.0 * target.multiprocessors);
+    double memory =
+        (traffic +
+         (height > s[Field::BM] * s[Field::CL] ? c.wgmmaMemoryRereadShare * secondBytes : 0)) /
+        (c.wgmmaMemoryRate * target.multiprocessors);
     // L2 fetches 256 bytes at a time, so splits with shorter K steps fetch the same bytes twice.
-    memory *= s[Field::SK] > 1 && slices < 2 && height <= s[Field::BM] ? 1.12 : 1;
-    int64_t room = hasLongFunctions ? 96 : tileLoads.empty() ? 192 : 160;
-    double spills = shape.accumulators > room && !shape.promotes ? 1.5 : 1;
+    memory *= s[Field::SK] > 1 && slices < 2 && height <= s[Field::BM] ? c.wgmmaMemoryShortStep : 1;
+    double room = hasLongFunctions    ? c.wgmmaRegsFunctions
+                  : tileLoads.empty() ? c.wgmmaRegsPlain
+                                      : c.wgmmaRegsLoads;
+    double spills = real(shape.accumulators) > room && !shape.promotes ? c.wgmmaRegsSpill : 1;
     // Ping-pong hides no epilogue if each block has only one tile.
     if (s[Field::PP] && tiles <= units)
-      time *= 1.3;
-    return softMax({time, memory}, 2.6) * spills + splitCost(s) + (s[Field::CL] > 1 ? 850 : 0);
+      time *= c.wgmmaTotalLonePingPong;
+    return softMax({time, memory}, c.wgmmaTotalNorm) * spills + splitCost(s) +
+           (s[Field::CL] > 1 ? c.wgmmaTotalCluster : 0);
   }
 
-  void offerWarps(Schedule s, const MatrixInstruction *instruction) {
-    int64_t bytes = instruction ? bytesOf(instruction->a) : 4;
-    int64_t fragment = instruction ? instruction->k / instruction->groups() * bytes : 4;
+  void offerWarps(Schedule s, const MatrixInstruction &instruction) {
+    int64_t bytes = bytesOf(instruction.a);
     if (s.kind == Kind::Mfma)
       s.set(Field::EU, given.lookup(Field::EU).value_or(0));
     s.set(Field::GM, given.lookup(Field::GM).value_or(8));
     SmallVector<int64_t> widths = {128, 256, 64, 32, 16};
     for (int64_t &width : widths)
       width = sums == 3 ? width * 3 / 4 : width;
+    // An mfma lane reads 16 bytes at once, if the K step has them.
+    int64_t pack = s.kind == Kind::Mfma
+                       ? 16 / bytes / instruction.operandLayout(1).runAlong(TileLayout::Columns)
+                       : 1;
 
     for (int64_t rows : given.choices(Field::BM, {128, 256, 64, 32, 16}))
       for (int64_t columns : given.choices(Field::BN, widths))
-        for (int64_t bk : depths(bytes, 64))
+        for (int64_t bk :
+             depths(bytes, s.kind == Kind::Fma ? ArrayRef<int64_t>{64, 32} : ArrayRef<int64_t>{64}))
           for (int64_t warps : given.choices(Field::Warps, {4, 8}))
             for (int64_t stages :
-                 given.choices(Field::Stages, target.hasAsyncCopy ? ArrayRef<int64_t>{3, 4, 2}
+                 given.choices(Field::Stages, target.hasAsyncCopy ? ArrayRef<int64_t>{2, 3, 4}
                                                                   : ArrayRef<int64_t>{2})) {
-              int64_t most = instruction ? std::max<int64_t>(bk / instruction->k, 1) : 4;
               for (auto [field, value] :
                    {std::pair{Field::BM, rows},
                     {Field::BN, columns},
                     {Field::BK, bk},
                     {Field::Warps, warps},
                     {Field::Stages, stages},
-                    {Field::Pack,
-                     given.lookup(Field::Pack).value_or(std::min(16 / fragment, most))}})
+                    {Field::Pack, given.lookup(Field::Pack)
+                                      .value_or(std::clamp<int64_t>(bk / instruction.k, 1, pack))}})
                 s.set(field, value);
               offerSplits(s);
             }
   }
 
+  WarpGemm shapeOf(const Gemm &own, const Schedule &s) const {
+    return {*instructionFor(own, settings, s), std::ssize(own.b), settings, s};
+  }
+
   void offerSplits(Schedule s) {
     for (const auto &problem : problems)
-      if (WarpGemm shape(problem->structure.gemm, settings, s); !shape.refusal.empty())
-        return contest.refuse(shape.refusal);
-    WarpGemm shape(gemm, settings, s);
-    int64_t tiles = tilesOf(s), steps = divideCeilSigned(depth, s[Field::BK]);
+      if (Refusal refusal = shapeOf(problem->structure.gemm, s).refusal; !refusal.empty())
+        return contest.refuse(refusal);
+    WarpGemm shape = shapeOf(gemm, s);
+    int64_t tiles = tilesOf(s), steps = divideCeilSigned(depth, shape.depth);
     for (int64_t split : splits(tiles, steps)) {
       s.set(Field::SK, split);
       if (Refusal refusal = checkSplit(s); !refusal.empty())
@@ -306,53 +329,80 @@ private:
     }
   }
 
-  double warpCycles(const Schedule &s, const WarpGemm &shape, int64_t tiles, int64_t steps) const {
-    double bm = real(s[Field::BM]), bn = real(s[Field::BN]),
-           threads = real(s[Field::Warps] * target.lanes);
-    double bytes = real(s[Field::BK] * bytesOf(shape.instruction.a)),
-           used = real(shape.warpsM * shape.warpsN);
-    // Accumulators, fragments, and the next tile on its way through registers.
-    double registers = 40 + bm * bn / (used * target.lanes) +
-                       (bm / real(shape.warpsM) + bn / real(shape.warpsN)) * 16 / target.lanes +
-                       (bm + bn) * bytes / 4 / threads * stagingRegisters() +
-                       (s.kind == Kind::Fma ? 80 : 0);
-    // Hopper's mma.sync widens fp8 fragments to f16 first.
-    if (DType type = shape.instruction.a;
-        (target.matrixUnits & Wgmma) != 0 && bytesOf(type) == 1 && !isInteger(type))
-      registers += 80;
-    double limit = std::min(250.0, target.registersPerMultiprocessor / threads);
-    // With more accumulators than this, AMD's compiler spills or moves them between its register
-    // files.
-    bool crowded = target.backend == Backend::Hip && bm * bn / (used * target.lanes) > 64;
-    double resident =
-        std::clamp(std::floor(std::min(target.registersPerMultiprocessor / (registers * threads),
-                                       real(target.sharedBytesPerBlock) / real(shape.sharedBytes))),
-                   1.0, 8.0);
-    double perUnit = real(divideCeilSigned(tiles, target.multiprocessors));
-
-    double rate = s.kind == Kind::Fma ? 400 : (target.matrixUnits & Cdna2) != 0 ? 1024 : 2048;
-    double multiply = bm * bn * bytes / rate;
-    double shared = (bm * real(shape.warpsN) + bn * real(shape.warpsM) + bm + bn) * bytes / 128;
-    double fetch = (std::min(bm, real(countOf(gemm.m))) + bn) * bytes / 32;
-    double busy = std::max({multiply, shared, fetch}) + 0.2 * (shared + fetch);
-    double stall = 150 + 700 / real(std::max<int64_t>(shape.buffers - 1, 1));
-    double time = perUnit * (real(steps) * (busy + stall / std::min(resident, perUnit) / 2) +
-                             bm * bn * (4 + epilogue) / 128);
-    return time * (registers > limit || crowded ? 4 : 1) + splitCost(s);
+  /// Registers for each word of an operand's tile on its way to shared memory. cp.async takes none.
+  /// An operand takes more if it must be transposed, and most if it comes one element at a time.
+  double stagingOf(int side, const Schedule &s, const WarpGemm &shape) {
+    auto [known, isNew] = staging.try_emplace({*s.kind, side, shape.buffers > 1}, 0);
+    if (!isNew)
+      return known->second;
+    Value operand = side ? gemm.b[0] : gemm.a;
+    const Axes &rows = side ? gemm.n : gemm.m;
+    bool alongRows = runsAlong(operand, rows), turns = shape.isTransposed(alongRows) != alongRows;
+    std::optional<Access> load = Access::of(operand);
+    Axes axes = load ? sortLike(*load, alongRows ? rows : gemm.k) : Axes();
+    if (target.hasAsyncCopy && shape.buffers > 1 && !turns &&
+        isCopyable(operand, kg::toType(operand.getContext(), shape.instruction.operandType(side)),
+                   axes))
+      return 0;
+    const CostConstants &c = settings.costs;
+    return known->second = !load || vectorWidth(*load, axes) == 1 ? c.warpRegsScalarWord
+                           : turns && alongRows                   ? c.warpRegsTransposedWord
+                                                                  : 1;
   }
 
-  /// Registers for each word of a tile on its way to shared memory. An operand takes more if it
-  /// must be transposed, and most if it comes one element at a time.
-  double stagingRegisters() const {
-    auto needed = [&](Value operand, ArrayRef<Value> rows) {
-      std::optional<Access> load = Access::of(operand);
-      if (load && vectorWidth(*load, sortLike(*load, gemm.k)) > 1)
-        return 1.0;
-      return load && vectorWidth(*load, sortLike(*load, rows)) > 1 ? 2.25 : 3.0;
-    };
-    if (!staging)
-      staging = std::max(needed(gemm.a, gemm.m), needed(gemm.b[0], gemm.n));
-    return *staging;
+  double registersOf(const Schedule &s, const WarpGemm &shape, double staged) const {
+    const CostConstants &c = settings.costs;
+    const MatrixInstruction &instruction = shape.instruction;
+    int64_t bytes = bytesOf(instruction.a), elements = 0;
+    for (int side : {0, 1})
+      elements += shape.repeats[side] * (side ? sums : 1) * shape.parts *
+                  instruction.operandLayout(side).sizeOf(TileLayout::Register);
+    // With several buffers, the next fragments are read while these are multiplied.
+    double fragments = real(elements * bytes) / 4 * (shape.buffers > 1 ? 2 : 1);
+    bool isFp8 = bytes == 1 && !isInteger(instruction.a);
+    return c.warpRegsFixed + real(shape.accumulators) + fragments +
+           staged / 4 / real(s[Field::Warps] * target.lanes) + (isFp8 ? c.warpRegsFp8 : 0);
+  }
+
+  double warpCycles(const Schedule &s, const WarpGemm &shape, int64_t tiles, int64_t steps) {
+    const CostConstants &c = settings.costs;
+    bool isFma = s.kind == Kind::Fma;
+    double bm = real(s[Field::BM]), bn = real(s[Field::BN]),
+           threads = real(s[Field::Warps] * target.lanes);
+    double bytes = real(shape.depth * bytesOf(shape.instruction.a));
+    double staged = (bm * stagingOf(0, s, shape) + bn * stagingOf(1, s, shape)) * bytes;
+    double registers = registersOf(s, shape, staged);
+    bool spills = registers > std::min(250.0, target.registersPerMultiprocessor / threads) ||
+                  real(shape.accumulators) > c.warpRegsAccumulators;
+    double perUnit = real(divideCeilSigned(tiles, target.multiprocessors));
+    double resident = std::clamp(
+        std::floor(std::min({target.registersPerMultiprocessor / (registers * threads),
+                             real(target.sharedBytesPerBlock) / real(shape.sharedBytes), perUnit})),
+        1.0, 8.0);
+
+    double rate =
+        isFma ? c.fmaLoopRate : c.warpLoopRate / ((target.matrixUnits & Cdna2) != 0 ? 2 : 1);
+    double multiply = bm * bn * bytes / rate;
+    double shared = (bm * real(shape.warps[1]) + bn * real(shape.warps[0]) + bm + bn) * bytes / 128;
+    // A read of single elements takes as long as one of 128 bytes.
+    if (isFma && shape.instruction.resultLayout().runAlong(TileLayout::Columns) == 1)
+      shared *= 8;
+    double fetch = (std::min(bm, real(height)) + bn) * bytes / c.warpLoopPortRate;
+    double busy = std::max({multiply, shared, fetch}) +
+                  (isFma ? c.fmaLoopShared : c.warpLoopShared) * shared + c.warpLoopFetch * fetch +
+                  (isFma ? c.fmaLoopStaged : c.warpLoopStaged) * staged / 128 / resident;
+    // A multiprocessor's four schedulers each need another warp to cover one's instruction latency.
+    busy *= 1 + (isFma ? c.fmaLoopLone : c.warpLoopLone) * 4 /
+                    (resident * real(shape.warps[0] * shape.warps[1]));
+    if (isFma)
+      busy *= 1 + c.fmaLoopUnrolled * real(shape.accumulators * shape.depth) / 1024;
+    // A step's copies start well into it, and are awaited before its last slice.
+    double ahead = staged > 0 ? 1 : real(shape.buffers) - 1.6;
+    double stall = c.warpLoopBarrier + c.warpLoopLatency / ahead;
+    double time = perUnit * (real(steps) * (busy + stall / resident) + c.warpTileFixed / resident +
+                             bm * bn * (c.warpTileStore + epilogue) / 128);
+    double memory = traffic / (c.warpTotalMemoryRate * target.multiprocessors);
+    return softMax({time, memory}, c.warpTotalNorm) * (spills ? c.warpRegsSpill : 1) + splitCost(s);
   }
 
   const Problems &problems;
@@ -373,7 +423,7 @@ private:
   double secondBytes = 0;
   /// For each nest: batches, rows, columns and GEMMs.
   std::map<Kind, SmallVector<std::array<int64_t, 4>>> layouts;
-  mutable std::optional<double> staging;
+  std::map<std::tuple<Kind, int, bool>, double> staging;
 };
 
 } // namespace

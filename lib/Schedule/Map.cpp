@@ -7,10 +7,6 @@ using namespace mlir;
 namespace kgen {
 namespace {
 
-bool isCostly(Operation *op) {
-  return isa<math::SinOp, math::CosOp, math::PowFOp, math::LogOp, kg::ReduceOp>(op);
-}
-
 /// Leaves out the values that several points share.
 int64_t opsPerPoint(Problem &problem) {
   int64_t count = 0;
@@ -79,6 +75,21 @@ struct MapShape {
     reuse = known == shared.rend() ? shared.back() : *known;
   }
 
+  /// How many points along `reuse` a thread should take.
+  int64_t sharersOn(const Target &target) const {
+    if (costly)
+      return 8;
+    // Where a warp spans several of those points, L1 shares the load, and its accesses stay
+    // contiguous.
+    ArrayRef<Value> inside(llvm::find(order, reuse) + 1, order.end());
+    if (countOf(inside) < target.lanes * width)
+      return 1;
+    // Four, if the threads then fit on the chip all at once and still fill a quarter of it.
+    int64_t threads = countOf(order) / width / 4,
+            room = int64_t{target.multiprocessors} * target.threadsPerMultiprocessor;
+    return threads <= room && 4 * threads >= room ? 4 : 2;
+  }
+
   /// The domain, as the output lies in memory.
   Axes order;
   int64_t width = 1;
@@ -99,7 +110,7 @@ void offerMap(const Problems &problems, const Settings &settings, const Schedule
     MapShape shape(*problem);
     width = std::max({width, shape.width, shape.acrossWidth});
     if (shape.reuse)
-      unroll = std::max<int64_t>(unroll, shape.costly ? 8 : 2);
+      unroll = std::max(unroll, shape.sharersOn(settings.target));
   }
   // A thread that merges partials has many loads in flight already, and more threads hide them
   // better.

@@ -16,10 +16,8 @@ Layout layoutOf(kg::NestOp nest) {
 
 Settings::Settings(Operation *op) {
   auto module = isa<ModuleOp>(op) ? cast<ModuleOp>(op) : op->getParentOfType<ModuleOp>();
-  auto name = module->getAttrOfType<StringAttr>(kg::TargetKey);
-  target = lookupTarget(name ? name.strref() : "sm_90");
-  if (auto count = module->getAttrOfType<IntegerAttr>(kg::MultiprocessorsKey))
-    target.multiprocessors = static_cast<int>(count.getInt());
+  target = kg::targetOf(module);
+  costs = CostConstants::of(target.family);
   tf32 = module->hasAttr(kg::Tf32Key);
   batchInvariant = module->hasAttr(kg::BatchInvariantKey);
   fastAccumulate = module->hasAttr(kg::FastAccumulateKey);
@@ -33,9 +31,7 @@ Problems problemsOf(kg::GroupOp group) {
 }
 
 FailureOr<Schedule> scheduleOf(kg::GroupOp group) {
-  Schedule schedule;
-  if (Refusal refusal = schedule.parse(group.getSchedule().value_or("")); !refusal.empty())
-    return group.emitOpError(refusal);
+  Schedule schedule = group.getSchedule() ? group.getScheduleAttr().getValue() : Schedule();
   if (!schedule.kind || group.getNests().empty())
     return group.emitOpError(
         "needs a nest and a complete schedule; run kgen-choose-schedule first");

@@ -124,12 +124,6 @@ Axes ReduceShape::sweptAxes(const Sweep &sweep, Kind kind) const {
   return kind == Kind::Columns ? subtract(axes, slabReduced) : axes;
 }
 
-bool isCostly(Operation *op) {
-  return isa<kg::SigmoidOp, kg::ReduceOp, arith::DivFOp>(op) ||
-         (isa<math::MathDialect>(op->getDialect()) &&
-          !isa<math::AbsFOp, math::AbsIOp, math::FmaOp>(op));
-}
-
 Layout reduceLayout(Problem &problem, const Schedule &schedule) {
   ReduceShape shape(problem);
   Kind kind = schedule.kind.value_or(Kind::Rows);
@@ -176,19 +170,6 @@ bool takesTurns(Problem &problem, const Schedule &schedule) {
   std::optional<Need> need = skippedBy(problem, schedule);
   return need && problem.free.of(need->bound).empty() && schedule[Field::CL] == 1 &&
          llvm::hasSingleElement(*problem.nest->getBlock());
-}
-
-SmallVector<Type> stateOf(kg::Reduction kind, Type operand) {
-  switch (kind) {
-  case kg::Reduction::Mean: // The count and the mean.
-    return {operand, operand};
-  case kg::Reduction::Var: // Those, and the sum of squared deviations.
-    return {operand, operand, operand};
-  case kg::Reduction::ArgMax: // The largest value and its place.
-    return {operand, IntegerType::get(operand.getContext(), 32)};
-  default:
-    return {operand};
-  }
 }
 
 SmallVector<kg::ReduceOp> splitReductionsOf(Problem &problem, const Schedule &schedule) {

@@ -13,14 +13,6 @@ namespace {
 
 double real(int64_t value) { return static_cast<double>(value); }
 
-int instructionsFor(Operation *op) {
-  if (isa<kg::SigmoidOp, math::TanhOp, math::SinOp, math::CosOp>(op))
-    return 5;
-  if (isa<math::ErfOp, math::LogOp, math::PowFOp>(op))
-    return 20;
-  return isa<math::ExpOp>(op) ? 3 : isa<kg::ReduceOp, math::FmaOp>(op) ? 2 : 1;
-}
-
 /// The serial steps in which a team gathers states from shared memory, and partials from global
 /// memory.
 struct Gathering {
@@ -156,7 +148,9 @@ int64_t sharedBytesOf(const ReduceWork &work, const Schedule &s) {
 }
 
 double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int64_t depth,
-                  const Target &target) {
+                  const Settings &settings) {
+  const Target &target = settings.target;
+  const CostConstants &c = settings.costs;
   auto threads = static_cast<int64_t>(llvm::alignTo(s[Field::TX] * s[Field::TY], target.lanes));
   bool columns = s.kind == Kind::Columns, reduces = work.reduceSweeps > 0,
        stores = work.storeSweeps > 0;
@@ -168,14 +162,21 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
 
   // Data that is stored in the step that loads it tends to be held as f32, and not packed.
   double packed = real(std::max<int64_t>(work.elementBytes, 2)) / 4;
-  double registers = (columns ? 12 + 12 * stores + 16 * loads : 24) +
-                     held * (loads * (steps == 1 && stores ? 0.7 + 0.3 * packed : 1.1 * packed) +
-                             0.8 * packed * side + 0.6 * (work.isStacked && steps == 1));
-  // ptxas can do with a fifth fewer registers, unless the data is packed already.
-  double slack = 1.25;
+  double registers =
+      (columns ? c.reduceRegsColumns + c.reduceRegsStore * stores + c.reduceRegsLoad * loads
+               : c.reduceRegsRows) +
+      held *
+          (loads * (steps == 1 && stores ? c.reduceRegsKeptElement + c.reduceRegsKeptWord * packed
+                                         : c.reduceRegsWord * packed) +
+           c.reduceRegsSideWord * packed * side +
+           c.reduceRegsStacked * (work.isStacked && steps == 1));
+  // ptxas can do with fewer registers, unless the data is packed already.
+  double slack = c.reduceRegsSlack;
   if (columns && work.isCrowded && steps == 1 && reduces && stores) {
     slack = work.hasCostly ? slack : 1;
-    registers = 8 + 16 * loads + held * (1.3 * loads * packed + 0.45 * work.hasCostly);
+    registers = c.reduceRegsCrowded + c.reduceRegsLoad * loads +
+                held * (c.reduceRegsCrowdedWord * loads * packed +
+                        c.reduceRegsCrowdedCostly * work.hasCostly);
   }
   double most = std::min(255.0, real(target.registersPerMultiprocessor) / real(threads));
   double spills = std::max(1.0, registers / most / slack);
@@ -187,46 +188,62 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
       1.0, 32.0);
 
   // Large clusters leave some multiprocessors out. A last, partial round costs most of a whole one.
-  auto rounds = [](double exact) {
-    return std::max(1.0, exact + 0.97 * (std::ceil(exact) - exact));
+  auto rounds = [&](double exact) {
+    return std::max(1.0, exact + c.reduceWaveTailShare * (std::ceil(exact) - exact));
   };
-  double each = real(blocks) / (target.multiprocessors * (s[Field::CL] > 2 ? 0.91 : 1));
+  double each =
+      real(blocks) / (target.multiprocessors * (s[Field::CL] > 2 ? c.reduceWaveClusterShare : 1));
   double waves = each / occupancy, filled = std::min(waves, 1.0);
 
   // Data that is read again comes from L2 if little else has passed through in between.
   double between = reduces ? (work.read + work.written) / std::max(waves, 1.0) : work.read;
-  double again =
-      0.15 + (1 - 0.15) * std::clamp((between / real(target.l2Bytes) - 0.68) * 3.5, 0.0, 1.0);
+  double again = c.reduceMemoryHitShare +
+                 (1 - c.reduceMemoryHitShare) *
+                     std::clamp((between / real(target.l2Bytes) - c.reduceMemoryL2Share) *
+                                    c.reduceMemoryMissSlope,
+                                0.0, 1.0);
   double traffic = work.written + work.read * (reduces ? 1 + (passes - 1) * again : again);
   double run = real(s[Field::TX] * s[Field::V] * work.elementBytes);
   bool whole = columns ? s[Field::TX] * s[Field::V] >= work.slab : run >= 128 || depth == 1;
-  double memory = traffic * (whole ? 1 : 1 + 20 / run) / (38000 * target.multiprocessors);
-  double port = rounds(each) * (work.written + work.read * passes) / real(blocks) / 170000;
+  double memory = traffic * (whole ? 1 : 1 + c.reduceMemoryRunWaste / run) /
+                  (c.reduceMemoryRate * target.multiprocessors);
+  double port =
+      rounds(each) * (work.written + work.read * passes) / real(blocks) / c.reduceMemoryPortRate;
 
   Gathering gathering(work, s, threads, target.lanes);
   double issue = rounds(each) * real(threads) / 128 *
-                 (steps * held * (work.reduceOps + work.storeOps) + 24 + 19 * levels +
-                  8 * (gathering.states + gathering.partials)) /
-                 3600;
+                 (steps * held * (work.reduceOps + work.storeOps) + c.reduceIssueFixed +
+                  c.reduceIssueLevel * levels +
+                  c.reduceIssueGather * (gathering.states + gathering.partials)) /
+                 c.reduceIssueRate;
   // Without a reduction to wait for, the loads overlap the previous kernel.
-  double chain = (reduces ? 0.69 + 0.6 * (passes - 1) : 0.18) * steps +
-                 levels * (0.039 * gathering.states + 0.2 * (s[Field::CL] > 1)) +
-                 0.12 * gathering.partials;
+  double chain = (reduces ? c.reduceLatencyStep + c.reduceLatencyRepeat * (passes - 1)
+                          : c.reduceLatencyStore) *
+                     steps +
+                 levels * (c.reduceLatencyState * gathering.states +
+                           c.reduceLatencyCluster * (s[Field::CL] > 1)) +
+                 c.reduceLatencyPartial * gathering.partials;
   if (double cluster = real(s[Field::CL]); cluster > 1)
-    chain += 0.0012 * gathering.exchanged * std::pow(cluster, stores ? 1.5 : 0.5);
+    chain += c.reduceLatencyExchange * gathering.exchanged *
+             std::pow(cluster, stores ? c.reduceLatencyAllPower : c.reduceLatencyOnePower);
 
   double overlapped = 0;
   for (double term : {memory, port, issue, rounds(waves) * chain})
-    overlapped += std::pow(term, 1.2);
+    overlapped += std::pow(term, c.reduceTotalNorm);
   // Few and large blocks leave a multiprocessor idle at their barriers.
-  double stalls = 1 + 0.064 * real(threads) / 256 + (reduces ? 0.08 : 0.057) * filled / occupancy;
+  double stalls = 1 + c.reduceStallThreads * real(threads) / 256 +
+                  (reduces ? c.reduceStallAlone : c.reduceStallAloneStore) * filled / occupancy;
   if (s[Field::CL] > 1)
-    stalls += 0.036 * filled / occupancy + 0.026 * (threads > 512) + 0.19 * side * (steps == 1);
+    stalls += c.reduceStallAloneCluster * filled / occupancy +
+              c.reduceStallLargeCluster * (threads > 512) +
+              c.reduceStallSideCluster * side * (steps == 1);
   // So do loops, and unrolling beyond what the registers hold well.
-  stalls += 0.062 * (unroll > 4) * (columns + side * stores);
+  stalls += c.reduceStallUnroll * (unroll > 4) * (columns + side * stores);
   if (steps > 1)
-    stalls += 0.37 * !reduces + 0.31 * (unroll > 2 && loads > 1);
-  return 1.1 + std::pow(overlapped, 1 / 1.2) * stalls * spills * spills;
+    stalls +=
+        c.reduceStallStoreLoop * !reduces + c.reduceStallUnrollLoads * (unroll > 2 && loads > 1);
+  return c.reduceTotalLaunch +
+         std::pow(overlapped, 1 / c.reduceTotalNorm) * stalls * spills * spills;
 }
 
 } // namespace kgen

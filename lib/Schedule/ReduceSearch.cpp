@@ -25,8 +25,8 @@ bool canSplit(Problem &problem) {
 class ReduceSearch {
 public:
   ReduceSearch(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest)
-      : shape(problem), work(problem, shape), target(settings.target), given(given),
-        contest(contest), isSplittable(canSplit(problem)) {}
+      : shape(problem), work(problem, shape), settings(settings), target(settings.target),
+        given(given), contest(contest), isSplittable(canSplit(problem)) {}
 
   void run() {
     // Rows that are contiguous and long enough need no slab.
@@ -165,20 +165,22 @@ private:
   double costOf(const Schedule &s, int64_t units, int64_t depth) const {
     int64_t spread = s[Field::SP] * s[Field::CL], own = divideCeilSigned(depth, spread);
     if (s[Field::SP] == 1 || work.reduceSweeps == 0)
-      return reduceCost(work, s, units * spread, own, target);
+      return reduceCost(work, s, units * spread, own, settings);
     double last = INFINITY;
     Schedule next = s;
     for (int64_t unroll : {2, 4}) {
       next.set(Field::U, unroll);
       int64_t blocks = units * (work.storeSweeps > 0 ? divideCeilSigned(depth, unroll) : 1);
       last = std::min(last, reduceCost(work.secondHalf(spread), next, blocks,
-                                       work.storeSweeps > 0 ? unroll : 1, target));
+                                       work.storeSweeps > 0 ? unroll : 1, settings));
     }
-    return work.reduceSweeps * reduceCost(work.firstHalf(), s, units * spread, own, target) + last;
+    return work.reduceSweeps * reduceCost(work.firstHalf(), s, units * spread, own, settings) +
+           last;
   }
 
   ReduceShape shape;
   ReduceWork work;
+  const Settings &settings;
   const Target &target;
   const Schedule &given;
   Contest &contest;

@@ -8,12 +8,8 @@ namespace {
 
 using Form = MatrixInstruction::Form;
 
-constexpr Digit lane(int divisor, int extent, int stride = 1) {
-  return {true, divisor, extent, stride};
-}
-constexpr Digit reg(int divisor, int extent, int stride = 1) {
-  return {false, divisor, extent, stride};
-}
+using enum TileLayout::Source;
+using enum TileLayout::Dimension;
 
 struct Spelling {
   DType type;
@@ -25,27 +21,38 @@ void addNvidia(std::vector<MatrixInstruction> &table, Spelling a, Spelling b, un
   int k = 32 / bytesOf(a.type);
   std::string sum = isInteger(a.type) ? "s32" : "f32";
   std::string types = sum + "." + a.text + "." + b.text;
-  MatrixInstruction row{.name = "mma.sync.aligned.m16n8k" + std::to_string(k) + ".row.col." +
-                                types + "." + sum,
-                        .form = Form::Warp,
-                        .units = warpUnit,
-                        .a = a.type,
-                        .b = b.type,
-                        .tf32 = a.type == DType::F32,
-                        .m = 16,
-                        .n = 8,
-                        .k = k,
-                        .rowOfA = lane(4, 8),
-                        .rowOfB = lane(4, 8),
-                        .group = lane(1, 4),
-                        .resultRow = {lane(4, 8), reg(2, 2, 8)},
-                        .resultColumn = {lane(1, 4, 2), reg(1, 2)}};
+  MatrixInstruction row{
+      .name = "mma.sync.aligned.m16n8k" + std::to_string(k) + ".row.col." + types + "." + sum,
+      .form = Form::Warp,
+      .units = warpUnit,
+      .a = a.type,
+      .b = b.type,
+      .tf32 = a.type == DType::F32,
+      .m = 16,
+      .n = 8,
+      .k = k,
+  };
+  // Four lanes hold 16 bytes of a row, a word each. B's 8 rows are two digits, as the result's
+  // columns are.
+  int perWord = 4 / bytesOf(a.type);
+  row.operands[0]
+      .add(Register, Columns, perWord)
+      .add(Register, Rows, 2, 8)
+      .add(Register, Columns, 2, k / 2);
+  row.operands[0].add(Lane, Columns, 4, perWord).add(Lane, Rows, 8);
+  row.operands[1].add(Register, Columns, perWord).add(Register, Columns, 2, k / 2);
+  row.operands[1].add(Lane, Columns, 4, perWord).add(Lane, Rows, 2).add(Lane, Rows, 4, 2);
+  row.result.add(Register, Columns, 2)
+      .add(Register, Rows, 2, 8)
+      .add(Lane, Columns, 4, 2)
+      .add(Lane, Rows, 8);
   table.push_back(row);
   row.name = "wgmma.mma_async.sync.aligned.m64nNk" + std::to_string(k) + "." + types;
   row.form = Form::Warpgroup;
   row.units = Wgmma;
   row.m = 64;
-  row.resultRow.push_back(lane(32, 4, 16));
+  row.operands = {};
+  row.result.add(Warp, Rows, 4, 16);
   table.push_back(row);
 }
 
@@ -57,6 +64,14 @@ void addAmd(std::vector<MatrixInstruction> &table, DType a, DType b, const std::
     std::string side = std::to_string(size) + "x";
     std::string name = isInteger(a) ? "mfma_i32_" : "mfma_f32_";
     name.append(side).append(side).append(std::to_string(k)).append(suffix);
+    TileLayout operand, result;
+    operand.add(Register, Columns, elements)
+        .add(Lane, Rows, size)
+        .add(Lane, Columns, groups, elements);
+    result.add(Register, Rows, 4)
+        .add(Register, Rows, size / groups / 4, 8)
+        .add(Lane, Columns, size)
+        .add(Lane, Rows, groups, 4);
     table.push_back({.name = name,
                      .form = Form::Wave,
                      .units = units,
@@ -66,12 +81,27 @@ void addAmd(std::vector<MatrixInstruction> &table, DType a, DType b, const std::
                      .m = size,
                      .n = size,
                      .k = k,
-                     .rowOfA = lane(1, size),
-                     .rowOfB = lane(1, size),
-                     .group = lane(size, groups),
-                     .resultRow = {reg(1, 4), lane(size, groups, 4), reg(4, 4, 8)},
-                     .resultColumn = {lane(1, size)}});
+                     .operands = {operand, operand},
+                     .result = result});
   }
+}
+
+/// Eight lanes lie along the columns, and each lane multiplies `run` rows by `run` columns.
+void addScalar(std::vector<MatrixInstruction> &table, Spelling type, int lanes, int run) {
+  MatrixInstruction row{.form = Form::Scalar,
+                        .a = type.type,
+                        .b = type.type,
+                        .m = lanes / 8 * run,
+                        .n = 8 * run,
+                        .k = 1};
+  row.name = "fma.m" + std::to_string(row.m) + "n" + std::to_string(row.n) + "k1." + type.text;
+  row.operands[0].add(Register, Rows, run).add(Lane, Neither, 8).add(Lane, Rows, lanes / 8, run);
+  row.operands[1].add(Register, Rows, run).add(Lane, Rows, 8, run).add(Lane, Neither, lanes / 8);
+  row.result.add(Register, Columns, run)
+      .add(Register, Rows, run)
+      .add(Lane, Columns, 8, run)
+      .add(Lane, Rows, lanes / 8, run);
+  table.push_back(row);
 }
 
 std::vector<MatrixInstruction> makeTable() {
@@ -97,6 +127,11 @@ std::vector<MatrixInstruction> makeTable() {
   for (Spelling a : Fnuz)
     for (Spelling b : Fnuz)
       addAmd(table, a.type, b.type, std::string(a.text) + b.text, 8, Cdna3);
+
+  for (Spelling type : {Spelling{DType::F32, "f32"}, {DType::I32, "s32"}})
+    for (int lanes : {32, 64})
+      for (int run : {1, 4})
+        addScalar(table, type, lanes, run);
   return table;
 }
 
@@ -111,8 +146,8 @@ template <class Predicate> const MatrixInstruction *findIf(Predicate matches) {
 const MatrixInstruction *MatrixInstruction::find(const Target &target, Form form, DType a, DType b,
                                                  bool tf32, int size) {
   const MatrixInstruction *row = findIf([&](const MatrixInstruction &row) {
-    return row.form == form && (row.units & target.matrixUnits) != 0 && row.a == a && row.b == b &&
-           row.tf32 == tf32 && (form != Form::Wave || row.m == size);
+    return row.form == form && row.runsOn(target) && row.operandType(0) == a &&
+           row.operandType(1) == b && row.tf32 == tf32 && (form < Form::Wave || row.n == size);
   });
   return !row && tf32 ? find(target, form, a, b, false, size) : row;
 }
@@ -121,22 +156,43 @@ const MatrixInstruction *MatrixInstruction::named(std::string_view name) {
   return findIf([&](const MatrixInstruction &row) { return row.name == name; });
 }
 
-MatrixInstruction MatrixInstruction::scalar(int lanes, DType type) {
-  return {.a = type,
-          .b = type,
-          .m = lanes / 8,
-          .n = 8,
-          .k = 1,
-          .rowOfA = lane(8, lanes / 8),
-          .rowOfB = lane(1, 8),
-          .group = lane(1, 1),
-          .resultRow = {lane(8, lanes / 8)},
-          .resultColumn = {lane(1, 8)}};
+bool MatrixInstruction::runsOn(const Target &target) const {
+  return form == Form::Scalar ? result.sizeOf(Lane) == target.lanes
+                              : (units & target.matrixUnits) != 0;
 }
 
-bool MatrixInstruction::runsAlongRows() const {
-  return std::any_of(resultRow.begin(), resultRow.end(),
-                     [](Digit digit) { return !digit.ofLane && digit.stride == 1; });
+std::optional<InstructionGrid> InstructionGrid::of(const MatrixInstruction &instruction,
+                                                   const TileLayout &a, const TileLayout &b,
+                                                   const TileLayout &result, int64_t depth) {
+  std::array each = {instruction.operandLayout(0).sizeOf(Register),
+                     instruction.operandLayout(1).sizeOf(Register),
+                     instruction.result.sizeOf(Register)};
+  int64_t parts = std::max<int64_t>(depth / instruction.k, 1);
+  InstructionGrid grid{a.sizeOf(Register) / each[0] / parts, b.sizeOf(Register) / each[1] / parts,
+                       parts, each};
+  bool fits = parts * instruction.k == depth && grid.rows * parts * each[0] == a.sizeOf(Register) &&
+              grid.columns * parts * each[1] == b.sizeOf(Register) &&
+              grid.rows * grid.columns * each[2] == result.sizeOf(Register);
+  return fits ? std::optional(grid) : std::nullopt;
+}
+
+TileLayout warpgroupLayout(const MatrixInstruction &instruction, int64_t rows, int64_t columns,
+                           int64_t groups) {
+  TileLayout layout = instruction.result;
+  layout.add(Register, Columns, columns / instruction.n, instruction.n);
+  return layout.add(Register, Rows, rows / groups / instruction.m, instruction.m)
+      .add(Warp, Rows, groups, rows / groups);
+}
+
+TileLayout boxLayout(int64_t rows, int64_t columns, int64_t elementBytes, int64_t rowBytes,
+                     bool transposed) {
+  if (transposed)
+    return boxLayout(columns, rows, elementBytes, rowBytes, false).transposed();
+  int64_t width = rowBytes / elementBytes;
+  TileLayout layout{.swizzle = {16 / elementBytes, 128 / elementBytes, rowBytes / 16}};
+  return layout.add(Address, Columns, width)
+      .add(Address, Rows, rows)
+      .add(Address, Columns, columns / width, width);
 }
 
 } // namespace kgen

@@ -14,24 +14,26 @@ namespace {
 
 struct Chip {
   llvm::StringLiteral name;
+  ChipFamily family;
   unsigned matrixUnits;
   int multiprocessors, dies, threads, sharedKiB, l2MiB;
 };
 
+using enum ChipFamily;
 constexpr unsigned Ada = Mma | MmaFp8;
 constexpr std::array<Chip, 12> Chips = {{
-    {"sm_80", Mma, 108, 1, 2048, 163, 40},
-    {"sm_86", Mma, 82, 1, 1536, 99, 6},
-    {"sm_87", Mma, 16, 1, 1536, 163, 4},
-    {"sm_89", Ada, 128, 1, 1536, 99, 72},
-    {"sm_90", Ada | Wgmma, 132, 1, 2048, 227, 50},
-    {"sm_100", Ada, 148, 1, 2048, 227, 126},
-    {"sm_103", Ada, 148, 1, 2048, 227, 126},
-    {"sm_110", Ada, 20, 1, 1536, 227, 32},
-    {"sm_120", Ada, 170, 1, 1536, 99, 96},
-    {"sm_121", Ada, 48, 1, 1536, 99, 24},
-    {"gfx90a", Cdna2, 104, 1, 2048, 64, 8},
-    {"gfx942", Cdna3, 304, 8, 2048, 64, 32},
+    {"sm_80", OtherNvidia, Mma, 108, 1, 2048, 163, 40},
+    {"sm_86", OtherNvidia, Mma, 82, 1, 1536, 99, 6},
+    {"sm_87", OtherNvidia, Mma, 16, 1, 1536, 163, 4},
+    {"sm_89", OtherNvidia, Ada, 128, 1, 1536, 99, 72},
+    {"sm_90", Hopper, Ada | Wgmma, 132, 1, 2048, 227, 50},
+    {"sm_100", OtherNvidia, Ada, 148, 1, 2048, 227, 126},
+    {"sm_103", OtherNvidia, Ada, 148, 1, 2048, 227, 126},
+    {"sm_110", OtherNvidia, Ada, 20, 1, 1536, 227, 32},
+    {"sm_120", OtherNvidia, Ada, 170, 1, 1536, 99, 96},
+    {"sm_121", OtherNvidia, Ada, 48, 1, 1536, 99, 24},
+    {"gfx90a", Cdna, Cdna2, 104, 1, 2048, 64, 8},
+    {"gfx942", Cdna, Cdna3, 304, 8, 2048, 64, 32},
 }};
 
 /// Whether `features` is what ROCm puts after an architecture, such as "sramecc+:xnack-".
@@ -65,6 +67,7 @@ Target lookupTarget(std::string_view name) {
   return {.name = std::string(name),
           .architecture = std::string(name) + (wgmma ? "a" : ""),
           .backend = hip ? Backend::Hip : Backend::Cuda,
+          .family = chip->family,
           .matrixUnits = chip->matrixUnits,
           .lanes = hip ? 64 : 32,
           .multiprocessors = chip->multiprocessors,
@@ -75,8 +78,9 @@ Target lookupTarget(std::string_view name) {
           .l2Bytes = int64_t{chip->l2MiB} << 20,
           .clusterLimit = generation >= 90 ? 8 : 1,
           .hasAsyncCopy = !hip,
+          .hasPredicatedLoads = !hip,
           .hasTensorCopy = wgmma,
-          .hasLaunchOverlap = generation >= 90};
+          .hasDependentLaunch = generation >= 90};
 }
 
 } // namespace kgen

@@ -218,10 +218,13 @@ private:
     Schedule &schedule = *contest.best;
     if (schedule[Field::PDL] == 1)
       schedule.set(Field::PDL, std::nullopt);
-    group.setSchedule(schedule.str());
+    group.setScheduleAttr(kg::ScheduleAttr::get(group.getContext(), schedule));
     if (SmallVector<kg::ReduceOp> split = splitReductionsOf(*problems[0], schedule); !split.empty())
       splitBetweenLaunches(*problems[0], split, schedule[Field::SK] * schedule[Field::SP],
                            !isGemm(*schedule.kind));
+    if (isGemm(*schedule.kind))
+      for (const auto &problem : problems)
+        problem->structure.gemm.record(problem->nest);
     return success();
   }
 

@@ -21,6 +21,8 @@ func::FuncOp declareLowered(func::FuncOp tiled) {
     if (auto tensor = dyn_cast<kg::TensorType>(type)) {
       type = builder.getType<simt::PointerType>(tensor.getElementType());
       fact.set(simt::AlignKey, builder.getI64IntegerAttr(tensor.getAlignment()));
+    } else if (isa<kg::TensorMapType>(type)) {
+      type = builder.getType<kg::TensorMapType>(ArrayRef<kg::SideAttr>());
     } else if (auto name = tiled.getArgAttrOfType<StringAttr>(index, kg::SymbolKey)) {
       fact.set(simt::MultipleKey, builder.getI64IntegerAttr(symbols.lookup(name).getMultiple()));
     }
@@ -41,7 +43,7 @@ Section lowerNest(Kernel &kernel, Problem &problem, Kind kind) {
     return lowerPlain(kernel, problem);
   if (kind == Kind::Map)
     return lowerMap(kernel, problem);
-  return isGemm(kind) ? lowerWarpGemm(kernel, problem) : lowerReduce(kernel, problem);
+  return isGemm(kind) ? lowerGemm(kernel, problem) : lowerReduce(kernel, problem);
 }
 
 /// Gives each nest a range of the blocks.
@@ -60,21 +62,48 @@ void lowerSections(Kernel &kernel, const Problems &problems) {
   }
 }
 
+/// Names the pass that has yet to run on a group of GEMMs, if one has.
+LogicalResult checkTiles(kg::GroupOp group) {
+  for (kg::NestOp nest : group.getNests())
+    if (nest.getOps<tile::ProgramOp>().empty())
+      return nest.emitOpError("has no tile.program; run kgen-build-tiles first");
+  auto finds = [&]<class Op>(const char *message, bool (*isUnready)(Op)) {
+    return group
+        .walk([&](Op op) {
+          return isUnready(op) ? WalkResult(op.emitOpError(message)) : WalkResult::advance();
+        })
+        .wasInterrupted();
+  };
+  const char *unplaced = "has no offset; run kgen-allocate-shared first";
+  return failure(
+      finds(
+          "has no instruction; run kgen-select-mma first",
+          +[](tile::MmaOp op) { return !op.isSelected(); }) ||
+      finds(
+          "has no loader; run kgen-pipeline-tiles first", +[](tile::StageOp) { return true; }) ||
+      finds(
+          unplaced, +[](tile::BufferOp op) { return !op.getOffset(); }) ||
+      finds(unplaced, +[](tile::RingOp op) { return !op.getOffset(); }));
+}
+
 LogicalResult distribute(func::FuncOp tiled, kg::GroupOp group) {
   FailureOr<Schedule> schedule = scheduleOf(group);
   if (failed(schedule))
     return failure();
-  if (schedule->kind == Kind::Wgmma && !group.getInstruction())
-    return group.emitOpError("needs an instruction; run kgen-select-mma first");
+  if (isGemm(schedule->kind.value_or(Kind::Plain)) && failed(checkTiles(group)))
+    return failure();
 
   func::FuncOp lowered = declareLowered(tiled);
   Kernel kernel(tiled, lowered, *schedule);
   Problems problems = problemsOf(group);
-  if (schedule->kind == Kind::Wgmma)
-    lowerWarpgroupGemms(kernel, problems, group.getInstruction().value_or(""));
+  if (auto rings = group.getOps<tile::RingOp>(); !rings.empty())
+    lowerPersistent(kernel, problems, *rings.begin());
   else
     lowerSections(kernel, problems);
 
+  if (auto least = tiled->getAttrOfType<IntegerAttr>(kg::LeastSharedKey))
+    kernel.b.reachShared(
+        std::min<int64_t>(least.getInt(), kernel.settings.target.sharedBytesPerBlock));
   lowered->setAttr(simt::SharedKey, kernel.b.getI64IntegerAttr(kernel.b.sharedBytes()));
   if (int64_t waves = schedule->lookup(Field::EU).value_or(0))
     lowered->setAttr(simt::WavesKey, kernel.b.getI64IntegerAttr(waves));

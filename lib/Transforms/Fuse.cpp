@@ -189,7 +189,8 @@ private:
 
   /// Cuts at a GEMM operand that is computed and then cast, or every tile that needs it would
   /// compute it again. Under `batch_invariant`, also copies an operand that TMA can load only for
-  /// some numbers of rows, since only those would sum in wgmma's order.
+  /// some numbers of rows, since only those would sum in wgmma's order. Otherwise copies only
+  /// what wgmma cannot transpose, if the GEMM is large.
   bool cutOperand(kg::ReduceOp sum) {
     constexpr int64_t OneTile = 64;
     std::optional<Gemm> gemm = Gemm::match(sum, free);
@@ -200,12 +201,40 @@ private:
            llvm::any_of(sliceOf(round.getOperation()), isMajor)))
         return cut(round, "it is an operand of a GEMM");
       std::optional<Access> load = Access::of(gemm->a);
-      if (settings.batchInvariant && load && !load->isIrregular() && mayUseWgmma(*gemm) &&
-          !load->tensor.getDefiningOp<kg::AllocOp>() && !isFetchable(*load, gemm->m, gemm->k))
+      if (!load || load->isIrregular() || !mayUseWgmma(*gemm) ||
+          load->tensor.getDefiningOp<kg::AllocOp>())
+        continue;
+      if (settings.batchInvariant && !isFetchable(*load, gemm->m, gemm->k))
         return cut(gemm->a, "batch_invariant needs a GEMM operand in a layout that TMA can load",
+                   sum.getValue().getDefiningOp());
+      if (!settings.batchInvariant && needsTransposing(*gemm) && paysToTranspose(*gemm))
+        return cut(gemm->a, "wgmma needs an 8- or 32-bit operand to be contiguous along K",
                    sum.getValue().getDefiningOp());
     }
     return false;
+  }
+
+  static bool needsTransposing(const Gemm &gemm) {
+    return storageTypeOf(gemm.a).getIntOrFloatBitWidth() != 16 && runsAlong(gemm.a, gemm.m);
+  }
+
+  /// Whether wgmma gains more over mma.sync than the transposed copies cost. An operand's copy
+  /// costs about as much as that gain over `BreakEven` rows of the other operand.
+  static bool paysToTranspose(Gemm gemm) {
+    constexpr double BreakEven = 700, LeastWork = 0x1p31;
+    auto count = [](ArrayRef<Value> axes) { return static_cast<double>(countOf(axes)); };
+    double cost = 0;
+    for (int side = 0; side < 2; ++side, gemm.swapOperands()) {
+      std::optional<Access> load = Access::of(gemm.a);
+      if (!load || load->isIrregular())
+        return false;
+      if (needsTransposing(gemm))
+        cost += BreakEven / count(gemm.n);
+      else if (!load->tensor.getDefiningOp<kg::AllocOp>() && !isFetchable(*load, gemm.m, gemm.k))
+        return false;
+    }
+    return cost <= 1 &&
+           count(gemm.batch) * count(gemm.m) * count(gemm.n) * count(gemm.k) >= LeastWork;
   }
 
   bool mayUseWgmma(const Gemm &gemm) const {

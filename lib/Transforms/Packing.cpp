@@ -14,7 +14,7 @@ bool conflict(const Bundle &a, const Bundle &b) {
   return overlap(a.writes, b.reads) || overlap(a.reads, b.writes);
 }
 
-Value targetOf(Operation *store) { return kg::rootOf(cast<kg::StoreOp>(store).getTensor()); }
+Value destinationOf(Operation *store) { return kg::rootOf(cast<kg::StoreOp>(store).getTensor()); }
 
 /// Whether `added` can be a further nest of `launch`.
 bool canShare(const Group &launch, const Bundle &added) {
@@ -49,9 +49,9 @@ public:
     // Temporaries come first, and are in the order of their uses already. Updates of tensors that
     // the nest also reads come last. Large results go before small ones, which may then join them.
     auto rank = [&](Operation *store) {
-      if (!holdsEarlierData(targetOf(store)))
+      if (!holdsEarlierData(destinationOf(store)))
         return std::pair<int, int64_t>(0, 0);
-      return std::pair<int, int64_t>(read.contains(targetOf(store)) ? 2 : 1,
+      return std::pair<int, int64_t>(read.contains(destinationOf(store)) ? 2 : 1,
                                      -std::ssize(free.domainOf(store)));
     };
     SmallVector<Operation *> order = storesOf(nest);
@@ -97,10 +97,10 @@ private:
                auto store = cast<kg::StoreOp>(each);
                // A load of a temporary means the value that is stored; one of an argument, the
                // earlier data.
-               return kg::rootOf(load.getTensor()) == targetOf(store) &&
-                      (!holdsEarlierData(targetOf(store)) ||
+               return kg::rootOf(load.getTensor()) == destinationOf(store) &&
+                      (!holdsEarlierData(destinationOf(store)) ||
                        load.getTensor() != store.getTensor() ||
-                       !canOverwrite(load, store, bundle.stores, free, Rows::Shared));
+                       !canOverwrite(load, store, bundle.stores, free, RowSharing::Shared));
              });
     });
   }

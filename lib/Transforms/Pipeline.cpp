@@ -1,4 +1,5 @@
 // The one pipeline, shared by kgen-opt and the JIT.
+#include "kgen/Schedule/Problem.h"
 #include "kgen/Transforms/Passes.h"
 
 #include "mlir/Transforms/Passes.h"
@@ -8,11 +9,12 @@ using namespace mlir;
 namespace kgen {
 
 void registerDialects(DialectRegistry &registry) {
-  registry.insert<kg::KgDialect, simt::SimtDialect, arith::ArithDialect, func::FuncDialect,
-                  math::MathDialect, scf::SCFDialect>();
+  registry.insert<kg::KgDialect, tile::TileDialect, simt::SimtDialect, arith::ArithDialect,
+                  func::FuncDialect, math::MathDialect, scf::SCFDialect>();
+  registerAnalysisVerifier(registry);
 }
 
-void addSchedulingPasses(OpPassManager &passes) {
+void addFusionPasses(OpPassManager &passes) {
   passes.addPass(createDifferentiate());
   passes.addPass(createForwardStores());
   // Folds the defaults of omitted tensors away, and merges what statements compute alike, so that
@@ -30,8 +32,11 @@ void addSchedulingPasses(OpPassManager &passes) {
   passes.addPass(createLayOutTemporaries());
   passes.addPass(createStackReductions());
   passes.addPass(createCSEPass());
+}
+
+void addSchedulingPasses(OpPassManager &passes) {
+  addFusionPasses(passes);
   passes.addPass(createChooseSchedule());
-  passes.addPass(createSelectMma());
 }
 
 void addPlanningPasses(OpPassManager &passes) {
@@ -40,6 +45,11 @@ void addPlanningPasses(OpPassManager &passes) {
 }
 
 void addLoweringPasses(OpPassManager &passes) {
+  passes.addPass(createBuildTiles());
+  passes.addPass(createSelectMma());
+  // After the instruction, which decides where the operands' tiles can come from.
+  passes.addPass(createPipelineTiles());
+  passes.addPass(createAllocateShared());
   passes.addPass(createDistribute());
   // Before any clean-up, which would reshape the `base + constant` indices that it looks for.
   passes.addPass(createVectorize());

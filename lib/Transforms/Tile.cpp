@@ -89,10 +89,31 @@ private:
     for (Value b : gemm.b)
       addOperand(b, NDim, schedule[Field::CL]);
     for (const Box &box : boxes) {
-      box.accesses.front().op->setAttr(kg::MapKey,
-                                       builder.getI64IntegerAttr(std::ssize(arguments)));
-      arguments.insert(box.describe(builder));
+      Value map = box.describe(builder);
+      arguments.insert(map);
+      for (const Access &access : box.accesses)
+        llvm::TypeSwitch<Operation *>(access.op).Case<kg::LoadOp, kg::StoreOp>(
+            [&](auto op) { op.getMapMutable().assign(map); });
     }
+  }
+
+  /// Blocks that programmatic dependent launch starts early go wherever there is room, so a small
+  /// GEMM can end up with two on some multiprocessors and none on others. It then takes twice as
+  /// long. Returns the shared memory that leaves each multiprocessor room for only its share, if
+  /// the tiles themselves take less.
+  std::optional<int64_t> sharedToSpread(int64_t grid) const {
+    constexpr int64_t MostBlocks = 3, Reserved = 1024;
+    int64_t each = llvm::divideCeilSigned(grid, target.multiprocessors);
+    if (!isGemm(kind) || kind == Kind::Wgmma || !target.hasDependentLaunch ||
+        schedule[Field::PDL] == 0 || each > MostBlocks)
+      return std::nullopt;
+    const Gemm &gemm = problems[0]->structure.gemm;
+    Settings settings(group);
+    WarpGemm shape(*instructionFor(gemm, settings, schedule), std::ssize(gemm.b), settings,
+                   schedule);
+    auto bytes = static_cast<int64_t>(
+        llvm::alignDown((target.sharedBytesPerBlock + Reserved) / (each + 1), 128));
+    return bytes > shape.sharedBytes ? std::optional(bytes) : std::nullopt;
   }
 
   /// The symbols that the group mentions, with no values. Also notes the largest offset.
@@ -139,6 +160,8 @@ private:
     SymbolTable(host->getParentOp()).insert(kernel);
     kernel->setAttr(kg::SymbolsKey, symbols);
     kernel->setAttr(kg::ThreadsKey, builder.getI64IntegerAttr(threads));
+    if (std::optional<int64_t> bytes = sharedToSpread(grid))
+      kernel->setAttr(kg::LeastSharedKey, builder.getI64IntegerAttr(*bytes));
     // Positions past the end of a tile must not wrap either, so there is a margin.
     if (std::max(largest, grid * threads) >= (int64_t{1} << 31) - (int64_t{1} << 24))
       kernel->setAttr(kg::WideKey, builder.getUnitAttr());

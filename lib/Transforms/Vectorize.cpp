@@ -5,6 +5,8 @@
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/Iterators.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace kgen {
@@ -115,6 +117,10 @@ private:
       if (auto bytes =
               function.getArgAttrOfType<IntegerAttr>(argument.getArgNumber(), simt::AlignKey))
         return bytes.getInt();
+    if (auto moved = pointer.getDefiningOp<simt::AdvanceOp>())
+      return std::gcd(alignmentOf(moved.getPointer()),
+                      multiples.of(moved.getOffset()) *
+                          moved.getType().getElementType().getIntOrFloatBitWidth() / 8);
     return pointer.getDefiningOp<simt::SharedOp>() ? 16 : 1;
   }
 

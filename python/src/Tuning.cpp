@@ -3,6 +3,7 @@
 #include "kgen/Runtime/CacheEntries.h"
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Runtime/Workload.h"
+#include "kgen/Schedule/Costs.h"
 #include "kgen/Support/Error.h"
 #include "kgen/Support/Process.h"
 
@@ -96,6 +97,10 @@ void defineWorkload(py::module_ &module) {
           "candidates",
           [](const Self &self, const std::string &schedule) { return self.candidates(schedule); },
           Unlocked())
+      .def("pricer",
+           [](const Self &self, const std::vector<std::string> &schedules) {
+             return py::cpp_function(self.pricer(schedules));
+           })
       .def(
           "draft",
           [](const Self &self, const std::string &schedule) {
@@ -115,6 +120,19 @@ void defineWorkload(py::module_ &module) {
              return std::const_pointer_cast<Plan>(self.plan(schedule, nullptr));
            })
       .def("store_plan", [](const Self &self) { self.storePlan(); }, Unlocked());
+}
+
+/// For benchmarks/fit_costs.py. No call is ever planned with constants other than the table's.
+void defineCostConstants(py::module_ &module) {
+  py::class_<CostConstants> constants(module, "CostConstants");
+  constants.def(py::init(
+      [](const std::string &target) { return CostConstants::of(lookupTarget(target).family); }));
+  py::list names;
+  for (const auto &[name, member] : CostConstants::members()) {
+    constants.def_readwrite(name.c_str(), member);
+    names.append(name);
+  }
+  constants.attr("names") = names;
 }
 
 void defineTrials(py::module_ &module) {
@@ -229,6 +247,7 @@ py::tuple describeWorkload(const Dispatcher &dispatcher, const Arguments &argume
 }
 
 void defineTuning(py::module_ &module) {
+  defineCostConstants(module);
   defineWorkload(module);
   defineTrials(module);
   module.def("inspect_entry", inspectEntry);

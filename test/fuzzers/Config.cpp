@@ -1,7 +1,7 @@
 // Takes the input as a config string, and compiles an op of the family that it asks for.
 #include "Fuzzer.h"
 
-#include "kgen/Schedule/Schedule.h"
+#include "kgen/Target/Schedule.h"
 
 namespace kgen {
 namespace {

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # JAX would otherwise take most of a GPU that torch's tests share.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["KGEN_VERIFY"] = "1"
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 

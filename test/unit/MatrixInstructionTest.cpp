@@ -9,21 +9,15 @@
 namespace kgen {
 namespace {
 
-int placeOf(const std::vector<Digit> &digits, int lane, int element) {
-  int place = 0;
-  for (Digit digit : digits)
-    place += (digit.ofLane ? lane : element) / digit.divisor % digit.extent * digit.stride;
-  return place;
-}
-
 /// The row and column of `matrix` that an element of a lane holds.
-std::pair<int, int> slotOf(const MatrixInstruction &row, char matrix, int lane, int element) {
-  int k = placeOf({row.group}, lane, 0) * (row.k / row.groups()) + element;
-  if (matrix == 'A')
-    return {placeOf({row.rowOfA}, lane, 0), k};
-  if (matrix == 'B')
-    return {k, placeOf({row.rowOfB}, lane, 0)};
-  return {placeOf(row.resultRow, lane, element), placeOf(row.resultColumn, lane, element)};
+std::pair<int64_t, int64_t> slotOf(const MatrixInstruction &row, char matrix, int64_t lane,
+                                   int64_t element) {
+  const TileLayout &layout = matrix == 'A'   ? row.operands[0]
+                             : matrix == 'B' ? row.operands[1].transposed()
+                                             : row.result;
+  auto [down, across] =
+      layout.positionOf(TileLayout::Lane, lane) + layout.positionOf(TileLayout::Register, element);
+  return {down, across};
 }
 
 /// The mfma instructions that some choice of chip, types and size finds, but for xf32, which the
@@ -47,7 +41,7 @@ TEST(MatrixInstruction, MfmaLayoutsAreAmds) {
   std::set<std::string> paths;
   for (const MatrixInstruction *row : instructions()) {
     // Instructions of one shape share a layout, whatever their types.
-    int each = row->k / row->groups();
+    int64_t each = row->operands[0].sizeOf(TileLayout::Register);
     std::string path = KGEN_SOURCE_DIR "/../shared/data/mfma/cdna3_v_mfma_f32_";
     path.append(std::to_string(row->m)).append("x").append(std::to_string(row->n)).append("x");
     path.append(std::to_string(row->k));
@@ -60,7 +54,7 @@ TEST(MatrixInstruction, MfmaLayoutsAreAmds) {
     table.ignore(100, '\n');
     char matrix = 0, comma = 0;
     int count = 0;
-    for (int r = 0, c = 0, lane = 0, element = 0;
+    for (int64_t r = 0, c = 0, lane = 0, element = 0;
          table >> matrix >> comma >> r >> comma >> c >> comma >> lane >> comma >> element; ++count)
       ASSERT_EQ(slotOf(*row, matrix, lane, element), std::pair(r, c))
           << row->name << ": " << matrix << ", lane " << lane << ", element " << element;

@@ -1,5 +1,5 @@
 // Runs any pass or the whole pipeline on `.kg` or `.mlir`, and prints IR or the final source.
-#include "Checks.h"
+#include "PassOrder.h"
 #include "Source.h"
 #include "kgen/Compiler/Options.h"
 #include "kgen/Printer/Printer.h"
@@ -69,7 +69,14 @@ LogicalResult transform(MLIRContext &context, llvm::SourceMgr &sources, const Fl
       flags.targets.empty() ? kgen::Settings(*module).target : kgen::lookupTarget(flags.targets[0]);
   if (!flags.targets.empty() || !flags.config.empty() || flags.tf32)
     kgen::applyOptions(*module, target, {.config = flags.config, .tf32 = flags.tf32});
-  if (failed(kgen::checkModule(*module)))
+  for (Operation &op : module->getOps()) {
+    auto function = dyn_cast<func::FuncOp>(op);
+    if (failed(function ? kgen::kg::verifyFunction(function)
+                        : op.emitOpError("is outside a function")))
+      return failure();
+  }
+  // Again, since the flags may have changed the target.
+  if (failed(verify(*module)))
     return failure();
 
   PassManager passes(&context, ModuleOp::getOperationName(), OpPassManager::Nesting::Implicit);

@@ -40,6 +40,10 @@ struct Gemm {
   /// Empty unless `op` is a major sum of the product of two operands that each have kept axes of
   /// their own, enough of them for tiles to pay.
   static std::optional<Gemm> match(Operation *op, FreeAxes &free);
+  /// What a `kg.gemm` says; empty if its sums do not make GEMMs with the same axes and types.
+  static std::optional<Gemm> recordedBy(kg::GemmOp op, FreeAxes &free);
+  /// Ends the nest with a `kg.gemm`, which later passes read in place of matching again.
+  void record(kg::NestOp nest) const;
   /// Adds the sums of `other`, if they have the same axes and types and an operand in common.
   bool absorb(Gemm other);
   void swapOperands();
@@ -87,14 +91,14 @@ struct Structure {
 
 /// Whether the threads that reduce a row wait for each other before they store. Under the plain
 /// schedule they do not: each reduces the whole row by itself.
-enum class Rows : uint8_t { Shared, Repeated };
+enum class RowSharing : uint8_t { Shared, Repeated };
 
 /// Whether one kernel may do both, if the tensors of `load` and `store` are the same memory: then
 /// each element is read only by the threads that produce it. `stores` are all those of the nest.
 bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stores, FreeAxes &free,
-                  Rows rows);
+                  RowSharing rows);
 
-/// Whether the nest updates a tensor in a way that is safe only with `Rows::Shared`.
+/// Whether the nest updates a tensor in a way that is safe only with `RowSharing::Shared`.
 bool needsSharedRows(kg::NestOp nest, FreeAxes &free);
 
 } // namespace kgen

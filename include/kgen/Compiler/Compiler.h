@@ -9,6 +9,8 @@
 
 namespace kgen {
 
+struct CostConstants;
+
 struct CompileOptions {
   /// Schedule fields that override the clause and the cost model; one part per group, joined by
   /// "+".
@@ -66,5 +68,12 @@ PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,
 /// part for, the cheapest first. Empty if there is no such kernel.
 std::vector<std::string> rankSchedules(const Op &op, const Binding &binding, const Target &target,
                                        const CompileOptions &options);
+
+/// The cost model as a function of its constants, for fitting them. It gives the cost of each of
+/// some complete schedules of the first kernel: infinity if it is refused, and 0 for a kind with no
+/// model. Only costs of one kind compare.
+using Pricer = std::function<std::vector<double>(const CostConstants &)>;
+Pricer pricerFor(const Op &op, const Binding &binding, const Target &target,
+                 const CompileOptions &options, const std::vector<std::string> &schedules);
 
 } // namespace kgen

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "kgen/Support/DType.h"
+#include "kgen/Target/Schedule.h"
+#include "kgen/Target/Target.h"
 
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -10,6 +12,10 @@
 #include "mlir/IR/OpImplementation.h"
 #include "mlir/Interfaces/InferTypeOpInterface.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace kgen {
+llvm::hash_code hash_value(const Schedule &schedule); // NOLINT(readability-identifier-naming)
+} // namespace kgen
 
 #include "kgen/KgDialect.h.inc"
 #include "kgen/KgEnums.h.inc"
@@ -33,11 +39,11 @@ constexpr llvm::StringLiteral ReasonKey = "kg.reason", RowsKey = "kg.rows";
 /// The attributes of a statement's nest move to its store and reductions when nests are joined.
 constexpr llvm::StringLiteral ClauseKey = "kg.clause", ClauseLocKey = "kg.clause_loc";
 
-/// Attributes of a kernel's function, its arguments and its accesses; see `kg.launch`.
+/// Attributes of a kernel's function, and of its arguments; see `kg.launch`.
 constexpr llvm::StringLiteral ThreadsKey = "kg.threads", WideKey = "kg.wide",
-                              FollowedKey = "kg.followed", ReversedKey = "kg.reversed",
-                              SymbolKey = "kg.symbol", IndependentKey = "kg.independent",
-                              MapKey = "kg.map";
+                              LeastSharedKey = "kg.least_shared", FollowedKey = "kg.followed",
+                              ReversedKey = "kg.reversed", SymbolKey = "kg.symbol",
+                              IndependentKey = "kg.independent";
 
 /// Attributes of the module: the target's name, and the `CompileOptions` that are set.
 constexpr llvm::StringLiteral TargetKey = "kg.target", MultiprocessorsKey = "kg.multiprocessors",
@@ -58,6 +64,28 @@ mlir::Type computeType(mlir::Type storage);
 
 /// The argument or temporary whose memory `tensor` names.
 mlir::Value rootOf(mlir::Value tensor);
+
+/// The types of the fields in a reduction's state.
+llvm::SmallVector<mlir::Type> stateOf(Reduction kind, mlir::Type operand);
+
+/// The chip of the module around an op.
+Target targetOf(mlir::Operation *op);
+
+/// How far the passes have taken a function.
+enum class Stage : uint8_t { Statements, Groups, Tiled, Threads };
+Stage stageOf(mlir::func::FuncOp function);
+
+/// Checks that a function's ops are where they belong at its stage, and that their types and
+/// symbols are known. The verifier does this for a function that has a nest or a `kg` attribute.
+mlir::LogicalResult verifyFunction(mlir::func::FuncOp function);
+
+/// The invariants of nests and groups that take an analysis to check. The analyses lie above the
+/// dialect, so `lib/Schedule/Verify.cpp` supplies this part of the two ops' verifiers.
+struct AnalysisVerifier : mlir::DialectInterface::Base<AnalysisVerifier> {
+  explicit AnalysisVerifier(mlir::Dialect *dialect) : Base(dialect) {}
+  virtual mlir::LogicalResult verify(NestOp nest) const = 0;
+  virtual mlir::LogicalResult verify(GroupOp group) const = 0;
+};
 
 /// What the symbols of the function around an op are known to be.
 class Symbols {

@@ -92,6 +92,8 @@ public:
 
   /// Reserves shared memory for the life of the block.
   Value allocateShared(Type element, int64_t count, int64_t alignment = 16);
+  /// Notes that memory which another pass has placed reaches up to byte `end`.
+  void reachShared(int64_t end) { mostShared = std::max(mostShared, end); }
   /// Starts again from the first byte, for code that runs in other blocks.
   void releaseShared() { shared = 0; }
   int64_t sharedBytes() const { return mostShared; }

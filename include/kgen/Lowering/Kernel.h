@@ -1,6 +1,7 @@
 // The kernel that is being distributed to threads, and the entry point of each family.
 #pragma once
 
+#include "kgen/Dialect/Tile.h"
 #include "kgen/Lowering/Builder.h"
 #include "kgen/Schedule/Problem.h"
 
@@ -22,12 +23,11 @@ struct Kernel {
 
   /// Whether a tensor may be read before `waitForPredecessor`.
   bool isIndependent(Value tensor);
-  /// Runs `work` in the blocks that programmatic dependent launch may start before the previous
-  /// kernel has finished, unless that kernel is known to have just touched this one's inputs.
-  void whileWaiting(llvm::function_ref<void()> work);
   /// Waits for the previous kernel. Must come before any store to global memory, and any load of a
-  /// tensor that is not `kg.independent`.
-  void waitForPredecessor();
+  /// tensor that is not `kg.independent`. The blocks that programmatic dependent launch may start
+  /// early run `meanwhile` first, unless that kernel is known to have just touched this one's
+  /// inputs.
+  void waitForPredecessor(llvm::function_ref<void()> meanwhile = nullptr);
 
   mlir::func::FuncOp tiled, lowered;
   Builder b;
@@ -53,8 +53,8 @@ struct Section {
 Section lowerMap(Kernel &kernel, Problem &problem);
 Section lowerPlain(Kernel &kernel, Problem &problem);
 Section lowerReduce(Kernel &kernel, Problem &problem);
-Section lowerWarpGemm(Kernel &kernel, Problem &problem);
+Section lowerGemm(Kernel &kernel, Problem &problem);
 /// A persistent kernel: each block loops over tiles, through all the nests.
-void lowerWarpgroupGemms(Kernel &kernel, const Problems &problems, llvm::StringRef instruction);
+void lowerPersistent(Kernel &kernel, const Problems &problems, tile::RingOp ring);
 
 } // namespace kgen

@@ -22,6 +22,7 @@ struct Destination {
 struct Workload {
   /// The schedules for the kernel after those of `schedule`, the likeliest first.
   std::vector<std::string> candidates(const std::string &schedule) const;
+  Pricer pricer(const std::vector<std::string> &schedules) const;
   PlanDraft draft(const std::string &schedule) const;
   /// Its kernels go to the cache, but the plan does not. `device` may be null.
   std::shared_ptr<const Plan> plan(const std::string &schedule, Device *device) const;

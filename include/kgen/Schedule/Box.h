@@ -16,10 +16,6 @@ struct Box {
 
   /// Whether this call's sizes and strides are within TMA's limits.
   bool isAddressable() const;
-  /// The side along M, if it covers all the rows of the matrix. TMA is slow to fill rows past the
-  /// end with zeros, so such a box is cut down to the rows that exist. The rest of the tile only
-  /// feeds accumulators that are never stored.
-  const Side *shrinkingSide() const;
   /// The tensor map for this call.
   kg::TensorMapOp describe(mlir::OpBuilder &builder) const;
 
@@ -31,6 +27,11 @@ struct Box {
   /// An operand that is contiguous along M or N, not K.
   bool transposed = false;
 };
+
+/// An operand's side along M, if it covers all the rows of the matrix; else null. TMA is slow to
+/// fill rows past the end with zeros, so such a box is cut down to the rows that exist. The rest of
+/// the tile only feeds accumulators that are never stored.
+kg::SideAttr shrinkingSideOf(kg::TensorMapType map);
 
 /// The box for one operand, along `rows`. `pieces` blocks each load a part of it, and multicast
 /// that to the others.

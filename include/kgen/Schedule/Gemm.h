@@ -13,7 +13,7 @@ namespace kgen {
 void offerGemm(const Problems &problems, const Settings &settings, const Schedule &given,
                Contest &contest);
 
-/// Null for `fma`, and where the target has no such instruction for the operands' types.
+/// Null where the target has no such instruction for the operands' types.
 const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settings,
                                         const Schedule &schedule);
 
@@ -23,8 +23,20 @@ bool hasNarrowInstruction(const Gemm &gemm, const Target &target);
 /// Whether TMA can load an operand for some tile, with the sum running over `depth` in that order.
 bool isFetchable(const Access &operand, ArrayRef<Value> rows, ArrayRef<Value> depth);
 
+/// Whether an operand's largest load is contiguous along `rows`, and so not along K.
+bool runsAlong(Value operand, ArrayRef<Value> rows);
+
+/// Whether an operand is a plain load of `element`s, in aligned runs of 16 bytes along `axes`.
+bool isCopyable(Value operand, Type element, ArrayRef<Value> axes);
+
 /// The dimensions of a GEMM's layout, in order.
 enum GemmDim : uint8_t { BatchDim, MDim, NDim, KDim };
+inline kg::Role roleOf(GemmDim dim) {
+  return std::array{kg::Role::Batch, kg::Role::M, kg::Role::N, kg::Role::K}[dim];
+}
+inline GemmDim dimOf(kg::Role role) {
+  return static_cast<GemmDim>(static_cast<int>(role) - static_cast<int>(kg::Role::Batch));
+}
 Layout gemmLayout(Problem &problem, const Schedule &schedule);
 
 /// Output tiles times the split-K count in this call, with whole clusters along M.
@@ -33,18 +45,24 @@ int64_t tileCountOf(const Layout &layout, const Schedule &schedule);
 /// The sizes that follow from a schedule of kind `fma`, `mma` or `mfma`. Every warp both loads and
 /// multiplies.
 struct WarpGemm {
-  WarpGemm(const Gemm &gemm, const Settings &settings, const Schedule &schedule);
+  WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Settings &settings,
+           const Schedule &schedule);
 
+  /// Whether shared memory holds an operand's tile contiguous along M or N, given whether global
+  /// memory does. FMAs read runs of rows, ldmatrix transposes 16-bit elements, and tf32 can be read
+  /// a word at a time. All others need runs along K.
+  bool isTransposed(bool inGlobalMemory) const;
+
+  const MatrixInstruction &instruction;
   Refusal refusal;
-  MatrixInstruction instruction;
-  /// The instruction's rows run along N, so that a lane's results are neighbours in the output.
-  bool swapped = false;
-  /// The instruction's extent along M and N, and the warps along each. Further warps only load.
-  int64_t stepM = 0, stepN = 0, warpsM = 1, warpsN = 1;
+  /// Along M and N: the warps, and the instructions of each for one sum. Further warps only load.
+  std::array<int64_t, 2> warps = {1, 1}, repeats = {1, 1};
+  /// The terms in a K step, and the instructions along K that one read of fragments feeds.
+  int64_t depth = 0, parts = 1;
   /// Tiles in shared memory, and whether the next is prefetched while this one is multiplied.
   int64_t buffers = 1;
   bool prefetches = true;
-  int64_t sharedBytes = 0;
+  int64_t accumulators = 0, sharedBytes = 0;
 };
 
 /// The sizes that follow from a schedule of kind `wgmma`. Warps are specialized: one loads with

@@ -12,7 +12,8 @@
 #pragma once
 
 #include "kgen/Analysis/Structure.h"
-#include "kgen/Schedule/Schedule.h"
+#include "kgen/Schedule/Costs.h"
+#include "kgen/Target/Schedule.h"
 #include "kgen/Target/Target.h"
 
 namespace kgen {
@@ -42,8 +43,14 @@ struct Settings {
   explicit Settings(Operation *op);
 
   Target target;
+  CostConstants costs;
   bool tf32, batchInvariant, fastAccumulate;
 };
+
+/// About how many instructions a scalar op takes. A reduction counts for one element.
+int instructionsFor(Operation *op);
+/// Whether an op's result is worth keeping in a register rather than computing again.
+bool isCostly(Operation *op);
 
 /// A nest with what is known about it.
 struct Problem {
@@ -64,6 +71,9 @@ mlir::FailureOr<Schedule> scheduleOf(kg::GroupOp group);
 /// The kind of schedule that the group's `index`th nest runs under.
 Kind kindOf(const Problems &problems, size_t index, const Schedule &schedule);
 
+/// Completes the verifiers of `kg.nest` and `kg.group`.
+void registerAnalysisVerifier(mlir::DialectRegistry &registry);
+
 /// Keeps the cheapest schedule offered, or else the first refusal.
 class Contest {
 public:
@@ -75,10 +85,8 @@ public:
   /// With `wantsAll`, every offer and its cost.
   std::vector<std::pair<double, Schedule>> offers;
   std::optional<Schedule> best;
-  Refusal refusal;
-
-private:
   double bestCost = 0;
+  Refusal refusal;
 };
 
 } // namespace kgen

@@ -62,9 +62,6 @@ private:
   Axes rows;
 };
 
-/// Whether an op takes more than an instruction or two.
-bool isCostly(Operation *op);
-
 void offerReduce(Problem &problem, const Settings &settings, const Schedule &given,
                  Contest &contest);
 
@@ -76,9 +73,6 @@ std::optional<Need> skippedBy(Problem &problem, const Schedule &schedule);
 /// Whether the kernel is persistent: a fixed number of blocks loop over the needed points, so that
 /// a large extent costs nothing. That requires one bound for the whole kernel, and no cluster.
 bool takesTurns(Problem &problem, const Schedule &schedule);
-
-/// The types of the values that make up a reduction's state, as it passes between threads.
-SmallVector<Type> stateOf(kg::Reduction kind, Type operand);
 
 /// The reductions that `schedule` splits between launches.
 SmallVector<kg::ReduceOp> splitReductionsOf(Problem &problem, const Schedule &schedule);

@@ -1,9 +1,7 @@
 // How long a reduce schedule takes.
 //
 // The terms are physical: bytes over bandwidth, instructions over issue rate, and the latency of a
-// block times its waves. Their weights were fitted to timings of some thousands of schedules on
-// an H100 and an H200, for the least loss from choosing by them, so they are not the chip's own
-// figures.
+// block times its waves. Their weights are in Costs.def.
 #pragma once
 
 #include "kgen/Schedule/Reduce.h"
@@ -48,6 +46,6 @@ int64_t sharedBytesOf(const ReduceWork &work, const Schedule &schedule);
 
 /// Microseconds for `blocks` blocks, each of whose threads sweeps `depth` vectors.
 double reduceCost(const ReduceWork &work, const Schedule &schedule, int64_t blocks, int64_t depth,
-                  const Target &target);
+                  const Settings &settings);
 
 } // namespace kgen

@@ -1,48 +1,39 @@
-// The table of matrix instructions: those of NVIDIA's tensor cores and AMD's matrix cores.
+// The table of matrix instructions.
 //
-// An instruction computes d[m, n] += a[m, k] * b[k, n] across the lanes of a warp. Which lane holds
-// what is written in mixed-radix digits. In mma.sync's 16 x 8 result, for example, register r of
-// lane l is at
-//
-//   row    = (l / 4) % 8  +  8 * (r / 2)        digits {lane, 4, 8, 1} and {register, 2, 2, 8}
-//   column = 2 * (l % 4)  +  r % 2              digits {lane, 1, 4, 2} and {register, 1, 2, 1}
-//
-// For an operand, only a lane's row and its *k group* are recorded. A sum does not care in which
-// order k runs if both operands agree, so the lanes of each k group read adjacent elements of k,
-// whichever ones the instruction would call them.
+// An instruction computes d[m, n] += a[m, k] * b[n, k] across the lanes of a warp, or for wgmma of
+// a warpgroup. A `TileLayout` for each of the three says which lane holds what. Plain FMAs are in
+// the table too, as outer products with k = 1.
 #pragma once
 
 #include "kgen/Support/DType.h"
 #include "kgen/Target/Target.h"
+#include "kgen/Target/TileLayout.h"
 
+#include <optional>
 #include <string>
-#include <vector>
 
 namespace kgen {
 
-/// Contributes (source / divisor) % extent * stride, where the source is a lane or a register.
-struct Digit {
-  bool ofLane;
-  int divisor, extent, stride;
-};
-
 struct MatrixInstruction {
-  enum class Form : uint8_t { Warp, Warpgroup, Wave };
+  enum class Form : uint8_t { Warp, Warpgroup, Wave, Scalar };
 
-  /// The table's row for these operands, or null. f32 operands mean tf32 if that is set, and `size`
-  /// picks between the square shapes of a `Wave` instruction.
+  /// The table's row for a GEMM's operands, or null. f32 operands mean tf32 if that is set. `size`
+  /// picks between the shapes of a `Wave` or `Scalar` instruction by their `n`.
   static const MatrixInstruction *find(const Target &target, Form form, DType a, DType b, bool tf32,
                                        int size);
   static const MatrixInstruction *named(std::string_view name);
-  /// Plain multiply-adds, described as an instruction with one result per lane.
-  static MatrixInstruction scalar(int lanes, DType type);
 
-  int groups() const { return group.extent; }
-  /// Rows of `a` per lane; they lie `rowOfA.extent` apart.
-  int rowsPerLane() const { return m / rowOfA.extent; }
-  int resultsPerLane(int lanes) const { return m * n / lanes; }
-  /// Whether adjacent result registers are adjacent rows, not columns.
-  bool runsAlongRows() const;
+  bool runsOn(const Target &target) const;
+  /// A lane of mfma holds neighbouring rows of the result, and an output is contiguous along its
+  /// columns. So such an instruction takes the GEMM's B as its `a`, and computes the transpose.
+  bool isSwapped() const {
+    return result.runAlong(TileLayout::Columns) < result.runAlong(TileLayout::Rows);
+  }
+  /// These are in the GEMM's terms: side 0 is its A, and side 1 its B.
+  DType operandType(int side) const { return (side == 1) != isSwapped() ? b : a; }
+  const TileLayout &operandLayout(int side) const { return operands[(side == 1) != isSwapped()]; }
+  TileLayout resultLayout() const { return isSwapped() ? result.transposed() : result; }
+  int extentOf(int side) const { return (side == 1) != isSwapped() ? n : m; }
 
   /// The vendor's mnemonic.
   std::string name;
@@ -52,8 +43,35 @@ struct MatrixInstruction {
   bool tf32 = false;
   /// A `Warpgroup` instruction takes any multiple of this `n`, and its layout repeats along it.
   int m = 0, n = 0, k = 0;
-  Digit rowOfA{}, rowOfB{}, group{};
-  std::vector<Digit> resultRow, resultColumn;
+  std::array<TileLayout, 2> operands;
+  TileLayout result;
 };
+
+/// The instructions that multiply two fragments. A thread's registers go through an instruction's
+/// own, then the parts along K, and then M or N. Those of the accumulators go through M, then N.
+struct InstructionGrid {
+  /// Empty if the counts of registers do not fit. `depth` is the fragments' extent along K.
+  static std::optional<InstructionGrid> of(const MatrixInstruction &instruction,
+                                           const TileLayout &a, const TileLayout &b,
+                                           const TileLayout &result, int64_t depth);
+  /// The first register of A, B and the accumulators for one instruction.
+  std::array<int64_t, 3> registersOf(int64_t row, int64_t column, int64_t part) const {
+    return {(row * parts + part) * each[0], (column * parts + part) * each[1],
+            (column * rows + row) * each[2]};
+  }
+
+  int64_t rows, columns, parts;
+  /// One instruction's registers.
+  std::array<int64_t, 3> each;
+};
+
+/// wgmma's accumulators, with the rows divided between `groups` warpgroups.
+TileLayout warpgroupLayout(const MatrixInstruction &instruction, int64_t rows, int64_t columns,
+                           int64_t groups);
+
+/// A tile as TMA writes and wgmma reads it: boxes side by side, each `rowBytes` wide along the
+/// columns, or if `transposed` along the rows.
+TileLayout boxLayout(int64_t rows, int64_t columns, int64_t elementBytes, int64_t rowBytes,
+                     bool transposed);
 
 } // namespace kgen

@@ -10,6 +10,9 @@ namespace kgen {
 /// The source language, which also picks the run-time compiler and the driver.
 enum class Backend : uint8_t { Cuda, Hip };
 
+/// Chips that share the fitted constants of the cost models.
+enum class ChipFamily : uint8_t { Hopper, OtherNvidia, Cdna };
+
 /// Passes read capabilities from here, and never ask for a vendor or a live GPU.
 struct Target {
   /// As users write it: "sm_90", "gfx942", "gfx90a:sramecc+:xnack-".
@@ -17,6 +20,7 @@ struct Target {
   /// As the run-time compiler wants it: "sm_90a".
   std::string architecture;
   Backend backend = Backend::Cuda;
+  ChipFamily family = ChipFamily::Hopper;
   /// Which rows of the matrix instruction table the chip has: a set of `MatrixUnit` bits.
   unsigned matrixUnits = 0;
   int lanes = 32;
@@ -32,14 +36,19 @@ struct Target {
   int clusterLimit = 1;
   /// Copies from global to shared memory that bypass registers.
   bool hasAsyncCopy = false;
+  /// A masked load is one instruction. Without that it is a branch, and its registers must be
+  /// cleared first.
+  bool hasPredicatedLoads = false;
   /// TMA.
   bool hasTensorCopy = false;
   /// Programmatic dependent launch: a kernel may start before the previous one has finished.
-  bool hasLaunchOverlap = false;
+  bool hasDependentLaunch = false;
 };
 
 /// Generations of tensor cores and matrix cores.
 enum MatrixUnit : uint8_t { Mma = 1, MmaFp8 = 2, Wgmma = 4, Cdna2 = 8, Cdna3 = 16 };
+
+constexpr const char *DefaultTarget = "sm_90";
 
 /// Throws ValueError, listing the known targets.
 Target lookupTarget(std::string_view name);

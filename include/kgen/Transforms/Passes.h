@@ -1,8 +1,7 @@
 // kgen's passes and their pipeline. dialects/Passes.td describes each pass.
 #pragma once
 
-#include "kgen/Dialect/Kg.h"
-#include "kgen/Dialect/Simt.h"
+#include "kgen/Dialect/Tile.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Pass/PassManager.h"
@@ -19,6 +18,8 @@ void registerDialects(mlir::DialectRegistry &registry);
 /// Whether kgen-choose-schedule would succeed. Changes and reports nothing.
 bool canBeScheduled(mlir::ModuleOp module);
 
+/// The scheduling passes that come before `kgen-choose-schedule`.
+void addFusionPasses(mlir::OpPassManager &passes);
 /// From the front end's IR to groups with schedules: all of planning but `kgen-tile`.
 void addSchedulingPasses(mlir::OpPassManager &passes);
 /// From the front end's IR to launches of tiled kernels. This runs for every new call shape.

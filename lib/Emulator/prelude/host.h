@@ -172,14 +172,30 @@ template <class A, class D>
 constexpr bool kg_sums_into =
     kg_code<A> == kg_element::I8 ? __is_same(D, int) : __is_same(D, float);
 
+template <class V, bool Transpose> KG_DEVICE V kg_ldmatrix(const void *row) {
+  constexpr int Count = sizeof(V) / 4;
+  static_assert(KG_LANES == 32 && (Count == 2 || Count == 4),
+                "ldmatrix gives 32 lanes 2 or 4 words");
+  unsigned bytes[4] = {};
+  V value = {};
+  kg_host->load(bytes, row, 16, kg_thread_id() % 32 < 8 * Count, KG_SITE);
+  kg_host->ldmatrix(&value, bytes, Count, Transpose, KG_SITE);
+  return value;
+}
+
 template <int M, int N, int K, class A, class B, class D, class VA, class VB>
 KG_DEVICE void kg_mma(D *d, VA a, VB b) {
-  static_assert(sizeof(VA) * KG_LANES == M * K * kg_bytes<A> &&
-                    sizeof(VB) * KG_LANES == N * K * kg_bytes<B>,
-                "a fragment has the wrong size for its instruction");
-  static_assert(kg_sums_into<A, D>, "i8 sums into int, and other types into float");
-  static constexpr kg_product Product = {M, N, K, kg_code<A>, kg_code<B>, false, false};
-  kg_host->mma(&Product, d, &a, &b, KG_SITE);
+  // Plain FMAs, which need no other lane.
+  if constexpr (K == 1) {
+    kg_host->outerProduct(d, &a, &b, sizeof(VA) / 4, __is_same(D, int));
+  } else {
+    static_assert(sizeof(VA) * KG_LANES == M * K * kg_bytes<A> &&
+                      sizeof(VB) * KG_LANES == N * K * kg_bytes<B>,
+                  "a fragment has the wrong size for its instruction");
+    static_assert(kg_sums_into<A, D>, "i8 sums into int, and other types into float");
+    static constexpr kg_product Product = {M, N, K, kg_code<A>, kg_code<B>, false, false};
+    kg_host->mma(&Product, d, &a, &b, KG_SITE);
+  }
 }
 
 KG_DEVICE long long kg_descriptor(const void *shared, long long fields) {

@@ -29,8 +29,9 @@ template <class T, int N> KG_DEVICE kg_vec<T, N> kg_opaque(kg_vec<T, N> vector) 
 }
 // Copies 16 bytes from global to shared memory, or zeros if not live.
 KG_DEVICE void kg_copy_async(void *to, const void *from, bool live) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(kg_address(to)), "l"(from),
-               "r"(live ? 16 : 0)
+  asm volatile("{.reg .pred skip; setp.eq.b32 skip, %2, 0;"
+               "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;}" ::"r"(kg_address(to)),
+               "l"(from), "r"(int{live})
                : "memory");
 }
 KG_DEVICE void kg_copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -101,6 +102,27 @@ template <int Mask, class T> KG_DEVICE T kg_shuffle_xor(T value) {
 }
 KG_DEVICE void kg_warp_barrier() { __syncwarp(); }
 KG_DEVICE void kg_barrier() { __syncthreads(); }
+
+// The warp reads an 8 x 8 matrix for each word of V. Lane 8j + i points to row i of matrix j.
+#define KG_LDMATRIX(form, ...)                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.shared.b16" form                                        \
+               : __VA_ARGS__                                                                       \
+               : "r"(kg_address(row))                                                              \
+               : "memory")
+template <class V, bool Transpose> KG_DEVICE V kg_ldmatrix(const void *row) {
+  V v;
+  if constexpr (sizeof(V) == 8 && Transpose)
+    KG_LDMATRIX(".x2.trans {%0, %1}, [%2];", "=r"(v.word[0]), "=r"(v.word[1]));
+  else if constexpr (sizeof(V) == 8)
+    KG_LDMATRIX(".x2 {%0, %1}, [%2];", "=r"(v.word[0]), "=r"(v.word[1]));
+  else if constexpr (Transpose)
+    KG_LDMATRIX(".x4.trans {%0, %1, %2, %3}, [%4];", "=r"(v.word[0]), "=r"(v.word[1]),
+                "=r"(v.word[2]), "=r"(v.word[3]));
+  else
+    KG_LDMATRIX(".x4 {%0, %1, %2, %3}, [%4];", "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]),
+                "=r"(v.word[3]));
+  return v;
+}
 
 // One warp's d += a * b, for an M x K matrix a and a K x N matrix b with elements A and B. Lanes
 // hold their fragments as the instruction defines. The printer adds the specialization it needs.

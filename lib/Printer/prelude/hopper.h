@@ -3,7 +3,7 @@
 // Programmatic dependent launch. The wait returns once the kernel before this one has finished and
 // its writes are visible. The launch says in a last argument whether it asked for that.
 #define KG_LAUNCH_ARGUMENT , int kg_early
-#define kg_started_early() (kg_early != 0)
+#define kg_started_early() __builtin_expect(kg_early != 0, 0)
 KG_DEVICE void kg_grid_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 KG_DEVICE void kg_grid_release() { asm volatile("griddepcontrol.launch_dependents;"); }
 // All multiprocessors see one L2, so this cannot make a load after the wait stale. Of the lanes

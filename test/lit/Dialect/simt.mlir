@@ -55,9 +55,12 @@ func.func @all(%p: !p, %map: !kg.tensor_map, %live: i1, %x: f32, %bits: i64)
   %r = simt.registers : () -> !r
   %sum = simt.get %r {position = 0} : (!r) -> f32
   simt.set %x, %r {position = 0} : f32, !r
-  simt.mma %r, %v, %v {instruction = "any", position = 0} : !r, !v, !v
+  %half = simt.shared 0 : !simt.ptr<f16>
+  %a = simt.ldmatrix %half {transpose} : (!simt.ptr<f16>) -> vector<8xf16>
+  %b = simt.ldmatrix %half : (!simt.ptr<f16>) -> vector<4xf16>
+  simt.mma %r, %a, %b {instruction = "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", position = 0} : !r, vector<8xf16>, vector<4xf16>
   %d = simt.descriptor %s, %bits : (!p, i64) -> i64
-  simt.wgmma %r, %d, %d, %live {columns = 8, instruction = "any", position = 0} : !r, i64, i64, i1
+  simt.wgmma %r, %d, %d, %live {columns = 8, instruction = "wgmma.mma_async.sync.aligned.m64nNk16.f32.f16.f16", position = 0} : !r, i64, i64, i1
   simt.wgmma_fence
   simt.wgmma_commit
   simt.wgmma_wait {pending = 0}

@@ -129,7 +129,7 @@ func.func @f(%t: !t) {
   kg.group {
     kg.nest {
       %n = kg.axis "n" <16>
-      // expected-error @+1 {{needs 3 tensors, each with a last, static axis for the shares}}
+      // expected-error @+1 {{needs 3 tensors, each with a last, static axis for the partials}}
       %v = kg.merge var(%t) [] : !t -> f32
     }
   }
@@ -151,7 +151,7 @@ func.func @f(%t: !t) {
 !t = !kg.tensor<f32[16] strides [1] align 16>
 !u = !kg.tensor<f16[16, 16] strides [16, 1] align 16>
 func.func @f(%t: !t, %u: !u) {
-  // expected-error @+1 {{starts with a product, and so can hold only products}}
+  // expected-error @+1 {{starts with a GEMM, and so can hold only GEMMs}}
   kg.group {
     kg.nest {
       %n = kg.axis "n" <16>
@@ -175,7 +175,7 @@ func.func @f(%t: !t, %u: !u) {
 !t = !kg.tensor<f32[16] strides [1] align 16>
 func.func @f(%t: !t) {
   // expected-error @+1 {{V needs a number}}
-  kg.group "V_map" {
+  kg.group schedule<V_map> {
     kg.nest {
       %n = kg.axis "n" <16>
       %x = kg.load %t[%n] : !t
@@ -188,7 +188,7 @@ func.func @f(%t: !t) {
 !t = !kg.tensor<f32[16] strides [1] align 16>
 func.func @f(%t: !t) {
   // expected-error @+1 {{cannot have this schedule: rows is for nests of another family}}
-  kg.group "rows" {
+  kg.group schedule<rows> {
     kg.nest {
       %n = kg.axis "n" <16>
       %x = kg.load %t[%n] : !t
@@ -201,7 +201,7 @@ func.func @f(%t: !t) {
 !t = !kg.tensor<f32[16] strides [1] align 16>
 func.func @f(%t: !t) {
   // expected-error @+1 {{cannot have this schedule: plain has no field V}}
-  kg.group "V2_plain" {
+  kg.group schedule<V2_plain> {
     kg.nest {
       %n = kg.axis "n" <16>
       %x = kg.load %t[%n] : !t
@@ -214,7 +214,7 @@ func.func @f(%t: !t) {
 !t = !kg.tensor<f32[16] strides [1] align 16>
 func.func @f(%t: !t) {
   // expected-error @+1 {{cannot have this schedule: U is missing}}
-  kg.group "V2_nW1_map" {
+  kg.group schedule<V2_nW1_map> {
     kg.nest {
       %n = kg.axis "n" <16>
       %x = kg.load %t[%n] : !t
@@ -227,7 +227,7 @@ func.func @f(%t: !t) {
 !t = !kg.tensor<f32[16] strides [1] align 16>
 func.func @f(%t: !t) {
   // expected-error @+1 {{cannot have this schedule: V must be a power of two, not 3}}
-  kg.group "V3_U1_nW1_map" {
+  kg.group schedule<V3_U1_nW1_map> {
     kg.nest {
       %n = kg.axis "n" <16>
       %x = kg.load %t[%n] : !t
@@ -240,7 +240,7 @@ func.func @f(%t: !t) {
 !t = !kg.tensor<f32[16] strides [1] align 16>
 func.func @f(%t: !t) {
   // expected-error @+1 {{cannot have this schedule: SK needs kg.partial, and kg.partial needs SK or SP}}
-  kg.group "plain" {
+  kg.group schedule<plain> {
     kg.nest {
       %n = kg.axis "n" <16>
       %x = kg.load %t[%n] : !t
@@ -255,7 +255,7 @@ func.func @f(%t: !t) {
 !u = !kg.tensor<f16[16, 16] strides [16, 1] align 16>
 func.func @f(%t: !t, %u: !u) attributes {kg.threads = 128} {
   // expected-error @+1 {{cannot have this schedule: sm_90 has no mfma for these types}}
-  kg.group "BM16_BN16_BK16_GM1_SK1_nW1_nS1_EU0_kP1_mfma16" {
+  kg.group schedule<BM16_BN16_BK16_GM1_SK1_nW1_nS1_EU0_kP1_mfma16> {
     kg.nest {
       %n = kg.axis "n" <16>
       %m = kg.axis "m" <16>
@@ -265,19 +265,7 @@ func.func @f(%t: !t, %u: !u) attributes {kg.threads = 128} {
       %p = arith.mulf %a, %b : f32
       %s = kg.reduce sum %p over[%k] : f32
       kg.store %s, %u[%m, %n] : f32, !u
-    }
-  }
-  return
-}
-// -----
-!t = !kg.tensor<f32[16] strides [1] align 16>
-func.func @f(%t: !t) {
-  // expected-error @+1 {{names an unknown instruction}}
-  kg.group "plain" using "add" {
-    kg.nest {
-      %n = kg.axis "n" <16>
-      %x = kg.load %t[%n] : !t
-      kg.store %x, %t[%n] : f32, !t
+      kg.gemm %a by[%b] as[%s] : f32, [f32] -> f32
     }
   }
   return
@@ -285,22 +273,13 @@ func.func @f(%t: !t) {
 // -----
 !t = !kg.tensor<f32[16] strides [1] align 16>
 func.func @f(%t: !t) attributes {kg.threads = 128} {
-  kg.group "plain" {
+  kg.group schedule<plain> {
     // expected-error @+1 {{lacks the kg.tile ops that kgen-tile gives its schedule}}
     kg.nest {
       %n = kg.axis "n" <16>
       %x = kg.load %t[%n] : !t
       kg.store %x, %t[%n] : f32, !t
     }
-  }
-  return
-}
-// -----
-!t = !kg.tensor<f32[] strides [] align 16>
-func.func @f(%t: !t) {
-  kg.nest {
-    // expected-error @+1 {{has a kg.map that is not the number of a tensor map argument}}
-    %x = kg.load %t[] {kg.map = 0} : !t
   }
   return
 }

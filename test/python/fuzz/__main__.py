@@ -19,7 +19,7 @@ SEEDS_PER_PROCESS = 100
 def work(seeds, current, shares, flags):
     """Stops at the first failure, since a GPU may be unusable after one."""
     with tempfile.TemporaryDirectory(dir=flags.scratch) as cache:
-        os.environ["KGEN_CACHE_DIR"] = cache
+        os.environ |= {"KGEN_CACHE_DIR": cache, "KGEN_VERIFY": "1"}
         for current.value in seeds:
             signal.alarm(flags.seconds)
             kind = WideTrial if flags.wide else Trial

@@ -47,6 +47,8 @@ bool hasField(Kind kind, Field field);
 /// Any part may be missing: a user's config and a clause are schedules too.
 class Schedule {
 public:
+  bool operator==(const Schedule &) const = default;
+
   /// Adds one word of a config string or a clause.
   Refusal add(llvm::StringRef name, std::optional<int64_t> value);
   /// Adds all the words of one part of a config string.

@@ -1,4 +1,4 @@
-#include "kgen/Schedule/Schedule.h"
+#include "kgen/Target/Schedule.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
@@ -14,8 +14,8 @@ constexpr std::array<StringLiteral, 8> KindNames = {"plain", "map", "rows",  "co
 
 constexpr unsigned bit(Kind kind) { return 1U << static_cast<unsigned>(kind); }
 constexpr unsigned Reduces = bit(Kind::Rows) | bit(Kind::Columns);
-constexpr unsigned WarpProducts = bit(Kind::Fma) | bit(Kind::Mma) | bit(Kind::Mfma);
-constexpr unsigned Products = WarpProducts | bit(Kind::Wgmma);
+constexpr unsigned WarpGemms = bit(Kind::Fma) | bit(Kind::Mma) | bit(Kind::Mfma);
+constexpr unsigned Gemms = WarpGemms | bit(Kind::Wgmma);
 
 struct FieldFacts {
   StringLiteral name;
@@ -24,20 +24,20 @@ struct FieldFacts {
 };
 
 constexpr std::array<FieldFacts, 18> Fields = {{
-    {"BM", Products, 8, 512},
-    {"BN", Products, 8, 512},
-    {"BK", Products, 4, 1024},
-    {"GM", Products, 1, 1024},
-    {"SK", Products, 1, 256},
+    {"BM", Gemms, 8, 512},
+    {"BN", Gemms, 8, 512},
+    {"BK", Gemms, 4, 1024},
+    {"GM", Gemms, 1, 1024},
+    {"SK", Gemms, 1, 256},
     {"V", bit(Kind::Map) | Reduces, 1, 16},
     {"U", bit(Kind::Map) | Reduces, 1, 32},
     {"TX", Reduces, 1, 1024},
     {"TY", Reduces, 1, 1024},
     {"SP", Reduces, 1, 1 << 24},
-    {"nW", bit(Kind::Map) | Products, 1, 32},
-    {"nS", Products, 0, 32},
+    {"nW", bit(Kind::Map) | Gemms, 1, 32},
+    {"nS", Gemms, 0, 32},
     {"EU", bit(Kind::Mfma), 0, 8},
-    {"kP", WarpProducts, 1, 4},
+    {"kP", WarpGemms, 1, 4},
     {"CL", Reduces | bit(Kind::Wgmma), 1, 8},
     {"PP", bit(Kind::Wgmma), 0, 1},
     {"PDL", ~0U, 0, 1},

@@ -1,0 +1,19 @@
+// The ops that feed and issue matrix instructions.
+#pragma once
+
+#include "SharedTile.h"
+
+namespace kgen {
+
+/// The thread's elements, in the order of its registers.
+SmallVector<Value> readFragments(Kernel &kernel, tile::ReadOp op, Index warp, Index step);
+
+/// mma.sync, mfma or FMAs, on fragments.
+void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Value> right,
+                       Value accumulators);
+
+/// wgmma, on the buffers' stage for `step`. `keeps` is false if it overwrites the accumulators.
+void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, Index step, Value keeps,
+                     Value accumulators);
+
+} // namespace kgen

@@ -1,0 +1,35 @@
+// The mbarriers of a `tile.ring`. Step s is in stage s % stages, during phase s / stages.
+#pragma once
+
+#include "kgen/Lowering/Kernel.h"
+
+namespace kgen {
+
+class Ring {
+public:
+  Ring(Kernel &kernel, tile::RingOp op);
+
+  /// For one thread, before any other uses the ring.
+  void initialize();
+  Value full(Index step) { return b.advance(barriers, step % stages); }
+  void awaitFull(Index step);
+  void awaitEmpty(Index step);
+  /// Each warp tells every block of its cluster.
+  void release(Index step);
+  /// `tiles` is how many the block has begun before this one.
+  void awaitTurn(Index group, Index tiles);
+  void passTurn(Index group);
+
+  int64_t stages, groups, cluster;
+  bool pingPong;
+
+private:
+  Value empty(Index step) { return b.advance(barriers, step % stages + stages); }
+  Value turn(Index group) { return b.advance(barriers, group + 2 * stages); }
+
+  Builder &b;
+  Index lane;
+  Value barriers;
+};
+
+} // namespace kgen

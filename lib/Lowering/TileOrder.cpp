@@ -1,0 +1,61 @@
+#include "TileOrder.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+Index rowsOfTiles(Kernel &kernel, const Layout &layout) {
+  return divideCeil(kernel.extent(layout[MDim].axes),
+                    layout[MDim].tile() * kernel.schedule[Field::CL]);
+}
+
+} // namespace
+
+Index tileCount(Kernel &kernel, const Layout &layout) {
+  return rowsOfTiles(kernel, layout) * kernel.blocksAlong(layout[NDim]) *
+         kernel.extent(layout[BatchDim].axes) * layout[KDim].blocks;
+}
+
+GemmTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index rank) {
+  Builder &b = kernel.b;
+  int64_t cluster = kernel.schedule[Field::CL], splits = layout[KDim].blocks;
+  int64_t band = std::max<int64_t>(kernel.schedule[Field::GM] / cluster, 1);
+  Index rows = rowsOfTiles(kernel, layout), columns = kernel.blocksAlong(layout[NDim]);
+
+  Index rest = b.index(0);
+  if (splits > 1 || !layout[BatchDim].axes.empty()) {
+    rest = number;
+    number = takeDigit(rest, rows * columns);
+  }
+  Index within = takeDigit(number, columns * band), top = number * band;
+  Index row = top + takeDigit(within, minimum(rows - top, b.index(band)));
+
+  GemmTile tile{.layout = layout};
+  tile.split = takeDigit(rest, b.index(splits));
+  Index steps = divideCeil(kernel.extent(layout[KDim].axes), layout[KDim].tile());
+  // A split with nothing to do takes one step past the end, where the operands read as zero.
+  Index count = divideCeil(steps - minimum(tile.split, steps), splits);
+  tile.steps = b.index(b.select(b.isZero(count), b.index(1), count));
+  tile.origin = {rest, (row * cluster + rank) * layout[MDim].tile(), within * layout[NDim].tile(),
+                 tile.split * layout[KDim].tile()};
+  return tile;
+}
+
+Index gatherOnDies(Kernel &kernel, Index block, Index count) {
+  constexpr int64_t Run = 16;
+  int64_t dies = kernel.settings.target.dies, round = dies * Run;
+  if (dies == 1)
+    return block;
+  Index moved = block / round * round + block % dies * Run + block / dies % Run;
+  return kernel.b.index(kernel.b.select(block < count / round * round, moved, block));
+}
+
+Coordinate GemmTile::along(Kernel &kernel, GemmDim dim, Index within) const {
+  Index at = origin[dim] + within, extent = kernel.extent(layout[dim].axes);
+  int64_t span = layout[dim].tile() * (dim == MDim ? kernel.schedule[Field::CL] : 1);
+  return {layout[dim].axes, at,
+          kernel.b.multipleOf(extent) % span == 0 ? kernel.b.boolean(true) : at < extent};
+}
+
+} // namespace kgen

@@ -1,0 +1,144 @@
+#include "Transfers.h"
+
+#include "kgen/Lowering/Scalars.h"
+#include "kgen/Schedule/Box.h"
+
+#include <numeric>
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+using enum TileLayout::Source;
+using enum TileLayout::Dimension;
+
+GemmDim rowsOf(tile::Side side) { return side == tile::Side::A ? MDim : NDim; }
+
+/// `at < end`, with the constant alone on one side. All of a thread's masks then need one register.
+Value isBefore(Index at, Index end) {
+  Builder &b = *at.builder;
+  Index base = at + -at.offset;
+  int64_t unit = std::max<int64_t>(std::gcd(b.multipleOf(base), b.multipleOf(end)), 1);
+  return b.pure<arith::CmpIOp>(arith::CmpIPredicate::sgt, Value(end - base),
+                               Value(b.index(at.offset - at.offset % unit)));
+}
+
+} // namespace
+
+Index Transfers::firstTermOf(Index step) const {
+  const Dim &along = tile.layout[KDim];
+  return tile.origin[KDim] + step * (along.tile() * along.blocks);
+}
+
+Point Transfers::pointOf(tile::Side side, const TileLayout &spread, int64_t reg, Index step,
+                         bool isWhole) {
+  Place own = spread.positionOf(Thread, kernel.thread);
+  Shift fixed = spread.positionOf(Register, reg);
+  Coordinate row = tile.along(kernel, rowsOf(side), own[Rows] + fixed[Rows]);
+  bool isRagged = !matchPattern(row.live, m_One());
+  if (kernel.settings.target.hasPredicatedLoads) {
+    row.live =
+        b.both(isRagged ? isBefore(row.at, kernel.extent(row.axes)) : row.live, takesPart(spread));
+  } else if (isRagged) {
+    // The sums of rows past the end are never stored, so those may repeat the first rows.
+    Index extent = kernel.extent(row.axes);
+    int64_t rest = fixed[Rows] % std::gcd(b.multipleOf(extent), spread.runAlong(Rows));
+    Index first = row.at + -rest;
+    row = {row.axes, b.index(b.select(first < extent, first, b.index(0))) + rest, b.boolean(true)};
+  }
+
+  const Dim &along = tile.layout[KDim];
+  Index first = firstTermOf(step), term = first + own[Columns] + fixed[Columns],
+        end = kernel.extent(along.axes);
+  Value live = isWhole ? b.boolean(true)
+                       : isBefore(b.multipleOf(end) % along.tile() == 0 ? first : term, end);
+  return {tile.along(kernel, BatchDim, b.index(0)), row, {along.axes, term, live, true}};
+}
+
+void Transfers::copy(tile::CopyOp op, Index step) {
+  const TileLayout &spread = op.getLayout().getValue();
+  SharedTile to(b, op.getBuffer());
+  auto load = op.getValue().getDefiningOp<kg::LoadOp>();
+  int64_t run = 16 / to.bytes, runs = spread.sizeOf(Register) / run;
+  auto firstOf = [&](uint64_t piece) {
+    return static_cast<int64_t>(piece * runs / op.getPieces()) * run;
+  };
+  for (int64_t reg = firstOf(op.getPiece()); reg < firstOf(op.getPiece() + 1); reg += run) {
+    Evaluator::Place from = evaluator.locate(load.getTensor(), load.getSubscripts(),
+                                             pointOf(op.getSide(), spread, reg, step, false));
+    Value place =
+        to.at(step, spread.positionOf(Thread, kernel.thread),
+              spread.positionOf(Register, reg) + Shift{static_cast<int64_t>(op.getRow()), 0});
+    // In two moves, so that the constant becomes the instruction's immediate offset.
+    Value source = b.advance(b.advance(from.pointer, from.offset + -from.offset.offset),
+                             b.index(from.offset.offset));
+    b.when(takesPart(spread), [&] { b.emit<simt::CopyAsyncOp>(place, source, from.live); });
+  }
+}
+
+SmallVector<Value> Transfers::fetch(tile::FetchOp op, Index step) {
+  const TileLayout &spread = tile::layoutOf(op.getResult());
+  std::optional<Access> load = Access::of(op.getValue());
+  SmallVector<Value> elements;
+  for (int64_t reg = 0; reg < spread.sizeOf(Register); ++reg) {
+    Point point = pointOf(op.getSide(), spread, reg, step, op.getWhole());
+    Value value = evaluator.at(op.getValue(), point);
+    // Past the end of the sum, a plain load is zero already.
+    if (!load || load->isIrregular())
+      value = b.select(point.back().live, value, b.number(value.getType(), 0));
+    elements.push_back(narrow(b, value, op.getType().getElementType()));
+  }
+  return elements;
+}
+
+void Transfers::put(tile::PutOp op, Index step, ArrayRef<Value> elements) {
+  const TileLayout &spread = tile::layoutOf(op.getTile());
+  SharedTile to(b, op.getBuffer());
+  Place own = spread.positionOf(Thread, kernel.thread);
+  for (int64_t reg = 0; reg < std::ssize(elements); ++reg) {
+    auto [base, offset] = to.at(
+        step, own, spread.positionOf(Register, reg) + Shift{static_cast<int64_t>(op.getRow()), 0});
+    b.store(elements[reg], base, offset, takesPart(spread));
+  }
+}
+
+void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier) {
+  SharedTile to(b, op.getBuffer());
+  Value map = op.getValue().getDefiningOp<kg::LoadOp>().getMap();
+  std::array<GemmDim, 2> dims = {rowsOf(op.getSide()), KDim};
+  auto lengthAlong = [&](size_t dimension) {
+    return cast<kg::TensorMapType>(map.getType()).lengthAlong(roleOf(dims[dimension]));
+  };
+  // Boxes lie side by side along the contiguous dimension. The blocks of a cluster each take a
+  // piece of the other one, and multicast it.
+  size_t inner = to.contiguous, outer = 1 - inner;
+  int64_t pieces = tile.layout[dims[outer]].tile() / lengthAlong(outer);
+  Place own = {b.index(0), b.index(0)};
+  own[outer] = b.index(b.pure<simt::BlockIdOp>()) % pieces * lengthAlong(outer);
+  for (Shift fixed = {}; fixed[inner] < tile.layout[dims[inner]].tile();
+       fixed[inner] += lengthAlong(inner)) {
+    std::array<Index, 4> origin = tile.origin;
+    origin[KDim] = firstTermOf(step);
+    for (size_t dimension : {Rows, Columns})
+      origin[dims[dimension]] = origin[dims[dimension]] + own[dimension] + fixed[dimension];
+    Value start =
+        sharedAt(to.byteOf(stage, own, fixed + Shift{static_cast<int64_t>(op.getRow()), 0}));
+    SmallVector<Value> at = coordinatesOf(kernel, map, origin);
+    if (pieces == 1)
+      b.emit<simt::TmaLoadOp>(start, kernel.argument(map), barrier, at);
+    else
+      b.emit<simt::TmaMulticastOp>(start, kernel.argument(map), barrier, b.index((1 << pieces) - 1),
+                                   at);
+  }
+}
+
+Index Transfers::bytesOf(tile::TmaOp op) {
+  Index rows = b.index(tile.layout[rowsOf(op.getSide())].tile());
+  if (kg::SideAttr side =
+          shrinkingSideOf(op.getValue().getDefiningOp<kg::LoadOp>().getMap().getType()))
+    rows = minimum(rows, kernel.size(side.getExtent()));
+  return rows * (tile.layout[KDim].tile() * SharedTile(b, op.getBuffer()).bytes);
+}
+
+} // namespace kgen

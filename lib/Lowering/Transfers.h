@@ -1,0 +1,36 @@
+// The ops that bring an operand's tile from global to shared memory.
+#pragma once
+
+#include "SharedTile.h"
+#include "TileOrder.h"
+
+namespace kgen {
+
+class Transfers {
+public:
+  Transfers(Kernel &kernel, Problem &problem, const GemmTile &tile)
+      : kernel(kernel), b(kernel.b), tile(tile), evaluator(kernel, problem.free) {}
+
+  void copy(tile::CopyOp op, Index step);
+  /// The thread's elements, in the order of its registers.
+  SmallVector<Value> fetch(tile::FetchOp op, Index step);
+  void put(tile::PutOp op, Index step, ArrayRef<Value> elements);
+  /// `stage` counts the steps on from earlier tiles.
+  void startTma(tile::TmaOp op, Index step, Index stage, Value barrier);
+  /// The bytes that a block receives from it.
+  Index bytesOf(tile::TmaOp op);
+
+private:
+  Index firstTermOf(Index step) const;
+  Point pointOf(tile::Side side, const TileLayout &spread, int64_t reg, Index step, bool isWhole);
+  Value takesPart(const TileLayout &spread) const {
+    return kernel.thread < spread.sizeOf(TileLayout::Thread);
+  }
+
+  Kernel &kernel;
+  Builder &b;
+  const GemmTile &tile;
+  Evaluator evaluator;
+};
+
+} // namespace kgen

@@ -1,0 +1,84 @@
+// The main loop for wgmma: splits a program into a producer and a consumer, with a ring between.
+#include "Pipelining.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+/// The nests of a group share one ring, so that loads run on from one's tiles into the next's.
+Value ringOf(kg::GroupOp group, const WarpgroupGemm &shape, const Schedule &schedule) {
+  if (auto rings = group.getOps<tile::RingOp>(); !rings.empty())
+    return *rings.begin();
+  auto b = ImplicitLocOpBuilder::atBlockBegin(group.getLoc(), group.getBody());
+  return tile::RingOp::create(b, b.getType<tile::RingType>(), schedule[Field::Stages], shape.groups,
+                              schedule[Field::PP] != 0, IntegerAttr());
+}
+
+/// A buffer for each tensor map that the nest stores through.
+void stageStores(ImplicitLocOpBuilder &b, tile::StoreOp store, int64_t warps) {
+  for (Value map : tile::storeMapsOf(store->getParentOfType<kg::NestOp>()))
+    store.getBuffersMutable().append(
+        tile::BufferOp::create(b, tile::stagingTypeOf(map), 2 * warps, true).getResult());
+}
+
+} // namespace
+
+void specializeWarps(SerialProgram serial, const Schedule &schedule) {
+  WarpgroupGemm shape(serial.instruction(), Settings(serial.program), schedule);
+  Value ring = ringOf(serial.program->getParentOfType<kg::GroupOp>(), shape, schedule);
+  ImplicitLocOpBuilder b(serial.program.getLoc(), serial.program);
+  stageStores(b, serial.store, 4 * shape.groups);
+
+  tile::startProgram(b, tile::Role::Producer);
+  tile::buildLoop(b, tile::Steps::All, 0, {}, [&](Value step, ValueRange) {
+    tile::AcquireOp::create(b, ring, step);
+    for (tile::StageOp op : serial.stages) {
+      op.getBuffer().getDefiningOp<tile::BufferOp>().setStages(schedule[Field::Stages]);
+      tile::TmaOp::create(b, op.getValue(), op.getSide(), op.getBuffer(), op.getRow(), step, 0,
+                          ring);
+      op.erase();
+    }
+    return SmallVector<Value>();
+  });
+
+  serial.program.setRole(tile::Role::Consumer);
+  serial.store.setPrefetch(true);
+  tile::MmaOp mma = serial.slices[0];
+  Value step = mma.getStep(), sums = mma.getAccumulator();
+  auto finish = [&](Value released) {
+    simt::WgmmaWaitOp::create(b, 0);
+    tile::PinOp::create(b, mma.getAccumulator());
+    tile::ReleaseOp::create(b, ring, released, false);
+  };
+
+  b.setInsertionPoint(serial.loop);
+  if (shape.promotes) {
+    mma.getAccumulatorMutable().assign(tile::AccumulatorOp::create(b, sums.getType()));
+    mma.setRestart(true);
+  }
+  if (schedule[Field::PP])
+    tile::AwaitTurnOp::create(b, ring, Value());
+
+  b.setInsertionPoint(mma);
+  tile::AwaitOp::create(b, ring, step);
+  simt::WgmmaFenceOp::create(b);
+  b.setInsertionPointAfter(serial.slices.back());
+  simt::WgmmaCommitOp::create(b);
+  if (shape.promotes) {
+    finish(step);
+    tile::PromoteOp::create(b, mma.getAccumulator(), sums);
+  } else {
+    // This step's wgmma runs on while the stage before is handed back.
+    simt::WgmmaWaitOp::create(b, 1);
+    tile::ReleaseOp::create(b, ring, step, true);
+  }
+
+  b.setInsertionPointAfter(serial.loop);
+  if (schedule[Field::PP])
+    tile::PassTurnOp::create(b, ring, Value());
+  if (!shape.promotes)
+    finish({});
+}
+
+} // namespace kgen
