@@ -32,6 +32,11 @@ class Input:
     def bytes(self) -> int:
         return math.prod(self.shape) * int(self.dtype.itemsize)
 
+    def untouched(self) -> torch.Tensor:
+        """Such a tensor in host memory that is never written, for compiling."""
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        return tensor.permute(self.axes) if self.axes else tensor
+
 
 def parameter(size: int, dtype: torch.dtype) -> Input:
     return Input((size,), dtype, rotates=False)

@@ -39,7 +39,7 @@ class Result:
     failures: dict[str, str] = field(default_factory=dict)
 
 
-def _sets(case: Case, arena: Arena, wanted: int | None = None) -> list[Tensors]:
+def sets_of(case: Case, arena: Arena, wanted: int | None = None) -> list[Tensors]:
     sets = arena.sets(case.inputs, case.set_count, wanted)
     if case.prepare is not None:
         for inputs in sets:
@@ -56,7 +56,7 @@ def compile_ahead(cases: list[Case], arena: Arena, sweep: list[str]) -> list[str
             return str(plan_of(function, first[id(case)], options).config)
         return ""
 
-    first = {id(case): _sets(case, arena, 1)[0] for case in cases}
+    first = {id(case): sets_of(case, arena, 1)[0] for case in cases}
     with compiling() as plan_of, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         defaults = [pool.submit(compile_one, case, case.run, case.options) for case in cases]
         for case in cases:
@@ -67,7 +67,7 @@ def compile_ahead(cases: list[Case], arena: Arena, sweep: list[str]) -> list[str
     return [each.result() for each in defaults]
 
 
-def _as_tuple(results: Any) -> Tensors:
+def as_tuple(results: Any) -> Tensors:
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
@@ -87,13 +87,13 @@ def _whole(case: Case, forward: Function) -> Function:
     return both if case.gradients else forward
 
 
-def _distance(found: torch.Tensor, exact: torch.Tensor) -> float:
+def distance(found: torch.Tensor, exact: torch.Tensor) -> float:
     return float((found.double() - exact).norm() / exact.norm())
 
 
 def _check(case: Case, graph: timing.Graph, reference: Tensors) -> tuple[float, bool]:
     """The worst relative error of the very graph that is timed, and whether all are in bounds."""
-    outputs = _as_tuple(graph.results[0])
+    outputs = as_tuple(graph.results[0])
     for output in outputs:
         output.fill_(math.nan)
     graph.microseconds()
@@ -101,12 +101,12 @@ def _check(case: Case, graph: timing.Graph, reference: Tensors) -> tuple[float, 
     for output, exact in zip(outputs, reference, strict=True):
         if output.shape != exact.shape:
             raise RuntimeError(f"a result has shape {list(output.shape)}, not {list(exact.shape)}")
-        error = _distance(output, exact)
+        error = distance(output, exact)
         error = math.inf if math.isnan(error) else error
         worst = max(worst, error)
         if error >= (case.tolerance or TOLERANCES[output.dtype]):
             # Subnormal results, such as a long softmax's in f16, cannot be held more closely.
-            right &= error < 1.1 * _distance(exact.to(output.dtype), exact)
+            right &= error < 1.1 * distance(exact.to(output.dtype), exact)
     return worst, right
 
 
@@ -134,9 +134,9 @@ def _peer(case: Case, name: str, sets: list[Tensors], calls: int) -> tuple[dict[
 
 def measure(case: Case, arena: Arena, method: Method, result: Result) -> None:
     """Fills in `result`. A contender that fails is recorded, and the others go on."""
-    sets = _sets(case, arena)
+    sets = sets_of(case, arena)
     calls = len(sets) * math.ceil((20 if case.flops < 1e12 else 4) / len(sets))
-    reference = _as_tuple(_whole(case, case.formula)(*(each.float().double() for each in sets[0])))
+    reference = as_tuple(_whole(case, case.formula)(*(each.float().double() for each in sets[0])))
 
     contenders: dict[str, timing.Contender] = {}
     for name in [DEFAULT, *method.sweep]:

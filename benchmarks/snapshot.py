@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from cases import Case, Input
 from plans import compiling
 from selection import select
@@ -32,16 +31,11 @@ class Compiled:
     error: str = ""
 
 
-def _untouched(each: Input) -> torch.Tensor:
-    tensor = torch.empty(each.shape, dtype=each.dtype)
-    return tensor.permute(each.axes) if each.axes else tensor
-
-
 def _compile_cases(arguments: argparse.Namespace) -> dict[str, Compiled]:
     def compile_case(case: Case) -> Compiled:
         options = case.options | {"target": arguments.target, "config": arguments.config}
         try:
-            plan = plan_of(case.run, tuple(map(_untouched, case.inputs)), options)
+            plan = plan_of(case.run, tuple(map(Input.untouched, case.inputs)), options)
         except Exception as error:
             return Compiled(error=f"{type(error).__name__}: {' '.join(str(error).split())}")
         kernels = (

@@ -16,6 +16,7 @@ SUITES = {
     "gemm": Suite(gemm.listed_cases, "cuBLAS", as_speed=True),
     "gemm_random": Suite(gemm.random_cases, "cuBLAS", as_speed=True),
     "gemm_layouts": Suite(gemm.layout_cases, "cuBLAS", as_speed=True),
+    "gemm_tf32": Suite(gemm.tf32_cases, "cuBLAS", as_speed=True),
     "gemm_gelu": Suite(gemm.gelu_cases, "cuBLASLt", as_speed=True),
     "gemm_fp8": Suite(gemm.fp8_cases, "torch._scaled_mm", as_speed=True),
     "swiglu": Suite(fused.swiglu_cases, "cuBLAS's bare GEMM"),

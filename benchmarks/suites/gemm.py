@@ -86,6 +86,22 @@ def layout_cases(type_name: str, backward: bool) -> Iterator[Case]:
     return (product(shape, type_name, layout) for layout in ("TT", "NN", "NT") for shape in SHAPES)
 
 
+def _mm_in_tf32(a: Any, b: Any) -> Any:
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        return torch.mm(a, b)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def tf32_cases(type_name: str, backward: bool) -> Iterator[Case]:
+    """f32 whatever the type."""
+    for layout in LAYOUTS:
+        for shape in LARGE_SHAPES:
+            case = product(shape, "f32", layout, f"{layout} tf32")
+            yield replace(case, baseline=_mm_in_tf32, options={"tf32": True}, tolerance=2e-3)
+
+
 def gelu_cases(type_name: str, backward: bool) -> Iterator[Case]:
     for shape in SHAPES:
         case = product(shape, type_name, label="gelu")
