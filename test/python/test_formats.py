@@ -5,14 +5,17 @@ test_cache_commands.py opens the bundle, which holds plans and kernels too.
 
 import json
 import pickle
+import shutil
 import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
+from checking import F16, F32, check, normal
 from test_cache import SOURCE
 
 import kgen
+from kgen._cli import main
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -31,6 +34,35 @@ def test_a_tuned_result(cache_folder):
 def test_a_tuned_result_of_a_later_format_is_not_used(cache_folder):
     with pytest.warns(RuntimeWarning, match="is not used"):
         assert tuned_config(cache_folder, format=2) != "V2_U2_nW1_map"
+
+
+GEMM = "op gemm(a: T[M, K], b: T[N, K]) -> (y: T[M, N]) { y[m, n] = sum(k: a[m, k] * b[n, k]) }"
+# A target and a type, the config that was tuned under, and the result.
+TUNED_GEMMS = [
+    "sm_80 f16 BM32_BN64_BK64_nW4_SK2 BM32_BN64_BK64_GM8_SK2_nW4_nS3_kP2_mma+V2_U1_nW4_map",
+    "sm_90 f32 BM64_BN32_nW8_nS3_SK1 BM64_BN32_BK32_GM8_SK1_nW8_nS3_kP4_fma",
+    "gfx942 f16 BM32_BN32_BK64_nW4_SK1 BM32_BN32_BK64_GM8_SK1_nW4_nS2_EU0_kP2_mfma16",
+    "sm_90 f16 BM64_BN64_nW4_SK1_CL1_PP0 BM64_BN64_BK128_GM8_SK1_nW4_nS6_CL1_PP0_wgmma",
+]
+
+
+@pytest.mark.parametrize("line", TUNED_GEMMS)
+def test_a_tuned_gemm_and_its_config(rng, cache_folder, line):
+    target, dtype, given, tuned = line.split()
+    a, b = normal(rng, 2, 72, 512, dtype=F16 if dtype == "f16" else F32)
+    assert check(kgen.jit(GEMM), a, b, target=target, config=tuned).config == tuned
+    shutil.copytree(FORMATS / "tuned-gemm-1", cache_folder / "tuned-v1")
+    assert check(kgen.jit(GEMM), a, b, target=target, config=given).config == tuned
+
+
+def test_a_bundled_gemm():
+    assert main(["cache", "import", str(FORMATS / "bundle-gemm-1.zip")]) == 0
+    a = kgen.spec((72, 512), "f16")
+    plan = kgen.jit(GEMM).with_options(target="sm_80").compile(a, a)
+    assert plan.config == "BM16_BN16_BK64_GM8_SK1_nW4_nS4_kP2_mma"
+    assert (
+        plan.kernels[0].binary.startswith(b"\x7fELF") and "ldmatrix" not in plan.kernels[0].source
+    )
 
 
 def test_cache_entries_start_with_their_format(cache_folder):
