@@ -133,18 +133,25 @@ private:
                : "";
   }
 
+  Refusal checkWidth(const Schedule &s) const {
+    for (const auto &problem : problems)
+      if (int64_t unit = 8 * std::ssize(problem->structure.gemm.b); s[Field::BN] % unit != 0)
+        return formatv("BN must be a multiple of {0}", unit);
+    return {};
+  }
+
   Refusal checkBoxes(const Schedule &s, const WarpgroupGemm &shape) {
     for (const auto &problem : problems) {
       const Gemm &own = problem->structure.gemm;
-      if (s[Field::BN] % (8 * std::ssize(own.b)) != 0)
-        return formatv("BN must be a multiple of {0}", 8 * own.b.size());
       Layout layout = gemmLayout(*problem, s);
       SmallVector<std::optional<Box>> boxes = {operandBox(own.a, layout, MDim, shape.swizzle, 1)};
       for (Value b : own.b)
         boxes.push_back(operandBox(b, layout, NDim, shape.swizzle, s[Field::CL]));
       for (const std::optional<Box> &box : boxes)
-        if (!box || !box->isAddressable() ||
-            (&box != boxes.begin() && box->transposed != boxes[1]->transposed))
+        if (box && boxes[1] && &box != boxes.begin() && box->transposed != boxes[1]->transposed)
+          return "wgmma needs the GEMMs that share an operand to have their other operands "
+                 "contiguous along the same axis";
+        else if (!box || !box->isAddressable())
           return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, "
                  "contiguous along one axis and 16-byte aligned along the others";
     }
@@ -200,8 +207,14 @@ private:
     llvm::stable_sort(ranked, llvm::less_first());
     Refusal unfetchable;
     for (auto &[cost, candidate] : ranked) {
-      unfetchable = checkBoxes(candidate, WarpgroupGemm(instruction, settings, candidate));
-      if (unfetchable.empty())
+      Refusal refusal = checkWidth(candidate);
+      if (refusal.empty())
+        unfetchable = refusal =
+            checkBoxes(candidate, WarpgroupGemm(instruction, settings, candidate));
+      // A width that the user did not ask for is not the cause.
+      else if (unfetchable.empty())
+        unfetchable = refusal;
+      if (refusal.empty())
         contest.offer(candidate, cost);
       if (contest.best && !contest.wantsAll)
         return;
