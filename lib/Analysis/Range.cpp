@@ -47,11 +47,26 @@ bool holdsType(Type from, Type to) {
          inner.most <= outer.most && (from == to || target.getWidth() > 8);
 }
 
+bool fitsInteger(Value value, unsigned bits, int depth) {
+  Operation *op = value.getDefiningOp();
+  if (APInt constant; matchPattern(value, m_ConstantInt(&constant)))
+    return constant.isSignedIntN(bits);
+  if (auto load = dyn_cast_if_present<kg::LoadOp>(op))
+    return load.getTensor().getType().getElementType().isInteger(bits);
+  if (auto round = dyn_cast_if_present<kg::RoundOp>(op))
+    return round.getTo().isInteger(bits);
+  return depth > 0 && isa_and_present<arith::MaxSIOp, arith::MinSIOp, arith::SelectOp>(op) &&
+         llvm::all_of(op->getOperands().take_back(2),
+                      [&](Value operand) { return fitsInteger(operand, bits, depth - 1); });
+}
+
 bool isExactIn(Value value, Type to, Ranges &ranges, int depth) {
   auto real = dyn_cast<FloatType>(to);
+  if (!real)
+    return fitsInteger(value, to.getIntOrFloatBitWidth(), depth);
   if (!value.getType().isF32())
-    return real && ranges.of(value).most <= real.getFPMantissaWidth() && real.getWidth() > 8;
-  if (APFloat constant(0.0F); real && matchPattern(value, m_ConstantFloat(&constant))) {
+    return ranges.of(value).most <= real.getFPMantissaWidth() && real.getWidth() > 8;
+  if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant))) {
     bool inexact = false;
     return constant.convert(real.getFloatSemantics(), APFloat::rmNearestTiesToEven, &inexact) ==
                APFloat::opOK &&

@@ -185,7 +185,8 @@ Value applyScalarOp(Builder &b, Operation *op, ValueRange operands, Ranges &rang
     return b.constant(constant.getValue());
   if (auto round = dyn_cast<kg::RoundOp>(op)) {
     Value number = operands[0];
-    if (number.getType().isInteger() && isExactIn(round.getValue(), round.getTo(), ranges))
+    if (number.getType().isInteger() && isa<FloatType>(round.getTo()) &&
+        isExactIn(round.getValue(), round.getTo(), ranges))
       number = narrow(b, number, b.getF32Type());
     return widen(b, narrow(b, number, round.getTo()));
   }

@@ -13,11 +13,14 @@ namespace {
 
 void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &ranges) {
   std::optional<Gemm> gemm = Gemm::match(sum, free);
-  if (!gemm || !sum.getType().isF32() || hasNarrowInstruction(*gemm, settings.target))
+  if (!gemm || hasNarrowInstruction(*gemm, settings.target))
     return;
   OpBuilder builder(sum);
   std::array operands = {gemm->a, gemm->b[0]};
-  for (Type type : {builder.getF16Type(), builder.getBF16Type()}) {
+  SmallVector<Type, 2> types = {builder.getI8Type()};
+  if (sum.getType().isF32())
+    types = {builder.getF16Type(), builder.getBF16Type()};
+  for (Type type : types) {
     if (!llvm::all_of(operands, [&](Value operand) { return isExactIn(operand, type, ranges); }))
       continue;
     // Cast before the multiply, so that GEMMs which share an operand still do after CSE.

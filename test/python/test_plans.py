@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checking import BF16, F16, normal
+from checking import BF16, F16, check, normal
 from evaluators import assert_close, wide
 from ml_dtypes import float8_e4m3fn
 
@@ -207,3 +207,29 @@ def test_a_released_config_with_a_copy_gives_right_numbers(rng):
     y, h = kgen.jit(source).with_options(config=config)(x, up, down)
     assert_close(h, wide(x) @ wide(up).T)
     assert_close(y, wide(h) @ wide(down).T)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+@pytest.mark.parametrize(
+    ("operand", "is_narrow"),
+    [
+        ("relu(x[m, k])", True),
+        ("where(k <= m, x[m, k], 0)", True),
+        ("where(k <= m, x[m, k], 200)", False),
+        ("abs(x[m, k])", False),
+    ],
+)
+def test_integer_operands_that_fit_i8_use_tensor_cores(rng, target, operand, is_narrow):
+    op = kgen.jit(f"""op f(x: i8[M, K], w: i8[N, K]) -> (y: i32[M, N]) {{
+      y[m, n] = sum(k: {operand} * w[n, k])
+    }}""")
+    x, w = rng.integers(-128, 128, (2, 64, 64), np.int8)
+    assert ("_fma" not in check(op, x, w, target=target).config) == is_narrow
+
+
+def test_wgmma_is_refused_for_its_true_cause():
+    op = kgen.jit("""op f(x: T[M, K], a: T[N, K], b: T[N, K], c: T[K, N]) -> (y: T[M, N]) {
+      y[m, n] = sum(k: x[m, k] * a[n, k]) * sum(k: x[m, k] * b[n, k]) * sum(k: x[m, k] * c[k, n])
+    }""")
+    with pytest.raises(ValueError, match="contiguous along the same axis"):
+        op.with_options(config="wgmma").compile(*[kgen.spec((128, 128), "f16")] * 4)
