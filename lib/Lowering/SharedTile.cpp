@@ -21,11 +21,14 @@ SharedTile::Address SharedTile::at(Index step, Place own, Shift fixed) const {
   int64_t constant = layout.swizzled(layout.addressOf(fixed));
   // Only the bits that the swizzle flips can be set in both parts.
   int64_t flipped = constant & (layout.swizzle.count - 1) * layout.swizzle.unit;
-  Value first = b.advance(b.pure<simt::SharedOp>(b.getType<simt::PointerType>(element), start),
-                          layout.swizzled(layout.addressOf(own)) ^ b.index(flipped));
-  Index stage = step % stages * (pitch / bytes);
-  return {stage.isConstant() ? first : b.advance(first, stage + -stage.offset),
-          b.index(stage.offset + constant - flipped)};
+  Value memory = b.pure<simt::SharedOp>(b.getType<simt::PointerType>(element), start);
+  Index first = layout.swizzled(layout.addressOf(own)) ^ b.index(flipped),
+        stage = step % stages * (pitch / bytes);
+  int64_t rest = stage.offset + constant - flipped;
+  if (stage.isConstant())
+    return {memory, first + rest};
+  // In separate moves, or NVRTC adds the stage to each address and not to each base.
+  return {b.advance(b.advance(memory, first), stage + -stage.offset), b.index(rest)};
 }
 
 Index SharedTile::byteOf(Index step, Place own, Shift fixed) const {

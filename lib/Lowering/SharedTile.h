@@ -16,7 +16,7 @@ class SharedTile {
 public:
   SharedTile(Builder &b, Value buffer);
 
-  /// One of the thread's base addresses, and a constant number of elements from there.
+  /// A pointer, and a number of elements from there.
   struct Address {
     operator Value() const {
       return offset.builder->advance(base, offset);
