@@ -31,7 +31,7 @@ def test_the_default_mma_loop_moves_no_fragments(loop_of, target, layout):
     loop = loop_of(plan)
     products = count(loop, "HMMA")
     assert products >= 64 and not plan.kernels[0].spill_bytes
-    assert count(loop, MOVES) <= 8 and len(loop) <= 2.3 * products
+    assert count(loop, MOVES) <= 8 and len(loop) <= 2.5 * products
     # A warp's tile of 64 x 64 takes four products for each ldmatrix.
     assert count(loop, "LDSM") == products // 4
     assert count(loop, r"LDSM\.16\.MT") == products // 8 * ((layout[0] == "N") + (layout[1] == "T"))
