@@ -17,7 +17,7 @@ NVDISASM = next(map(str, _IN_WHEELS), None) or shutil.which("nvdisasm")
 OBJDUMP = shutil.which("llvm-objdump-22") or shutil.which("llvm-objdump")
 
 _EM_AMDGPU = 224
-_MATRIX = r"v_mfma|[HIQ]G?MMA"
+_MATRIX = r"v_mfma|v_wmma|[HIQ]G?MMA"
 # What never goes on to the next instruction.
 _LEAVES = r"s_branch|s_endpgm|BRA [+-]|EXIT$|RET"
 

@@ -54,5 +54,5 @@ def workload_of(case: Case, target: str, config: str | None = None) -> Any:
     inputs = tuple(each.untouched() for each in case.inputs)
     with _intercepting(lambda op, arguments, keywords: op._workload(arguments, keywords)[0]):
         workload = _outcome(case.run, inputs, case.options | {"target": target, "config": config})
-    workload.aim((target, 0, "", ""))
+    workload.aim((target, (), "", ""))
     return workload

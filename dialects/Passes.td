@@ -47,7 +47,8 @@ def NarrowOperands : Kgen_Pass<"narrow-operands"> {
   let summary = "Gives both operands of a GEMM one type that the tensor cores take";
   let description = [{
     Casts them to f16 or bf16 if both are exact in it: `x[m, k] * w[n, k]` with a bf16 `x` and an i8 `w`
-    becomes `x[m, k] * bf16(w[n, k])`. No value changes.
+    becomes `x[m, k] * bf16(w[n, k])`. No value changes. Where the tensor cores' fp8 sums are short, fp8
+    operands are cast too if the result is stored in 32 bits.
   }];
 }
 
@@ -195,7 +196,7 @@ def PipelineTiles : Kgen_TilePass<"pipeline-tiles"> {
       simt.copy_commit
       tile.mma %p, %q into %c
       simt.copy_wait {pending = 1}
-      simt.barrier
+      simt.shared_barrier
       %a2 = tile.read %a step %s {ahead = 1, ldmatrix}
       tile.mma %a1, %b1 into %c
       tile.yield %a2, %b2

@@ -139,6 +139,7 @@ def Simt_ShuffleOp : Simt_Op<"shuffle", "The value in another lane", (ins AnyTyp
 def Simt_ShuffleXorOp : Simt_Op<"shuffle_xor", "The value in the lane whose number differs by a mask",
     (ins AnyType:$value, I64Attr:$mask), (outs AnyType:$result), [AllTypesMatch<["value", "result"]>]>;
 def Simt_BarrierOp : Simt_Signal<"barrier", "Waits for the whole block">;
+def Simt_SharedBarrierOp : Simt_Signal<"shared_barrier", "Waits for the whole block, and orders only accesses to shared memory">;
 def Simt_WarpBarrierOp : Simt_Signal<"warp_barrier", "Waits for the whole warp">;
 def Simt_StartedEarlyOp : Simt_Query<"started_early",
     "Whether this kernel was started by programmatic dependent launch", (ins), (outs I1)> {

@@ -167,11 +167,13 @@ def Tile_MmaOp : Tile_Op<"mma", "Adds the product of two tiles to accumulators">
   let description = [{
     `instruction` is a row of the table of matrix instructions, whose types and layouts the tiles must
     have. wgmma takes buffers and only starts the work, and with `restart` it overwrites the
-    accumulators. Any other instruction takes fragments.
+    accumulators. Any other instruction takes fragments. With `promote`, each of those starts from zero,
+    and its result is added to the accumulators in f32.
   }];
   let arguments = (ins AnyTypeOf<[Tile_SharedType, Tile_RegistersType]>:$a,
                        AnyTypeOf<[Tile_SharedType, Tile_RegistersType]>:$b, Tile_RegistersType:$accumulator,
-                       Optional<Index>:$step, OptionalAttr<StrAttr>:$instruction, UnitAttr:$restart);
+                       Optional<Index>:$step, OptionalAttr<StrAttr>:$instruction, UnitAttr:$restart,
+                       UnitAttr:$promote);
   let assemblyFormat = [{
     $a `,` $b `into` $accumulator (`step` $step^)? (`using` $instruction^)? attr-dict `:` type($a) `,` type($b) `,`
     qualified(type($accumulator))

@@ -52,16 +52,21 @@ private:
     Value a = gemm.a, b = gemm.b.front();
     bool isLarge = countOf(unite(problem.structure.kept, gemm.k)) >= ManyTerms &&
                    std::min(countOf(gemm.m), countOf(gemm.n)) >= Intense;
-    if (kind == Kind::Fma && !isNarrow(a) && !isNarrow(b) && !settings.tf32)
+    auto takes = [&](DType type) { return hasInstruction(type, type, settings.target); };
+    if (kind == Kind::Fma && !isNarrow(a) && !isNarrow(b) && !(settings.tf32 && takes(DType::F32)))
       return say(sum, false,
-                 "this GEMM runs on FMA units, since its operands are f32. For tensor cores, pass "
-                 "tf32=True or cast both operands, as in bf16(a[m, k]) * bf16(b[k, n])");
+                 formatv("this GEMM runs on FMA units, since its operands are f32. For tensor "
+                         "cores, {0}cast both operands, as in {1}(a[m, k]) * {1}(b[k, n])",
+                         takes(DType::F32) ? "pass tf32=True or " : "",
+                         takes(DType::BF16) ? "bf16" : "f16"));
     if (kind == Kind::Fma && !hasNarrowInstruction(gemm, settings.target))
       return say(
           sum, isLarge,
           formatv("this GEMM runs on FMA units, since the tensor cores of {0} do not take {1} "
-                  "times {2}. Cast both operands to one 16-bit type, as in T(p[m, k]) * v[k, n]",
-                  settings.target.name, typeOf(a), typeOf(b)));
+                  "times {2}. Cast both operands to {3}",
+                  settings.target.name, typeOf(a), typeOf(b),
+                  takes(DType::BF16) ? "one 16-bit type, as in T(p[m, k]) * v[k, n]"
+                                     : "f16, if their values fit"));
     if (kind != Kind::Mma || !settings.target.hasTensorCopy)
       return;
     for (const auto &[operand, rows] : {std::pair{a, gemm.m}, {b, gemm.n}}) {

@@ -62,7 +62,7 @@ std::string textOf(Operation *op) {
 /// A module with only this kernel, and only the options that its code depends on.
 std::string identityOf(func::FuncOp kernel) {
   OwningOpRef<ModuleOp> alone = ModuleOp::create(kernel.getLoc());
-  for (StringRef key : {kg::TargetKey, kg::Tf32Key, kg::FastAccumulateKey})
+  for (StringRef key : {kg::TargetKey, kg::DiesKey, kg::Tf32Key, kg::FastAccumulateKey})
     if (Attribute value = kernel->getParentOp()->getAttr(key))
       (*alone)->setAttr(key, value);
   func::FuncOp copy = kernel.clone();
@@ -196,11 +196,18 @@ void tileKernels(Job &job, ModuleOp module) {
 
 } // namespace
 
+Target usablePartOf(Target target, const CompileOptions &options) {
+  target.multiprocessors = std::max(target.multiprocessors - options.smMargin, 1);
+  return target;
+}
+
 void applyOptions(ModuleOp module, const Target &target, const CompileOptions &options) {
   Builder builder(module.getContext());
   module->setAttr(kg::TargetKey, builder.getStringAttr(target.name));
-  module->setAttr(kg::MultiprocessorsKey, builder.getI64IntegerAttr(std::max(
-                                              target.multiprocessors - options.smMargin, 1)));
+  Card card = usablePartOf(target, options), usual = lookupTarget(target.name);
+  for (auto [key, figure] : CardFigures)
+    if (card.*figure != usual.*figure)
+      module->setAttr(key, builder.getI64IntegerAttr(card.*figure));
   if (!options.config.empty())
     module->setAttr(kg::ConfigKey, builder.getStringAttr(options.config));
   if (!options.tuned.empty())

@@ -27,6 +27,8 @@ StringRef describe(Kind kind) {
     return "GEMM on tensor cores (mma.sync)";
   case Kind::Mfma:
     return "GEMM on matrix cores (mfma)";
+  case Kind::Wmma:
+    return "GEMM on matrix cores (WMMA)";
   case Kind::Wgmma:
     return "GEMM on tensor cores (wgmma with TMA)";
   case Kind::Plain:

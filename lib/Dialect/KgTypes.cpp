@@ -283,8 +283,9 @@ Target targetOf(Operation *op) {
   auto module = isa<ModuleOp>(op) ? cast<ModuleOp>(op) : op->getParentOfType<ModuleOp>();
   auto name = module->getAttrOfType<StringAttr>(TargetKey);
   Target target = lookupTarget(name ? name.strref() : DefaultTarget);
-  if (auto count = module->getAttrOfType<IntegerAttr>(MultiprocessorsKey))
-    target.multiprocessors = static_cast<int>(count.getInt());
+  for (auto [key, figure] : CardFigures)
+    if (auto count = module->getAttrOfType<IntegerAttr>(StringRef(key)))
+      target.*figure = static_cast<int>(count.getInt());
   return target;
 }
 

@@ -119,15 +119,16 @@ LogicalResult verifyFunction(func::FuncOp function) {
 }
 
 LogicalResult KgDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
-  constexpr int64_t MostMultiprocessors = 65536;
   StringAttr name = attribute.getName();
   if (auto function = dyn_cast<func::FuncOp>(op);
       function && name == (op->hasAttr(SymbolsKey) ? SymbolsKey : ThreadsKey))
     return verifyFunction(function);
-  if (auto count = dyn_cast<IntegerAttr>(attribute.getValue());
-      name == MultiprocessorsKey &&
-      (!count || count.getInt() < 1 || count.getInt() > MostMultiprocessors))
-    return op->emitOpError() << "needs kg.multiprocessors from 1 to " << MostMultiprocessors;
+  if (llvm::is_contained(llvm::make_first_range(CardFigures), std::string_view(name.strref()))) {
+    int64_t most = name.strref().ends_with("_bytes") ? 1 << 30 : 1 << 16;
+    auto count = dyn_cast<IntegerAttr>(attribute.getValue());
+    if (!count || count.getInt() < 1 || count.getInt() > most)
+      return op->emitOpError() << "needs " << name.strref() << " from 1 to " << most;
+  }
   if (name == TargetKey) {
     try {
       targetOf(op);

@@ -208,7 +208,7 @@ LogicalResult ReadOp::verify() {
       layout.sizeOf(Register) % (2 * quad.stride) != 0 ||
       (contiguousDimensionOf(getBuffer()) == Rows &&
        (tile.bytes() != 2 || layout.positionOf(Lane, int64_t{31})[Rows] != 7)) ||
-      !(kg::targetOf(*this).matrixUnits & Mma))
+      !(kg::targetOf(*this).matrixUnits & (Turing | Mma)))
     return emitOpError("has layouts that ldmatrix cannot give");
   return success();
 }
@@ -233,6 +233,8 @@ LogicalResult MmaOp::verify() {
       result.element != kg::computeType(a.element))
     return emitOpError("has other element types than its instruction");
   bool takesBuffers = instruction->form == MatrixInstruction::Form::Warpgroup;
+  if (getPromote() && (takesBuffers || !result.element.isF32()))
+    return emitOpError("can promote only the f32 sums of fragments");
   if (!a.layout || !b.layout || !result.layout ||
       isa<SharedType>(getA().getType()) != takesBuffers ||
       isa<SharedType>(getB().getType()) != takesBuffers ||

@@ -17,7 +17,7 @@ public:
 
   void record(const void *site, int thread, int lanes, int offset, int bytes, bool read);
   /// Adds what was recorded to `statistics`, and forgets it.
-  void drainInto(Statistics &statistics, int lanes);
+  void drainInto(Statistics &statistics, const Target &target);
 
 private:
   struct Statement {

@@ -11,7 +11,7 @@ namespace {
 
 using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
 
-/// Row-major matrices, large enough for any instruction. Sums of 32 i8 products are exact in f32.
+/// Row-major matrices, large enough for any instruction. Sums of 64 i8 products are exact in f32.
 struct Tiles {
   std::array<float, size_t{64} * 32> a;
   std::array<float, size_t{32} * 256> b;
@@ -61,33 +61,42 @@ void accumulate(const Tiles &tile, const kg_product &shape, void *d, int count, 
   }
 }
 
-/// Each NVIDIA warp holds 16 rows. In each 8 columns, a lane has two neighbours in two rows.
+/// Each NVIDIA warp holds up to 16 rows. In each 8 x 8 of them, a lane has two neighbours.
 void accumulateNvidia(const Tiles &tile, const kg_product &shape, int thread, void *d, bool keep) {
   int n = shape.n, first = (thread / 32 * 16 + thread % 32 / 4) * n + thread % 4 * 2;
-  accumulate(tile, shape, d, n / 2, keep,
+  accumulate(tile, shape, d, shape.m == 8 ? 2 : n / 2, keep,
              [=](int i) { return first + (i >> 1 & 1) * 8 * n + (i >> 2) * 8 + (i & 1); });
 }
 
-void mmaSync(std::span<Thread> warp, const kg_product &shape) {
+bool isFp8(kg_element type) { return type == kg_element::E4m3 || type == kg_element::E5m2; }
+bool isFnuz(kg_element type) {
+  return type == kg_element::E4m3Fnuz || type == kg_element::E5m2Fnuz;
+}
+
+void mmaSync(std::span<Thread> warp, const kg_product &shape, const Target &target) {
   Tiles &tile = tiles();
   // Four lanes hold 16 bytes of K, a word each. A's words go down 8 rows before they go along K.
   int perWord = 4 / bytesOf(shape.a);
   for (int lane = 0; lane < 32; ++lane) {
     const auto *a = static_cast<const uint32_t *>(warp[lane].a);
     const auto *b = static_cast<const uint32_t *>(warp[lane].b);
-    for (int half = 0; half < 2; ++half) {
-      int k = (half * 4 + lane % 4) * perWord;
-      decode(shape.a, a++, perWord, &tile.a[lane / 4 * shape.k + k], 1);
-      decode(shape.a, a++, perWord, &tile.a[(lane / 4 + 8) * shape.k + k], 1);
+    for (int k = lane % 4 * perWord; k < shape.k; k += 4 * perWord) {
+      for (int row = lane / 4; row < shape.m; row += 8)
+        decode(shape.a, a++, perWord, &tile.a[row * shape.k + k], 1);
       decode(shape.b, b++, perWord, &tile.b[k * 8 + lane / 4], 8);
     }
   }
   multiply(tile, shape);
   for (int lane = 0; lane < 32; ++lane)
     accumulateNvidia(tile, shape, lane, warp[lane].result, true);
+  // Ada keeps 13 bits of each sum's mantissa, and truncates.
+  if (target.hasShortFp8Sums && isFp8(shape.a))
+    for (Thread &thread : warp)
+      for (uint32_t &sum : std::span(static_cast<uint32_t *>(thread.result), 4))
+        sum &= ~0x3FFU;
 }
 
-void mfma(std::span<Thread> wave, const kg_product &shape) {
+void mfma(std::span<Thread> wave, const kg_product &shape, const Target &target) {
   Tiles &tile = tiles();
   // Each `side` lanes hold one run of K, and then one run of four rows in every `period`.
   int side = shape.m, perLane = shape.k * side / 64, period = 4 * 64 / side;
@@ -95,6 +104,12 @@ void mfma(std::span<Thread> wave, const kg_product &shape) {
     int k = lane / side * perLane;
     decode(shape.a, wave[lane].a, perLane, &tile.a[lane % side * shape.k + k], 1);
     decode(shape.b, wave[lane].b, perLane, &tile.b[k * side + lane % side], side);
+  }
+  if (target.flushesSubnormalOperands && bytesOf(shape.a) == 2) {
+    float least = shape.a == kg_element::F16 ? 0x1p-14F : 0x1p-126F;
+    for (float *operand : {tile.a.data(), tile.b.data()})
+      for (float &value : std::span(operand, static_cast<size_t>(side) * shape.k))
+        value = std::fabs(value) < least ? 0 : value;
   }
   multiply(tile, shape);
   for (int lane = 0; lane < 64; ++lane) {
@@ -104,9 +119,25 @@ void mfma(std::span<Thread> wave, const kg_product &shape) {
   }
 }
 
-bool isFp8(kg_element type) { return type == kg_element::E4m3 || type == kg_element::E5m2; }
-bool isFnuz(kg_element type) {
-  return type == kg_element::E4m3Fnuz || type == kg_element::E5m2Fnuz;
+/// Lane l has row l % 16 of A, and column l % 16 of B and of the result.
+void wmma(std::span<Thread> wave, const kg_product &shape) {
+  Tiles &tile = tiles();
+  bool repeats = shape.copies == 2;
+  // On RDNA4 the halves of the wave alternate along K, two words at a time.
+  int run = repeats ? 16 : 8 / bytesOf(shape.a);
+  for (int lane = 0; lane < 32 / shape.copies; ++lane)
+    for (int element = 0; element < 8; element += run) {
+      int k = 2 * element + lane / 16 * run, byte = element * bytesOf(shape.a);
+      decode(shape.a, static_cast<const char *>(wave[lane].a) + byte, run,
+             &tile.a[lane % 16 * 16 + k], 1);
+      decode(shape.b, static_cast<const char *>(wave[lane].b) + byte, run,
+             &tile.b[k * 16 + lane % 16], 16);
+    }
+  multiply(tile, shape);
+  for (int lane = 0; lane < 32; ++lane)
+    accumulate(tile, shape, wave[lane].result, 8, true, [=](int i) {
+      return (repeats ? 2 * i + lane / 16 : lane / 16 * 8 + i) * 16 + lane % 16;
+    });
 }
 
 bool nvidiaMultiplies(const kg_product &shape, bool hasFp8) {
@@ -115,23 +146,37 @@ bool nvidiaMultiplies(const kg_product &shape, bool hasFp8) {
   return shape.a == shape.b && shape.a != kg_element::F32 && !isFnuz(shape.a);
 }
 
-bool hasMma(unsigned units, const kg_product &shape) {
-  if ((units & Mma) != 0)
-    return shape.m == 16 && shape.n == 8 && shape.k * bytesOf(shape.a) == 32 &&
-           nvidiaMultiplies(shape, (units & MmaFp8) != 0);
-  if ((units & (Cdna2 | Cdna3)) == 0 || shape.m != shape.n || (shape.m != 16 && shape.m != 32))
-    return false;
-  bool cdna3 = (units & Cdna3) != 0;
+bool hasMfma(unsigned units, const kg_product &shape) {
+  bool cdna3 = (units & Cdna3) != 0, cdna4 = (units & Cdna4) != 0;
   int perLane = shape.k * shape.m / 64;
-  if (isFnuz(shape.a))
-    return cdna3 && isFnuz(shape.b) && perLane == 8;
-  if (shape.a != shape.b || isFp8(shape.a))
+  if (shape.m != shape.n || (shape.m != 16 && shape.m != 32))
+    return false;
+  if (isFnuz(shape.a) || isFp8(shape.a))
+    return perLane == 8 &&
+           (cdna3 ? isFnuz(shape.a) && isFnuz(shape.b) : cdna4 && isFp8(shape.a) && isFp8(shape.b));
+  if (shape.a != shape.b)
     return false;
   if (shape.a == kg_element::Tf32)
     return cdna3 && perLane == 2;
   if (shape.a == kg_element::I8)
-    return perLane == (cdna3 ? 8 : 4);
-  return perLane == (shape.a == kg_element::F32 ? 1 : 4);
+    return perLane == (cdna4 ? 16 : cdna3 ? 8 : 4);
+  return perLane == (shape.a == kg_element::F32 ? 1 : cdna4 ? 8 : 4);
+}
+
+bool hasMma(unsigned units, const kg_product &shape) {
+  auto is = [&](int m, int n, int k) { return shape.m == m && shape.n == n && shape.k == k; };
+  auto both = [&](kg_element type) { return shape.a == type && shape.b == type; };
+  if (shape.copies != ((units & Rdna3) != 0 ? 2 : 1))
+    return false;
+  if ((units & Turing) != 0)
+    return both(kg_element::F16) ? is(16, 8, 8) : both(kg_element::I8) && is(8, 8, 16);
+  if ((units & Mma) != 0)
+    return is(16, 8, 32 / bytesOf(shape.a)) && nvidiaMultiplies(shape, (units & MmaFp8) != 0);
+  if ((units & (Rdna3 | Rdna4)) != 0)
+    return is(16, 16, 16) &&
+           (both(kg_element::F16) || both(kg_element::Bf16) || both(kg_element::I8) ||
+            ((units & Rdna4) != 0 && isFp8(shape.a) && isFp8(shape.b)));
+  return hasMfma(units, shape);
 }
 
 bool hasWgmma(unsigned units, const kg_product &shape) {
@@ -164,6 +209,7 @@ void outerProduct(void *d, const void *a, const void *b, int count, bool integer
 }
 
 void Machine::ldmatrix(void *words, const void *row, int count, bool transpose, const void *site) {
+  require(target.backend == Backend::Cuda, "ldmatrix");
   current->result = words;
   current->a = row;
   std::span<Thread> warp = meet(target.lanes, "ldmatrix", site);
@@ -191,10 +237,17 @@ void Machine::mma(const kg_product *product, void *d, const void *a, const void 
     return;
   if (!hasMma(target.matrixUnits, *product))
     fail(target.name, " has no instruction for a ", describe(*product));
-  if (target.lanes == 32)
-    mmaSync(warp, *product);
+  for (int lane = 0; product->copies == 2 && lane < 16; ++lane)
+    for (auto operand : {&Thread::a, &Thread::b})
+      if (std::memcmp(warp[lane].*operand, warp[lane + 16].*operand,
+                      size_t{16} * bytesOf(product->a)) != 0)
+        fail("lanes ", lane, " and ", lane + 16, " of a WMMA hold different operands");
+  if (target.backend == Backend::Cuda)
+    mmaSync(warp, *product, target);
+  else if (target.lanes == 32)
+    wmma(warp, *product);
   else
-    mfma(warp, *product);
+    mfma(warp, *product, target);
   part(warp);
 }
 

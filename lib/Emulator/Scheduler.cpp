@@ -71,7 +71,7 @@ void Machine::runCluster(int64_t firstBlock) {
     }
   }
   for (Block &block : blocks)
-    block.banks.drainInto(statistics, target.lanes);
+    block.banks.drainInto(statistics, target);
 }
 
 Context &Machine::takeNext() {

@@ -70,6 +70,13 @@ SmallVector<Value> readFragments(Kernel &kernel, tile::ReadOp op, Index warp, In
   return elements;
 }
 
+void promote(Builder &b, Value partial, Value total, int64_t position) {
+  auto get = [&](Value from, int64_t i) { return b.emit<simt::GetOp>(b.getF32Type(), from, i); };
+  for (int64_t i = 0; i < cast<simt::RegistersType>(partial.getType()).getCount(); ++i)
+    b.emit<simt::SetOp>(b.emit<arith::AddFOp>(get(total, position + i), get(partial, i)), total,
+                        position + i);
+}
+
 void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Value> right,
                        Value accumulators) {
   const MatrixInstruction &instruction = instructionOf(op);
@@ -91,7 +98,14 @@ void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRe
       Value x = pack(left.slice(first, grid.each[0])), y = pack(right.slice(second, grid.each[1]));
       if (instruction.isSwapped())
         std::swap(x, y);
-      b.emit<simt::MmaOp>(accumulators, x, y, position, instruction.name);
+      if (!op.getPromote()) {
+        b.emit<simt::MmaOp>(accumulators, x, y, position, instruction.name);
+        continue;
+      }
+      Value partial =
+          b.emit<simt::RegistersOp>(b.getType<simt::RegistersType>(grid.each[2], b.getF32Type()));
+      b.emit<simt::MmaOp>(partial, x, y, 0, instruction.name);
+      promote(b, partial, accumulators, position);
     }
 }
 

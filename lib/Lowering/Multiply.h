@@ -15,5 +15,7 @@ void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRe
 /// wgmma, on the buffers' stage for `step`. `keeps` is false if it overwrites the accumulators.
 void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, Index step, Value keeps,
                      Value accumulators);
+/// Adds the sums in `partial` to those of `total` from `position` on.
+void promote(Builder &b, mlir::Value partial, mlir::Value total, int64_t position);
 
 } // namespace kgen

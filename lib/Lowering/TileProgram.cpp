@@ -117,11 +117,7 @@ private:
   }
 
   void lower(tile::PromoteOp op) {
-    Value partial = accumulators[op.getPartial()], total = accumulators[op.getTotal()];
-    for (int64_t i = 0; i < tile::layoutOf(op.getTotal()).sizeOf(TileLayout::Register); ++i) {
-      auto get = [&](Value registers) { return b.emit<simt::GetOp>(b.getF32Type(), registers, i); };
-      b.emit<simt::SetOp>(b.emit<arith::AddFOp>(get(total), get(partial)), total, i);
-    }
+    promote(b, accumulators[op.getPartial()], accumulators[op.getTotal()], 0);
   }
 
   void lower(tile::AcquireOp op) {

@@ -50,19 +50,19 @@ const char *sumOperandOf(const MatrixInstruction &row) {
   return isInteger(row.a) ? "\"+r\"(d[{0}])" : "\"+f\"(d[{0}])";
 }
 
-/// The compiler's built-in takes its own vector types, or plain integers for 8-bit elements.
-std::string mfmaStatements(simt::MmaOp op, const MatrixInstruction &row) {
-  int64_t words = wordsOf(op.getA()), sums = row.result.sizeOf(TileLayout::Register);
-  std::string operand = bytesOf(row.a) == 1    ? (words == 1 ? "int" : "long")
-                        : row.a == DType::F16  ? "kg_native<_Float16, 4>"
-                        : row.a == DType::BF16 ? "kg_native<short, 4>"
-                        : words == 1           ? "float"
-                                               : "kg_native<float, 2>";
-  return formatv("  const auto sum = __builtin_amdgcn_{0}(__builtin_bit_cast({1}, a), "
-                 "__builtin_bit_cast({1}, b),\n"
-                 "      kg_native<{2}, {3}>{{{4}}, 0, 0, 0);\n  {5};\n",
-                 row.name, operand, sumTypeOf(row), sums, list("d[{0}]", sums),
-                 list("d[{0}] = sum[{0}]", sums));
+std::string amdStatements(const MatrixInstruction &row) {
+  int64_t sums = row.result.sizeOf(TileLayout::Register);
+  // mfma ends in three fields that broadcast lanes. Integer WMMA asks which operands are signed,
+  // and whether to clamp.
+  const char *arguments = row.form == MatrixInstruction::Form::Wave ? "x, y, c, 0, 0, 0"
+                          : isInteger(row.a)                        ? "true, x, true, y, c, false"
+                                                                    : "x, y, c";
+  return formatv("  const kg_operand<decltype(a)> x = {{a};\n"
+                 "  const kg_operand<decltype(b)> y = {{b};\n"
+                 "  const kg_native<{0}, {1}> c = {{{2}};\n"
+                 "  const auto sum = __builtin_amdgcn_{3}({4});\n  {5};\n",
+                 sumTypeOf(row), sums, list("d[{0}]", sums), StringRef(row.name).split('.').first,
+                 arguments, list("d[{0}] = sum[{0}]", sums));
 }
 
 std::string fmaStatements(const MatrixInstruction &row) {
@@ -78,14 +78,15 @@ std::string fmaStatements(const MatrixInstruction &row) {
 
 std::string wrapperOf(simt::MmaOp op) {
   const MatrixInstruction &row = instructionOf(op);
-  int64_t a = wordsOf(op.getA()), b = wordsOf(op.getB());
+  int64_t a = wordsOf(op.getA()), b = wordsOf(op.getB()),
+          d = row.result.sizeOf(TileLayout::Register);
   std::string statements =
-      row.form == MatrixInstruction::Form::Wave ? mfmaStatements(op, row)
+      row.isAmd() ? amdStatements(row)
       : row.form == MatrixInstruction::Form::Scalar
           ? fmaStatements(row)
           : formatv("  asm(\"{0} {{{1}}, {{{2}}, {{{3}}, {{{1}};\"\n      : {4} : {5}, {6});\n",
-                    row.name, list("%{0}", 4), list("%{0}", a, 4), list("%{0}", b, 4 + a),
-                    list(sumOperandOf(row), 4), list("\"r\"(a.word[{0}])", a),
+                    row.name, list("%{0}", d), list("%{0}", a, d), list("%{0}", b, d + a),
+                    list(sumOperandOf(row), d), list("\"r\"(a.word[{0}])", a),
                     list("\"r\"(b.word[{0}])", b))
                 .str();
   return formatv("template <> KG_DEVICE void {0}({1} *d, {2} a, {3} b) {{\n{4}}\n", spellMma(op),
@@ -161,7 +162,8 @@ std::string preludeFor(func::FuncOp kernel, const Target &target) {
   bool hip = target.backend == Backend::Hip;
   std::string text = hip ? "#define KG_DEVICE __attribute__((device, always_inline)) inline\n"
                          : "#define KG_DEVICE __device__ __forceinline__\n";
-  text.append(Common)
+  text.append(hip ? formatv("#define KG_LANES {0}\n", target.lanes).str() : "")
+      .append(Common)
       .append(hip ? Hip : Cuda)
       .append(target.hasDependentLaunch ? Hopper : "")
       .append(Convert);

@@ -10,6 +10,9 @@
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallVector.h"
 
+#include <algorithm>
+#include <cstdlib>
+
 namespace kgen {
 namespace {
 
@@ -31,9 +34,8 @@ const driver::CudaCalls &cudaCalls() {
     int version = 0;
     library.bind(table.version, "cuDriverGetVersion");
     if (table.version(&version) == 0 && version < 12000)
-      throw ToolchainError("the NVIDIA driver runs CUDA " + std::to_string(version / 1000) + "." +
-                           std::to_string(version % 1000 / 10) +
-                           ", but kgen needs 12.0 or later (driver 525)");
+      throw ToolchainError("the NVIDIA driver runs CUDA " + spellVersion(version) +
+                           ", but kgen needs 12.0 or later; install driver 525 or a later one");
 #define KGEN_BIND(field, name, ...) library.bind(table.field, #name);
     KGEN_SHARED_DRIVER_CALLS(KGEN_BIND)
     KGEN_CUDA_DRIVER_CALLS(KGEN_BIND)
@@ -64,14 +66,24 @@ public:
   explicit CudaDevice(int index) : GpuDevice({Place::Kind::Cuda, index}, cudaCalls()) {
     open();
     check(api.version(&driverVersion), "give its driver's version");
-    setTarget("sm_" + std::to_string(attribute(cuda::CapabilityMajor) * 10 +
-                                     attribute(cuda::CapabilityMinor)),
-              attribute(cuda::MultiprocessorCount));
+    const char *asked = std::getenv("KGEN_PTX_TARGET");
+    loadsPtx = asked != nullptr && *asked != 0;
+    int capability = attribute(cuda::CapabilityMajor) * 10 + attribute(cuda::CapabilityMinor);
+    chip = rowOf(loadsPtx ? asked : "sm_" + std::to_string(capability));
+    if (chip.backend != Backend::Cuda)
+      throw ToolchainError("KGEN_PTX_TARGET must name an NVIDIA chip, not " + chip.name);
     check(api.retainPrimaryContext(&context, handle), "start its context");
+
+    int usual = std::exchange(chip.multiprocessors, attribute(cuda::MultiprocessorCount));
+    chip.l2Bytes = attribute(cuda::L2Bytes);
+    chip.sharedBytesPerBlock =
+        std::min(chip.sharedBytesPerBlock, attribute(cuda::MostSharedBytesPerBlock));
+    if (chip.clusterLimit > 1 && chip.multiprocessors < usual)
+      chip.clusterLimit = std::clamp(largestCluster(), 1, chip.clusterLimit);
   }
 
   std::shared_ptr<const KernelCompiler> compiler() const override {
-    return findNvrtc(target(), driverVersion);
+    return findNvrtc(target(), driverVersion, loadsPtx);
   }
 
   void checkLimits(const Launch &launch) const override { checkGrid(launch, INT32_MAX); }
@@ -141,6 +153,29 @@ private:
     return capture;
   }
 
+  /// A small card or a MIG slice may lack room for the usual cluster. The driver tells that only of
+  /// a kernel, so this asks about an empty one whose blocks each fill a multiprocessor.
+  int largestCluster() const {
+    static const auto *ptx = new std::string(
+        std::string(".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry ") +
+        KernelName + "() { ret; }\n");
+    Scope scope(*this);
+    int size = 0;
+    try {
+      Function empty{.handle = loadFunction(*ptx, "an empty kernel"),
+                     .sharedBytes = static_cast<unsigned>(chip.sharedBytesPerBlock)};
+      configure(empty);
+      cuda::LaunchConfig config{.grid = {static_cast<unsigned>(chip.clusterLimit), 1, 1},
+                                .block = {1024, 1, 1},
+                                .sharedBytes = empty.sharedBytes};
+      check(api.largestCluster(&size, empty.handle, &config), "size a cluster");
+    } catch (const ToolchainError &) {
+      // A container may lack the driver's PTX compiler. Cubins still run there, in pairs.
+      size = std::min(chip.multiprocessors, 2);
+    }
+    return size;
+  }
+
   int attribute(int which) const {
     int value = 0;
     check(api.deviceAttribute(&value, which, handle), "describe itself");
@@ -202,6 +237,8 @@ private:
   const driver::CudaCalls &api = cudaCalls();
   driver::Handle context = nullptr;
   int driverVersion = 0;
+  /// It stands in for an older chip, to test that one's code.
+  bool loadsPtx = false;
 };
 
 } // namespace

@@ -36,6 +36,7 @@ constexpr unsigned NonBlockingStream = 1;
   X(exchangeCaptureMode, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode,    \
     (int *))                                                                                       \
   X(beginCapture, cuStreamBeginCapture_v2, hipStreamBeginCapture, (Handle, int))                   \
+  X(isCapturing, cuStreamIsCapturing, hipStreamIsCapturing, (Handle, int *))                       \
   X(endCapture, cuStreamEndCapture, hipStreamEndCapture, (Handle, Handle *))                       \
   X(instantiate, cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags,                        \
     (Handle *, Handle, unsigned long long))                                                        \
@@ -57,6 +58,8 @@ constexpr unsigned NonBlockingStream = 1;
   X(pushContext, cuCtxPushCurrent_v2, (Handle))                                                    \
   X(popContext, cuCtxPopCurrent_v2, (Handle *))                                                    \
   X(setFunctionAttribute, cuFuncSetAttribute, (Handle, int, int))                                  \
+  X(largestCluster, cuOccupancyMaxPotentialClusterSize,                                            \
+    (int *, Handle, const cuda::LaunchConfig *))                                                   \
   X(captureInfo, cuStreamGetCaptureInfo_v2,                                                        \
     (Handle, int *, uint64_t *, Handle *, const Handle **, size_t *))                              \
   X(launch, cuLaunchKernelEx, (const cuda::LaunchConfig *, Handle, void **, void **))              \
@@ -75,6 +78,7 @@ constexpr unsigned NonBlockingStream = 1;
 namespace cuda {
 
 constexpr int MultiprocessorCount = 16, CapabilityMajor = 75, CapabilityMinor = 76;
+constexpr int L2Bytes = 38, MostSharedBytesPerBlock = 97;
 constexpr int MaxDynamicSharedBytes = 8, CaptureActive = 1;
 constexpr int ClusterDimension = 4, ProgrammaticStreamSerialization = 6;
 constexpr int MapU8 = 0, MapU16 = 1, MapU32 = 2, MapU64 = 4;

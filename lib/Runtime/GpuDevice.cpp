@@ -92,13 +92,14 @@ void GpuDevice::open() {
   check(calls.deviceAt(&handle, where.index), "be opened");
 }
 
-void GpuDevice::setTarget(const std::string &name, int multiprocessors) {
+Target GpuDevice::rowOf(const std::string &name) const {
   try {
-    chip = lookupTarget(name);
+    return lookupTarget(name);
   } catch (const ValueError &error) {
-    throw ToolchainError(where.name() + " (" + model() + ") is not supported: " + error.what());
+    throw ToolchainError(where.name() + " (" + model() + ") is not supported: " + error.what() +
+                         ". For a newer chip, try `pip install -U kgen-jit`; with an older one, "
+                         "arrays in host memory still run on the emulator");
   }
-  chip.multiprocessors = multiprocessors;
 }
 
 std::string GpuDevice::model() const {
@@ -120,6 +121,14 @@ void GpuDevice::checkGrid(const Launch &launch, int64_t mostBlocks) const {
                      " launches at most " + std::to_string(mostBlocks));
 }
 
+driver::Handle GpuDevice::loadFunction(const std::string &binary, const std::string &key) const {
+  RelaxedCapture relaxed(*this);
+  driver::Handle module = nullptr, function = nullptr;
+  check(calls.loadModule(&module, binary.c_str()), "load ", key);
+  check(calls.getFunction(&function, module, KernelName), "find the kernel in ", key);
+  return function;
+}
+
 const void *GpuDevice::load(const Kernel &kernel) {
   Lock lock(mutex);
   std::unique_ptr<Function> &known = functions[kernel.key];
@@ -128,11 +137,7 @@ const void *GpuDevice::load(const Kernel &kernel) {
   auto function = std::make_unique<Function>(
       Function{nullptr, static_cast<unsigned>(kernel.sharedBytes), kernel.key, kernel.binary});
   Scope scope(*this);
-  RelaxedCapture relaxed(*this);
-  driver::Handle module = nullptr;
-  check(calls.loadModule(&module, function->binary.data()), "load ", kernel.key);
-  check(calls.getFunction(&function->handle, module, KernelName), "find the kernel in ",
-        kernel.key);
+  function->handle = loadFunction(function->binary, kernel.key);
   configure(*function);
   known = std::move(function);
   return known.get();
@@ -175,6 +180,13 @@ void GpuDevice::download(void *to, const void *from, int64_t bytes) {
 void GpuDevice::synchronize(void *stream) {
   Scope scope(*this);
   check(calls.synchronize(stream), "finish its work");
+}
+
+bool GpuDevice::isCapturing(void *stream) {
+  Scope scope(*this);
+  int status = 0;
+  check(calls.isCapturing(stream, &status), "tell whether a stream is being captured");
+  return status != 0;
 }
 
 std::unique_ptr<Graph> GpuDevice::beginCapture() {

@@ -21,6 +21,7 @@ public:
   void upload(void *to, const void *from, int64_t bytes) final;
   void download(void *to, const void *from, int64_t bytes) final;
   void synchronize(void *stream) final;
+  bool isCapturing(void *stream) final;
   std::unique_ptr<Graph> beginCapture() final;
 
 protected:
@@ -52,7 +53,10 @@ protected:
 
   /// Finds the driver's handle for the device. Throws ToolchainError if there is no such device.
   void open();
-  void setTarget(const std::string &name, int multiprocessors);
+  /// Throws ToolchainError if kgen has no such target.
+  Target rowOf(const std::string &name) const;
+  /// The kernel in a binary, or in PTX.
+  driver::Handle loadFunction(const std::string &binary, const std::string &key) const;
   void check(driver::Status status, const char *action, const std::string &object = "") const {
     if (status != 0)
       fail(status, action, object);
@@ -69,6 +73,7 @@ protected:
   virtual void configure(const Function &function) const {}
 
   int handle = 0;
+  Target chip;
 
 private:
   class CapturedGraph;
@@ -78,7 +83,6 @@ private:
 
   Place where;
   const driver::SharedCalls &calls;
-  Target chip;
   std::mutex mutex;
   std::map<std::string, std::unique_ptr<Function>> functions;
 };

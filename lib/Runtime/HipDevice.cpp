@@ -9,6 +9,7 @@
 #include "llvm/ADT/SmallVector.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/MathExtras.h"
 #include "llvm/Support/Path.h"
 
 #include <algorithm>
@@ -66,7 +67,14 @@ public:
     driver::hip::Properties properties{};
     check(api.properties(&properties, index), "describe itself");
     // With its features: a code object built for one xnack mode does not load in the other.
-    setTarget(properties.architecture.data(), properties.multiprocessors);
+    chip = rowOf(properties.architecture.data());
+    // A smaller card or a partition has fewer dies, and only their L2.
+    int dies = std::min(
+        llvm::divideCeilSigned(properties.multiprocessors * chip.dies, chip.multiprocessors),
+        chip.dies);
+    chip.l2Bytes = chip.l2Bytes / chip.dies * dies;
+    chip.dies = dies;
+    chip.multiprocessors = properties.multiprocessors;
   }
 
   std::shared_ptr<const KernelCompiler> compiler() const override { return findHiprtc(); }

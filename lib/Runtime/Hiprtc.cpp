@@ -91,7 +91,8 @@ void checkArchitecture(const std::string &comgrPath, const Target &target) {
   llvm::StringRef chip = llvm::StringRef(target.architecture).split(':').first;
   if (!llvm::is_contained(known, chip))
     throw ToolchainError("this ROCm (" + comgrPath + ") cannot compile for " + chip.str() +
-                         "; it knows " + llvm::join(known, ", "));
+                         ", which needs ROCm " + spellVersion(target.oldestToolkit) +
+                         " or later. Install one, and name its folder in ROCM_PATH");
 }
 
 /// comgr reads TMPDIR itself, expands no '~', and takes each '%' for a place to put a random digit.

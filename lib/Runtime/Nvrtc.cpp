@@ -1,11 +1,11 @@
-// Compiles CUDA source to a cubin. PTX is never used: a driver older than NVRTC would refuse it.
+// Compiles CUDA source to a cubin. PTX serves only tests: a driver older than NVRTC would refuse
+// it.
 #include "KernelCompiler.h"
 #include "RtcLibrary.h"
 
 #include "kgen/Support/Error.h"
 
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Regex.h"
@@ -54,15 +54,9 @@ int majorOf(llvm::StringRef path) {
 constexpr int OldestVersion = 12040;
 
 /// The first chip of the family, whose cubins the others run.
-std::string baseOf(const std::string &chip) { return chip.substr(0, chip.size() - 1) + "0"; }
-
-/// The first version that compiles for `chip`.
-int versionFor(llvm::StringRef chip) {
-  return llvm::StringSwitch<int>(chip)
-      .Cases({"sm_100", "sm_120"}, 12080)
-      .Cases({"sm_103", "sm_121"}, 12090)
-      .Case("sm_110", 13000)
-      .Default(OldestVersion);
+Target baseOf(const Target &target) {
+  bool hasBase = target.hasDependentLaunch && !target.hasTensorCopy;
+  return hasBase ? lookupTarget(target.name.substr(0, target.name.size() - 1) + "0") : target;
 }
 
 /// Told without loading the library, by the name of the file that it links to or of the builtins
@@ -88,17 +82,16 @@ std::string remedyFor(int major) {
 
 void requireRecent(const std::string &path, int version) {
   if (version < OldestVersion)
-    throw ToolchainError("NVRTC " + std::to_string(version / 1000) + "." +
-                         std::to_string(version % 1000 / 10) + " (" + path +
+    throw ToolchainError("NVRTC " + spellVersion(version) + " (" + path +
                          ") is too old: kgen needs 12.4 or later" + remedyFor(12));
 }
 
 class Nvrtc final : public KernelCompiler {
 public:
-  explicit Nvrtc(std::string path) : path(std::move(path)) {}
+  Nvrtc(std::string path, bool ptx) : path(std::move(path)), ptx(ptx) {}
 
   std::string identity() const override {
-    std::string text = "nvrtc " + fingerprintOf(path);
+    std::string text = "nvrtc " + fingerprintOf(path) + (ptx ? " ptx" : "");
     for (const Flag &flag : Flags)
       text.append(" ").append(flag.text);
     return text;
@@ -113,6 +106,8 @@ public:
     std::string version = std::to_string(major) + "." + std::to_string(minor);
     requireRecent(path, major * 1000 + minor * 10);
     std::string architecture = architectureFor(library, version, target);
+    if (ptx)
+      architecture.replace(0, 2, "compute");
 
     // NVRTC asks the loader for its builtins by name, which fails in a folder that only we know.
     std::string builtins =
@@ -124,7 +119,7 @@ public:
     for (const Flag &flag : Flags)
       if (major * 1000 + minor * 10 >= flag.since)
         flags.emplace_back(flag.text);
-    RtcLibrary(library, "nvrtc", "CUBIN").compile(flags, kernel);
+    RtcLibrary(library, "nvrtc", ptx ? "PTX" : "CUBIN").compile(flags, kernel);
     kernel.registers = largestInLog(kernel.log, "Used ([0-9]+) registers");
     kernel.spillBytes = largestInLog(kernel.log, "([0-9]+) bytes spill stores");
     kernel.scratchBytes = largestInLog(kernel.log, "([0-9]+) bytes stack frame");
@@ -144,28 +139,29 @@ private:
     names.reserve(numbers.size());
     for (int number : numbers)
       names.push_back("sm_" + std::to_string(number));
-    if (llvm::is_contained(names, target.name))
-      return target.architecture;
-    if (llvm::is_contained(names, baseOf(target.name)))
-      return baseOf(target.name);
+    for (const Target &chip : {target, baseOf(target)})
+      if (llvm::is_contained(names, llvm::StringRef(chip.architecture).rtrim('a')))
+        return chip.architecture;
+    int needed = baseOf(target).oldestToolkit;
     throw ToolchainError("NVRTC " + version + " (" + path + ") cannot compile for " + target.name +
-                         "; it knows " + llvm::join(names, ", "));
+                         ", which needs " + spellVersion(needed) + " or later" +
+                         remedyFor(needed / 1000));
   }
 
   std::string path;
+  bool ptx;
 };
 
 } // namespace
 
-std::shared_ptr<const KernelCompiler> findNvrtc(const Target &target, int driverVersion) {
+std::shared_ptr<const KernelCompiler> findNvrtc(const Target &target, int driverVersion, bool ptx) {
   const std::vector<std::string> names = {"libnvrtc.so.1[2-9]"};
   std::vector<std::string> found = findLibraries(names);
   int driverMajor = driverVersion / 1000;
   auto meritOf = [&](const std::string &path) {
     int version = versionOf(path);
-    return std::tuple(version >= versionFor(target.name),
-                      version >= versionFor(baseOf(target.name)), version >= OldestVersion,
-                      majorOf(path));
+    return std::tuple(version >= target.oldestToolkit, version >= baseOf(target).oldestToolkit,
+                      version >= OldestVersion, majorOf(path));
   };
   const std::string *best = nullptr;
   for (const std::string &path : found)
@@ -174,7 +170,7 @@ std::shared_ptr<const KernelCompiler> findNvrtc(const Target &target, int driver
       best = &path;
   if (best) {
     requireRecent(*best, versionOf(*best));
-    return std::make_shared<Nvrtc>(*best);
+    return std::make_shared<Nvrtc>(*best, ptx);
   }
 
   std::string remedy = remedyFor(driverMajor) + ". kgen ";

@@ -7,6 +7,7 @@
 #include "kgen/Runtime/CacheEntries.h"
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Support/Error.h"
+#include "kgen/Target/Schedule.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/JSON.h"
@@ -78,8 +79,10 @@ public:
       compiler = std::make_shared<AbsentCompiler>(bundledCompiler(), missing);
     }
     identity = compiler->identity();
-    std::string key = keyOf({portableKey(true), std::to_string(site.target.multiprocessors),
-                             buildId(), identity, settings.tuned});
+    std::string card;
+    for (int Card::*figure : llvm::make_second_range(CardFigures))
+      card += std::to_string(site.target.*figure) + " ";
+    std::string key = keyOf({portableKey(true), card, buildId(), identity, settings.tuned});
 
     if (std::optional<StoredPlan> own = read(LocalShelf, key, &StoredPlan::key))
       return planFrom(restore(*own, /*isOwn=*/true));
@@ -150,7 +153,8 @@ private:
       return !scalar || isSlot(scalar->slot, 0);
     };
     return llvm::all_of(stored.steps, [&](const StoredPlan::Step &step) {
-      return step.launch.threads > 0 && llvm::all_of(step.launch.arguments, isSound);
+      return step.launch.threads > 0 && step.launch.cluster > 0 &&
+             llvm::all_of(step.launch.arguments, isSound);
     });
   }
 
@@ -181,6 +185,11 @@ private:
                                .launch = step.launch,
                                .generate = generate,
                                .key = step.key});
+      // A bundle's maker may have had more multiprocessors. A persistent kernel takes any grid.
+      Launch &launch = draft.kernels.back().launch;
+      if (Schedule schedule; schedule.parse(parts[index]).empty() && schedule.kind == Kind::Wgmma)
+        launch.blocks = std::min(
+            launch.blocks, usablePartOf(site.target, settings).persistentBlocks(launch.cluster));
     }
     return draft;
   }
@@ -189,9 +198,13 @@ private:
     return std::make_shared<Plan>(op, binding, std::move(draft), site.target, *compiler, device);
   }
 
-  /// A bundle may lack a kernel, or hold one that this driver cannot load.
+  /// A bundle may lack a kernel, or hold one that this driver or this card cannot run.
   std::shared_ptr<const Plan> tryBundled(const StoredPlan &stored) const {
     try {
+      for (const StoredPlan::Step &step : stored.steps)
+        if (step.launch.cluster > site.target.clusterLimit)
+          throw ToolchainError("this device has no room for its clusters of " +
+                               std::to_string(step.launch.cluster));
       return planFrom(restore(stored, /*isOwn=*/false));
     } catch (const ToolchainError &error) {
       warnOnce("cache", "the bundled plan " + stored.portableKey + " is not used: " + error.what());

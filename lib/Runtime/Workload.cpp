@@ -4,6 +4,8 @@
 
 #include "kgen/Support/Error.h"
 
+#include "llvm/ADT/STLExtras.h"
+
 namespace kgen {
 namespace {
 
@@ -12,7 +14,8 @@ Site siteAt(const Destination &destination) {
   if (destination.model.empty())
     return site;
   site.model = destination.model;
-  site.target.multiprocessors = destination.multiprocessors;
+  for (auto [figure, value] : llvm::zip(llvm::make_second_range(CardFigures), destination.card))
+    site.target.*figure = value;
   // The newest NVRTC may be too new for the device's driver.
   if (!site.emulated && site.target.backend == Backend::Cuda)
     site.compiler = [target = site.target, wanted = destination.compiler] {
@@ -32,7 +35,10 @@ CompileOptions withSchedule(const Options &options, const std::string &schedule)
 
 Destination Destination::of(Device &device) {
   Site site = Site::of(device);
-  return {(site.emulated ? "emu:" : "") + site.target.name, site.target.multiprocessors, site.model,
+  std::vector<int> card;
+  for (int Card::*figure : llvm::make_second_range(CardFigures))
+    card.push_back(site.target.*figure);
+  return {(site.emulated ? "emu:" : "") + site.target.name, card, site.model,
           site.compiler()->identity()};
 }
 

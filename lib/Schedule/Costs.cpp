@@ -6,10 +6,10 @@ namespace kgen {
 
 CostConstants CostConstants::of(ChipFamily family) {
   constexpr std::optional<double> Same;
-  auto pick = [&](double hopper, std::optional<double> nvidia, std::optional<double> cdna) {
-    if (family == ChipFamily::Hopper)
-      return hopper;
-    return (family == ChipFamily::Cdna ? cdna : nvidia).value_or(hopper);
+  auto pick = [&](double hopper, std::optional<double> nvidia, std::optional<double> amd,
+                  std::optional<double> rdna = std::nullopt) {
+    std::array<std::optional<double>, 4> columns = {hopper, nvidia, amd, rdna ? rdna : amd};
+    return columns[static_cast<size_t>(family)].value_or(hopper);
   };
   return {
 #define KGEN_COST(name, ...) .name = pick(__VA_ARGS__),

@@ -60,9 +60,10 @@ const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settin
   using Form = MatrixInstruction::Form;
   if (schedule.kind == Kind::Fma)
     return fmaFor(gemm, settings.target, schedule);
-  Form form = schedule.kind == Kind::Wgmma ? Form::Warpgroup
-              : schedule.kind == Kind::Mma ? Form::Warp
-                                           : Form::Wave;
+  Form form = schedule.kind == Kind::Wgmma  ? Form::Warpgroup
+              : schedule.kind == Kind::Mma  ? Form::Warp
+              : schedule.kind == Kind::Wmma ? Form::Wmma
+                                            : Form::Wave;
   DType a = *kg::toDType(storageTypeOf(gemm.a)), b = *kg::toDType(storageTypeOf(gemm.b[0]));
   // tf32 holds both kinds of 16-bit float exactly.
   bool mixed = a != b && bytesOf(a) == 2 && bytesOf(b) == 2 && form != Form::Warpgroup;
@@ -87,11 +88,16 @@ bool isCopyable(Value operand, Type element, ArrayRef<Value> axes) {
          vectorWidth(load, axes) * load.type().getElementBytes() == 16;
 }
 
+bool hasInstruction(DType a, DType b, const Target &target) {
+  using enum MatrixInstruction::Form;
+  return llvm::any_of(std::array{Warp, Wave, Wmma}, [&](MatrixInstruction::Form form) {
+    return MatrixInstruction::find(target, form, a, b, a == DType::F32, 16) != nullptr;
+  });
+}
+
 bool hasNarrowInstruction(const Gemm &gemm, const Target &target) {
-  using Form = MatrixInstruction::Form;
   DType a = *kg::toDType(storageTypeOf(gemm.a)), b = *kg::toDType(storageTypeOf(gemm.b[0]));
-  return bytesOf(a) < 4 && (MatrixInstruction::find(target, Form::Warp, a, b, false, 0) ||
-                            MatrixInstruction::find(target, Form::Wave, a, b, false, 16));
+  return bytesOf(a) < 4 && hasInstruction(a, b, target);
 }
 
 bool isFetchable(const Access &operand, ArrayRef<Value> rows, ArrayRef<Value> depth) {
@@ -139,8 +145,14 @@ int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {
 WarpGemm::WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Settings &settings,
                    const Schedule &s)
     : instruction(instruction), depth(depthOf(s)),
-      parts(instruction.form == MatrixInstruction::Form::Wave ? s[Field::Pack] : 1) {
+      promotes(instruction.takesFp8() && settings.target.hasShortFp8Sums &&
+               !settings.fastAccumulate) {
   const Target &target = settings.target;
+  // ldmatrix reads 32 bytes of K, which is two of Turing's instructions.
+  if (instruction.form == MatrixInstruction::Form::Warp)
+    parts = 32 / bytesOf(instruction.a) / instruction.k;
+  else if (instruction.isAmd())
+    parts = s[Field::Pack];
   // With cp.async, every stage is a buffer. Without, one stage is the registers.
   int64_t stages = s[Field::Stages] == 0 ? 2 : s[Field::Stages];
   buffers = target.hasAsyncCopy ? stages : std::max<int64_t>(stages - 1, 1);
@@ -172,7 +184,8 @@ WarpGemm::WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Set
     refusal = formatv("the tile must be at least {0} x {1}", stepM, stepN * sums);
   else if (int64_t least = std::max(instruction.k * parts, 16 / bytes); depth < least)
     refusal = formatv("BK must be at least {0}", least);
-  else if (instruction.operandLayout(1).runAlong(TileLayout::Columns) * parts * bytes > 16)
+  else if (parts > 1 &&
+           instruction.operandLayout(1).sizeOf(TileLayout::Register) * parts * bytes > 16)
     refusal = formatv("kP is {0}, but a lane reads at most 16 bytes at once", parts);
   else if (count * target.lanes > 1024)
     refusal = formatv("a block would have {0} threads; the limit is 1024", count * target.lanes);
@@ -196,7 +209,7 @@ WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Setting
   groups = std::max<int64_t>(s[Field::Warps] / 4, 1);
   rowsPerGroup = s[Field::PP] ? s[Field::BM] : s[Field::BM] / groups;
   swizzle = std::min<int64_t>(depth, 128);
-  promotes = bytes == 1 && !isInteger(instruction.a) && !settings.fastAccumulate;
+  promotes = instruction.takesFp8() && !settings.fastAccumulate;
   accumulators = rowsPerGroup * s[Field::BN] / 128 * (promotes ? 2 : 1);
   stageBytes = static_cast<int64_t>(llvm::alignTo((s[Field::BM] + s[Field::BN]) * depth, 1024));
   fixedBytes = groups * 4 * 2 * StagingBytes + BarrierBytes;
@@ -211,6 +224,8 @@ WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Setting
     refusal = formatv("BN must be a multiple of {0}, up to 256", isInteger(instruction.a) ? 16 : 8);
   else if (depth < 32 || !llvm::isPowerOf2_64(depth))
     refusal = formatv("BK must be a power of two, at least {0}", 32 / bytes);
+  else if (s[Field::CL] > settings.target.clusterLimit && s[Field::CL] == 2)
+    refusal = "CL must be 1, since this device has no room for a cluster";
   else if (s[Field::CL] > 2)
     refusal = formatv("CL must be 1 or 2 for wgmma, not {0}", s[Field::CL]);
   else if (accumulators > MostAccumulators)

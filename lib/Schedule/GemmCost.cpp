@@ -53,7 +53,7 @@ public:
   }
 
   void run() {
-    for (Kind kind : {Kind::Wgmma, Kind::Mma, Kind::Mfma, Kind::Fma}) {
+    for (Kind kind : {Kind::Wgmma, Kind::Mma, Kind::Mfma, Kind::Wmma, Kind::Fma}) {
       if (given.kind ? given.kind != kind : contest.best.has_value())
         continue;
       // If no kind is given, a field that this kind lacks asks for another kind.
@@ -232,7 +232,7 @@ private:
     const CostConstants &c = settings.costs;
     double bm = real(s[Field::BM]), bn = real(s[Field::BN]), rows = std::min(bm, real(height));
     double slices = real(shape.stageBytes) / (bm + bn) / 128;
-    int64_t units = std::max<int64_t>(target.multiprocessors / s[Field::CL], 1) * s[Field::CL];
+    int64_t units = target.persistentBlocks(s[Field::CL]);
     double waves = real(divideCeilSigned(tiles, units)), active = real(std::min(tiles, units));
     bool alone = shape.rowsPerGroup == s[Field::BM];
 
@@ -275,7 +275,7 @@ private:
     double memory =
         (traffic +
          (height > s[Field::BM] * s[Field::CL] ? c.wgmmaMemoryRereadShare * secondBytes : 0)) /
-        (c.wgmmaMemoryRate * target.multiprocessors);
+        (c.wgmmaMemoryRate * target.bytesPerCycle * target.multiprocessors);
     // L2 fetches 256 bytes at a time, so splits with shorter K steps fetch the same bytes twice.
     memory *= s[Field::SK] > 1 && slices < 2 && height <= s[Field::BM] ? c.wgmmaMemoryShortStep : 1;
     double room = hasLongFunctions    ? c.wgmmaRegsFunctions
@@ -291,25 +291,26 @@ private:
 
   void offerWarps(Schedule s, const MatrixInstruction &instruction) {
     int64_t bytes = bytesOf(instruction.a);
-    if (s.kind == Kind::Mfma)
+    if (instruction.isAmd())
       s.set(Field::EU, given.lookup(Field::EU).value_or(0));
     s.set(Field::GM, given.lookup(Field::GM).value_or(8));
     SmallVector<int64_t> widths = {128, 256, 64, 32, 16};
     for (int64_t &width : widths)
       width = sums == 3 ? width * 3 / 4 : width;
-    // An mfma lane reads 16 bytes at once, if the K step has them.
-    int64_t pack = s.kind == Kind::Mfma
-                       ? 16 / bytes / instruction.operandLayout(1).runAlong(TileLayout::Columns)
-                       : 1;
+    // On AMD a lane reads 16 bytes at once, if the K step has them.
+    int64_t held = bytes * instruction.operandLayout(1).sizeOf(TileLayout::Register);
+    int64_t pack = instruction.isAmd() ? std::max<int64_t>(16 / held, 1) : 1;
+    // Without cp.async, NVIDIA's best is two buffers and the registers, and AMD's is one buffer.
+    SmallVector<int64_t> pipelines = {2, 3, 4};
+    if (!target.hasAsyncCopy)
+      pipelines = {target.backend == Backend::Cuda ? 3 : 2};
 
     for (int64_t rows : given.choices(Field::BM, {128, 256, 64, 32, 16}))
       for (int64_t columns : given.choices(Field::BN, widths))
         for (int64_t bk :
              depths(bytes, s.kind == Kind::Fma ? ArrayRef<int64_t>{64, 32} : ArrayRef<int64_t>{64}))
           for (int64_t warps : given.choices(Field::Warps, {4, 8}))
-            for (int64_t stages :
-                 given.choices(Field::Stages, target.hasAsyncCopy ? ArrayRef<int64_t>{2, 3, 4}
-                                                                  : ArrayRef<int64_t>{2})) {
+            for (int64_t stages : given.choices(Field::Stages, pipelines)) {
               for (auto [field, value] :
                    {std::pair{Field::BM, rows},
                     {Field::BN, columns},
@@ -372,9 +373,9 @@ private:
                   instruction.operandLayout(side).sizeOf(TileLayout::Register);
     // With several buffers, the next fragments are read while these are multiplied.
     double fragments = real(elements * bytes) / 4 * (shape.buffers > 1 ? 2 : 1);
-    bool isFp8 = bytes == 1 && !isInteger(instruction.a);
     return c.warpRegsFixed + real(shape.accumulators) + fragments +
-           staged / 4 / real(s[Field::Warps] * target.lanes) + (isFp8 ? c.warpRegsFp8 : 0);
+           staged / 4 / real(s[Field::Warps] * target.lanes) +
+           (instruction.takesFp8() ? c.warpRegsFp8 : 0);
   }
 
   double warpCycles(const Schedule &s, const WarpGemm &shape, int64_t tiles, int64_t steps) {
@@ -393,8 +394,7 @@ private:
                              real(target.sharedBytesPerBlock) / real(shape.sharedBytes), perUnit})),
         1.0, 8.0);
 
-    double rate =
-        isFma ? c.fmaLoopRate : c.warpLoopRate / ((target.matrixUnits & Cdna2) != 0 ? 2 : 1);
+    double rate = isFma ? c.fmaLoopRate : c.warpLoopRate * target.matrixSpeed;
     double multiply = bm * bn * bytes / rate;
     double shared = (bm * real(shape.warps[1]) + bn * real(shape.warps[0]) + bm + bn) * bytes / 128;
     // A read of single elements takes as long as one of 128 bytes.
@@ -414,7 +414,8 @@ private:
     double stall = c.warpLoopBarrier + c.warpLoopLatency / ahead;
     double time = perUnit * (real(steps) * (busy + stall / resident) + c.warpTileFixed / resident +
                              bm * bn * (c.warpTileStore + epilogue) / 128);
-    double memory = traffic / (c.warpTotalMemoryRate * target.multiprocessors);
+    double memory =
+        traffic / (c.warpTotalMemoryRate * target.bytesPerCycle * target.multiprocessors);
     return softMax({time, memory}, c.warpTotalNorm) * (spills ? c.warpRegsSpill : 1) + splitCost(s);
   }
 

@@ -206,7 +206,7 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   double run = real(s[Field::TX] * s[Field::V] * work.elementBytes);
   bool whole = columns ? s[Field::TX] * s[Field::V] >= work.slab : run >= 128 || depth == 1;
   double memory = traffic * (whole ? 1 : 1 + c.reduceMemoryRunWaste / run) /
-                  (c.reduceMemoryRate * target.multiprocessors);
+                  (c.reduceMemoryRate * target.bytesPerMicrosecond * target.multiprocessors);
   double port =
       rounds(each) * (work.written + work.read * passes) / real(blocks) / c.reduceMemoryPortRate;
 

@@ -149,6 +149,9 @@ private:
       return llvm::formatv("V must be a power of two, not {0}", s[Field::V]);
     if (int64_t threads = s[Field::TX] * s[Field::TY]; threads > 1024)
       return llvm::formatv("a block would have {0} threads; the limit is 1024", threads);
+    if (s[Field::CL] > target.clusterLimit && target.clusterLimit > 1)
+      return llvm::formatv("CL is {0}, but this device has room for clusters of only {1}",
+                           s[Field::CL], target.clusterLimit);
     if (s[Field::CL] > target.clusterLimit)
       return llvm::formatv("CL is {0}, but {1} has no clusters", s[Field::CL], target.name);
     if (s[Field::CL] > 1 && s[Field::SP] > 1)

@@ -1,5 +1,7 @@
 #include "kgen/Target/MatrixInstruction.h"
 
+#include "llvm/Support/FormatVariadic.h"
+
 #include <algorithm>
 #include <array>
 
@@ -7,6 +9,7 @@ namespace kgen {
 namespace {
 
 using Form = MatrixInstruction::Form;
+using llvm::formatv;
 
 using enum TileLayout::Source;
 using enum TileLayout::Dimension;
@@ -16,38 +19,44 @@ struct Spelling {
   const char *text;
 };
 
-/// mma.sync and wgmma both consume 32 bytes of k, and lay a warp's 16 rows out alike.
-void addNvidia(std::vector<MatrixInstruction> &table, Spelling a, Spelling b, unsigned warpUnit) {
-  int k = 32 / bytesOf(a.type);
+/// mma.sync with `m` rows and `bytes` of k.
+MatrixInstruction mmaSync(Spelling a, Spelling b, int m, int bytes, unsigned units) {
+  int k = bytes / bytesOf(a.type);
   std::string sum = isInteger(a.type) ? "s32" : "f32";
-  std::string types = sum + "." + a.text + "." + b.text;
   MatrixInstruction row{
-      .name = "mma.sync.aligned.m16n8k" + std::to_string(k) + ".row.col." + types + "." + sum,
+      .name =
+          formatv("mma.sync.aligned.m{0}n8k{1}.row.col.{2}.{3}.{4}.{2}", m, k, sum, a.text, b.text),
       .form = Form::Warp,
-      .units = warpUnit,
+      .units = units,
       .a = a.type,
       .b = b.type,
       .tf32 = a.type == DType::F32,
-      .m = 16,
+      .m = m,
       .n = 8,
       .k = k,
   };
   // Four lanes hold 16 bytes of a row, a word each. B's 8 rows are two digits, as the result's
   // columns are.
-  int perWord = 4 / bytesOf(a.type);
+  int perWord = 4 / bytesOf(a.type), perQuad = 4 * perWord;
   row.operands[0]
       .add(Register, Columns, perWord)
-      .add(Register, Rows, 2, 8)
-      .add(Register, Columns, 2, k / 2);
+      .add(Register, Rows, m / 8, 8)
+      .add(Register, Columns, bytes / 16, perQuad);
   row.operands[0].add(Lane, Columns, 4, perWord).add(Lane, Rows, 8);
-  row.operands[1].add(Register, Columns, perWord).add(Register, Columns, 2, k / 2);
+  row.operands[1].add(Register, Columns, perWord).add(Register, Columns, bytes / 16, perQuad);
   row.operands[1].add(Lane, Columns, 4, perWord).add(Lane, Rows, 2).add(Lane, Rows, 4, 2);
   row.result.add(Register, Columns, 2)
-      .add(Register, Rows, 2, 8)
+      .add(Register, Rows, m / 8, 8)
       .add(Lane, Columns, 4, 2)
       .add(Lane, Rows, 8);
-  table.push_back(row);
-  row.name = "wgmma.mma_async.sync.aligned.m64nNk" + std::to_string(k) + "." + types;
+  return row;
+}
+
+/// From Ampere on, mma.sync and wgmma both consume 32 bytes of k, and lay 16 rows out alike.
+void addNvidia(std::vector<MatrixInstruction> &table, Spelling a, Spelling b, unsigned warpUnit) {
+  MatrixInstruction row = table.emplace_back(mmaSync(a, b, 16, 32, warpUnit));
+  row.name = formatv("wgmma.mma_async.sync.aligned.m64nNk{0}.{1}.{2}.{3}", row.k,
+                     isInteger(a.type) ? "s32" : "f32", a.text, b.text);
   row.form = Form::Warpgroup;
   row.units = Wgmma;
   row.m = 64;
@@ -57,13 +66,10 @@ void addNvidia(std::vector<MatrixInstruction> &table, Spelling a, Spelling b, un
 }
 
 /// Both square shapes of an mfma whose lanes hold `elements` of each operand.
-void addAmd(std::vector<MatrixInstruction> &table, DType a, DType b, const std::string &suffix,
-            int elements, unsigned units) {
+void addMfma(std::vector<MatrixInstruction> &table, DType a, DType b, const std::string &suffix,
+             int elements, unsigned units) {
   for (int size : {16, 32}) {
     int groups = 64 / size, k = elements * groups;
-    std::string side = std::to_string(size) + "x";
-    std::string name = isInteger(a) ? "mfma_i32_" : "mfma_f32_";
-    name.append(side).append(side).append(std::to_string(k)).append(suffix);
     TileLayout operand, result;
     operand.add(Register, Columns, elements)
         .add(Lane, Rows, size)
@@ -72,18 +78,73 @@ void addAmd(std::vector<MatrixInstruction> &table, DType a, DType b, const std::
         .add(Register, Rows, size / groups / 4, 8)
         .add(Lane, Columns, size)
         .add(Lane, Rows, groups, 4);
-    table.push_back({.name = name,
-                     .form = Form::Wave,
-                     .units = units,
-                     .a = a,
-                     .b = b,
-                     .tf32 = suffix == "_xf32",
-                     .m = size,
-                     .n = size,
-                     .k = k,
-                     .operands = {operand, operand},
-                     .result = result});
+    table.push_back(
+        {.name = formatv("mfma_{0}32_{1}x{1}x{2}{3}", isInteger(a) ? "i" : "f", size, k, suffix),
+         .form = Form::Wave,
+         .units = units,
+         .a = a,
+         .b = b,
+         .tf32 = suffix == "_xf32",
+         .m = size,
+         .n = size,
+         .k = k,
+         .operands = {operand, operand},
+         .result = result});
   }
+}
+
+/// Each half of a wave has all 16 rows of an operand. On RDNA3 both halves hold the same terms, and
+/// on RDNA4 they take turns, 8 bytes at a time.
+void addWmma(std::vector<MatrixInstruction> &table, DType a, DType b, const std::string &suffix,
+             MatrixUnit unit) {
+  TileLayout operand, result;
+  if (unit == Rdna3) {
+    operand.add(Register, Columns, 16).add(Lane, Rows, 16).add(Lane, Neither, 2);
+    result.add(Register, Rows, 8, 2).add(Lane, Columns, 16).add(Lane, Rows, 2);
+  } else {
+    int run = 8 / bytesOf(a);
+    operand.add(Register, Columns, run).add(Register, Columns, 8 / run, 8);
+    operand.add(Lane, Rows, 16).add(Lane, Columns, 2, run);
+    result.add(Register, Rows, 8).add(Lane, Columns, 16).add(Lane, Rows, 2, 8);
+  }
+  table.push_back({.name = formatv("wmma_{0}32_16x16x16{1}_w32{2}", isInteger(a) ? "i" : "f",
+                                   suffix, unit == Rdna4 ? "_gfx12" : ""),
+                   .form = Form::Wmma,
+                   .units = unit,
+                   .a = a,
+                   .b = b,
+                   .m = 16,
+                   .n = 16,
+                   .k = 16,
+                   .operands = {operand, operand},
+                   .result = result});
+}
+
+void addAmd(std::vector<MatrixInstruction> &table) {
+  using enum DType;
+  addMfma(table, F16, F16, "f16", 4, Cdna2 | Cdna3);
+  addMfma(table, F16, F16, "_f16", 8, Cdna4);
+  addMfma(table, BF16, BF16, "bf16_1k", 4, Cdna2 | Cdna3);
+  addMfma(table, BF16, BF16, "_bf16", 8, Cdna4);
+  addMfma(table, F32, F32, "f32", 1, Cdna2 | Cdna3 | Cdna4);
+  addMfma(table, F32, F32, "_xf32", 2, Cdna3);
+  addMfma(table, I8, I8, "i8", 4, Cdna2);
+  addMfma(table, I8, I8, "_i8", 8, Cdna3);
+  addMfma(table, I8, I8, "_i8", 16, Cdna4);
+  for (MatrixUnit unit : {Rdna3, Rdna4})
+    for (Spelling type : {Spelling{F16, "_f16"}, {BF16, "_bf16"}, {I8, "_iu8"}})
+      addWmma(table, type.type, type.type, type.text, unit);
+
+  // The same mnemonics take FNUZ on CDNA3, and the OCP encodings after it.
+  constexpr std::array Fnuz = {F8E4M3Fnuz, F8E5M2Fnuz}, Ocp = {F8E4M3, F8E5M2};
+  constexpr std::array Names = {"_fp8", "_bf8"};
+  for (int a : {0, 1})
+    for (int b : {0, 1}) {
+      std::string suffix = std::string(Names[a]) + Names[b];
+      addMfma(table, Fnuz[a], Fnuz[b], suffix, 8, Cdna3);
+      addMfma(table, Ocp[a], Ocp[b], suffix + ".ocp", 8, Cdna4);
+      addWmma(table, Ocp[a], Ocp[b], suffix, Rdna4);
+    }
 }
 
 /// Eight lanes lie along the columns, and each lane multiplies `run` rows by `run` columns.
@@ -115,18 +176,10 @@ std::vector<MatrixInstruction> makeTable() {
   for (Spelling a : Fp8)
     for (Spelling b : Fp8)
       addNvidia(table, a, b, MmaFp8);
-
-  addAmd(table, DType::F16, DType::F16, "f16", 4, Cdna2 | Cdna3);
-  addAmd(table, DType::BF16, DType::BF16, "bf16_1k", 4, Cdna2 | Cdna3);
-  addAmd(table, DType::F32, DType::F32, "f32", 1, Cdna2 | Cdna3);
-  addAmd(table, DType::F32, DType::F32, "_xf32", 2, Cdna3);
-  addAmd(table, DType::I8, DType::I8, "i8", 4, Cdna2);
-  addAmd(table, DType::I8, DType::I8, "_i8", 8, Cdna3);
-  constexpr std::array<Spelling, 2> Fnuz = {
-      {{DType::F8E4M3Fnuz, "_fp8"}, {DType::F8E5M2Fnuz, "_bf8"}}};
-  for (Spelling a : Fnuz)
-    for (Spelling b : Fnuz)
-      addAmd(table, a.type, b.type, std::string(a.text) + b.text, 8, Cdna3);
+  constexpr Spelling Half = {DType::F16, "f16"}, Byte = {DType::I8, "s8"};
+  table.push_back(mmaSync(Half, Half, 16, 16, Turing));
+  table.push_back(mmaSync(Byte, Byte, 8, 16, Turing));
+  addAmd(table);
 
   for (Spelling type : {Spelling{DType::F32, "f32"}, {DType::I32, "s32"}})
     for (int lanes : {32, 64})

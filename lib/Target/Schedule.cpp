@@ -9,12 +9,13 @@ using namespace llvm;
 namespace kgen {
 namespace {
 
-constexpr std::array<StringLiteral, 8> KindNames = {"plain", "map", "rows",  "columns",
-                                                    "fma",   "mma", "wgmma", "mfma"};
+constexpr std::array<StringLiteral, 9> KindNames = {"plain", "map",   "rows", "columns", "fma",
+                                                    "mma",   "wgmma", "mfma", "wmma"};
 
 constexpr unsigned bit(Kind kind) { return 1U << static_cast<unsigned>(kind); }
 constexpr unsigned Reduces = bit(Kind::Rows) | bit(Kind::Columns);
-constexpr unsigned WarpGemms = bit(Kind::Fma) | bit(Kind::Mma) | bit(Kind::Mfma);
+constexpr unsigned AmdGemms = bit(Kind::Mfma) | bit(Kind::Wmma);
+constexpr unsigned WarpGemms = bit(Kind::Fma) | bit(Kind::Mma) | AmdGemms;
 constexpr unsigned Gemms = WarpGemms | bit(Kind::Wgmma);
 
 struct FieldFacts {
@@ -36,7 +37,7 @@ constexpr std::array<FieldFacts, 18> Fields = {{
     {"SP", Reduces, 1, 1 << 24},
     {"nW", bit(Kind::Map) | Gemms, 1, 32},
     {"nS", Gemms, 0, 32},
-    {"EU", bit(Kind::Mfma), 0, 8},
+    {"EU", AmdGemms, 0, 8},
     {"kP", WarpGemms, 1, 4},
     {"CL", Reduces | bit(Kind::Wgmma), 1, 8},
     {"PP", bit(Kind::Wgmma), 0, 1},

@@ -30,7 +30,7 @@ void build(Problem &problem) {
     tile::StageOp::create(b, gemm.a, tile::Side::A, left, 0, step, 0);
     for (auto [index, operand] : llvm::enumerate(gemm.b))
       tile::StageOp::create(b, operand, tile::Side::B, right, index * layout[NDim].tile(), step, 0);
-    tile::MmaOp::create(b, left, right, accumulator, step, StringAttr(), false);
+    tile::MmaOp::create(b, left, right, accumulator, step, StringAttr(), false, false);
     return SmallVector<Value>();
   });
   tile::StoreOp::create(

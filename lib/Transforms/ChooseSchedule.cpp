@@ -25,7 +25,8 @@ SmallVector<Kind> kindsFor(Family family) {
   case Family::Reduce:
     return {Kind::Rows, Kind::Columns, Kind::Plain};
   case Family::Gemm:
-    return {Kind::Wgmma, Kind::Mma, Kind::Mfma, Kind::Fma, Kind::Rows, Kind::Columns, Kind::Plain};
+    return {Kind::Wgmma, Kind::Mma,  Kind::Mfma,    Kind::Wmma,
+            Kind::Fma,   Kind::Rows, Kind::Columns, Kind::Plain};
   case Family::Plain:
     break;
   }

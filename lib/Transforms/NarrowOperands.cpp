@@ -11,15 +11,41 @@ namespace kgen {
 
 namespace {
 
+/// Whether some path from `sum` reaches a store with no rounding to 16 bits or fewer.
+bool keepsFullPrecision(kg::ReduceOp sum) {
+  llvm::SetVector<Operation *> reached;
+  reached.insert(sum);
+  for (size_t i = 0; i < reached.size(); ++i) {
+    auto store = dyn_cast<kg::StoreOp>(reached[i]);
+    if (store && store.getTensor().getType().getElementBytes() >= 4)
+      return true;
+    auto round = dyn_cast<kg::RoundOp>(reached[i]);
+    if (!round || round.getTo().getIntOrFloatBitWidth() >= 32)
+      reached.insert_range(reached[i]->getUsers());
+  }
+  return false;
+}
+
+/// Whether the tensor cores take the operands as they are, and sum them accurately enough. Even
+/// with promotion, short fp8 sums leave an error of about 1e-4.
+bool isServed(kg::ReduceOp sum, const Gemm &gemm, const Settings &settings) {
+  bool isShort = settings.target.hasShortFp8Sums && !settings.fastAccumulate &&
+                 sum.getType().isF32() && storageTypeOf(gemm.a).getIntOrFloatBitWidth() == 8;
+  return hasNarrowInstruction(gemm, settings.target) && !(isShort && keepsFullPrecision(sum));
+}
+
 void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &ranges) {
   std::optional<Gemm> gemm = Gemm::match(sum, free);
-  if (!gemm || hasNarrowInstruction(*gemm, settings.target))
+  if (!gemm || isServed(sum, *gemm, settings))
     return;
   OpBuilder builder(sum);
   std::array operands = {gemm->a, gemm->b[0]};
   SmallVector<Type, 2> types = {builder.getI8Type()};
   if (sum.getType().isF32())
     types = {builder.getF16Type(), builder.getBF16Type()};
+  // What is subnormal in f16 is normal in bf16.
+  if (settings.target.flushesSubnormalOperands)
+    std::ranges::reverse(types);
   for (Type type : types) {
     if (!llvm::all_of(operands, [&](Value operand) { return isExactIn(operand, type, ranges); }))
       continue;

@@ -25,6 +25,17 @@ TileLayout spreadOut(TileLayout layout, TileLayout::Dimension dimension, int64_t
   return layout;
 }
 
+/// Both operands may take the terms in another order. This gives each lane neighbouring ones, which
+/// it can read at once.
+TileLayout withTermsInOneRun(TileLayout fragment) {
+  int64_t stride = 1;
+  for (TileLayout::Source source : {Register, Lane})
+    for (TileLayout::Digit &digit : fragment.digits)
+      if (digit.source == source && digit.dimension == Columns)
+        digit.stride = std::exchange(stride, stride * digit.radix);
+  return fragment;
+}
+
 /// Rotates the pieces of `unit` elements in lines of `width`, so that the same piece of consecutive
 /// lines falls in different banks. All the banks hold `banks` elements.
 TileLayout::Swizzle swizzleFor(int64_t width, int64_t unit, int64_t banks) {
@@ -66,7 +77,7 @@ public:
     std::array<bool, 2> transposed = {};
     for (int side : {0, 1})
       transposed[side] = shape.isTransposed(comesAlongRows(side));
-    if (instruction.form == Form::Warp && !transposed[1])
+    if (!instruction.isSwapped() && !transposed[1])
       interleaved = std::clamp(vectorWidth(largestOf(accessesOf(stores)), layout[NDim].axes) / run,
                                int64_t{1}, shape.repeats[1]);
     for (int side : {0, 1})
@@ -85,7 +96,7 @@ public:
       };
       Value left = read(0), right = read(1);
       tile::MmaOp::create(b, left, right, op.getAccumulator(), Value(),
-                          b.getStringAttr(instruction.name), false);
+                          b.getStringAttr(instruction.name), false, shape.promotes);
     }
     op.erase();
     return success();
@@ -116,6 +127,10 @@ private:
 
   TileLayout bufferAlongDepth(int side) const {
     TileLayout buffer{.swizzle = swizzleFor(depth, 16 / bytes, 128 / bytes)};
+    // The lanes that transpose a tile write to lines that are eight apart, and short lines would
+    // leave those in the same banks.
+    if (comesAlongRows(side) && bytes > 1 && depth * bytes < 128)
+      buffer.swizzle = swizzleFor(128 / bytes, 16 / bytes, 128 / bytes);
     buffer.add(Address, Columns, depth);
     int64_t placed = 1;
     // The rows of one instruction are neighbours in memory, as the swizzle expects.
@@ -162,11 +177,10 @@ private:
   }
 
   TileLayout fragmentLayout(int side, const WarpGemm &shape) const {
-    // Both operands may take the terms in another order. So a lane takes those of all parts in one
-    // run.
-    int64_t terms = instruction.operandLayout(side).runAlong(Columns);
-    TileLayout fragment = spreadOut(instruction.operandLayout(side), Columns, terms, shape.parts)
-                              .add(Register, Columns, shape.parts, terms);
+    TileLayout fragment = instruction.operandLayout(side);
+    fragment.add(Register, Columns, shape.parts, instruction.k);
+    if (instruction.isAmd())
+      fragment = withTermsInOneRun(fragment);
     fragment = spreadOut(fragment, Rows, run, side ? interleaved : 1);
     repeat(fragment, Rows, side, shape);
     return withWarps(fragment, {side ? Neither : Rows, side ? Rows : Neither}, shape);

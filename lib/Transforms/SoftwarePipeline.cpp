@@ -144,7 +144,7 @@ private:
       put(fetch({}, early, false), {}, early);
     }
     awaitCopies(ahead - 1);
-    simt::BarrierOp::create(b);
+    simt::SharedBarrierOp::create(b);
     // With two buffers a step waits for its own copies, so they all start at once.
     int64_t pieces = ahead == 1 ? 1 : std::max<int64_t>(last, 1);
     forEachStep(ahead, read(serial.slices[0], {}, 0),
@@ -158,7 +158,7 @@ private:
                     if (slice == last) {
                       put(staged, step, ahead);
                       awaitCopies(ahead - 1);
-                      simt::BarrierOp::create(b);
+                      simt::SharedBarrierOp::create(b);
                       next = read(serial.slices[0], step, 1);
                     }
                     multiply(serial.slices[slice], std::exchange(fragments, next));
@@ -177,10 +177,10 @@ private:
       Values staged = fetch(step, ahead, isWhole);
       if (!shape.prefetches)
         put(staged, step, ahead);
-      simt::BarrierOp::create(b);
+      simt::SharedBarrierOp::create(b);
       for (tile::MmaOp slice : serial.slices)
         multiply(slice, read(slice, step, 0));
-      simt::BarrierOp::create(b);
+      simt::SharedBarrierOp::create(b);
       if (shape.prefetches)
         put(staged, step, ahead);
       return Values();

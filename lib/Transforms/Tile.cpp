@@ -28,7 +28,7 @@ public:
       tile(*problem, kindOf(problems, index, schedule));
     int64_t cluster = schedule[Field::CL];
     if (kind == Kind::Wgmma)
-      blocks = std::min(blocks, std::max<int64_t>(target.multiprocessors / cluster, 1) * cluster);
+      blocks = std::min(blocks, target.persistentBlocks(cluster));
     if (blocks == 0) {
       group.erase();
       return {};

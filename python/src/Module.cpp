@@ -102,7 +102,9 @@ void defineEnvironment(py::module_ &module) {
       .def_property_readonly("target", [](const Device &self) { return self.target().name; })
       .def_property_readonly("multiprocessors",
                              [](const Device &self) { return self.target().multiprocessors; })
-      .def_property_readonly("l2_bytes", [](const Device &self) { return self.target().l2Bytes; });
+      .def_property_readonly("cache_bytes", [](const Device &self) {
+        return self.target().l2Bytes + self.target().l3Bytes;
+      });
   module.def("gpu", findGpu, "index"_a = 0, py::return_value_policy::reference);
   module.def("cache_stats", cacheStats);
   module.def("library_folders", libraryFolders);

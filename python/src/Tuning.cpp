@@ -68,7 +68,7 @@ py::object describeTensor(const TensorSpec *tensor) {
 
 void defineWorkload(py::module_ &module) {
   using Self = PythonWorkload;
-  using Where = std::tuple<std::string, int, std::string, std::string>;
+  using Where = std::tuple<std::string, std::vector<int>, std::string, std::string>;
   py::class_<Self>(module, "Workload")
       .def("aim",
            [](Self &self, const Where &where) {
@@ -182,7 +182,8 @@ void defineTrials(py::module_ &module) {
       py::return_value_policy::reference);
   module.def("destination", [](Device &device) {
     Destination where = Destination::of(device);
-    return py::make_tuple(where.target, where.multiprocessors, where.model, where.compiler);
+    return py::make_tuple(where.target, py::tuple(py::cast(where.card)), where.model,
+                          where.compiler);
   });
   module.def("bus_address", [](const Device &device) { return device.busAddress(); });
   module.def("forget_plans", forgetPlans);

@@ -37,6 +37,8 @@ struct Registry {
   llvm::StringMap<std::shared_ptr<Dispatcher>> ops;
   /// By the attribute.
   llvm::StringMap<CustomCall> calls;
+  /// By XLA's scratch buffer, and their size.
+  std::map<std::pair<void *, int64_t>, std::shared_ptr<void>> workspaces;
 };
 
 Registry &registry() {
@@ -153,6 +155,17 @@ const CustomCall &callOf(const xla::Attributes &attributes) {
   return found->second;
 }
 
+/// A workspace that lasts, since a graph may be replayed at any time. XLA lets no two calls that
+/// may overlap share `scratch`, so the same holds for this.
+void *lastingWorkspace(const Plan &plan, void *scratch) {
+  Busy busy;
+  Lock lock(registry().mutex);
+  std::shared_ptr<void> &kept = registry().workspaces[{scratch, plan.workspaceBytes()}];
+  if (!kept)
+    kept = plan.device()->allocate(plan.workspaceBytes());
+  return kept.get();
+}
+
 void execute(const xla::CallFrame &frame, Place place, void *stream) {
   const CustomCall &call = callOf(frame.attributes);
   const Op &op = call.dispatcher->op();
@@ -188,6 +201,8 @@ void execute(const xla::CallFrame &frame, Place place, void *stream) {
       scratch.shape[0] >= plan->workspaceBytes())
     return plan->run(tensors, call.scalars, scratch.data, stream);
   // The emulator, or a program that was traced for another GPU or schedule.
+  if (plan->device()->isCapturing(stream))
+    return plan->run(tensors, call.scalars, lastingWorkspace(*plan, scratch.data), stream);
   std::shared_ptr<void> workspace = plan->device()->allocate(plan->workspaceBytes());
   plan->run(tensors, call.scalars, workspace.get(), stream);
   plan->device()->synchronize(stream);

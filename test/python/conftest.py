@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from evaluators import AMD, select
-from mock_driver import chip, mock_folder, on_mock  # noqa: F401
+from evaluators import AMD, FURTHER_CHIPS, select
+from mock_driver import CXX, MOCK, chip, mock_folder, on_mock  # noqa: F401
 
 import kgen
 
@@ -23,9 +23,24 @@ os.environ["KGEN_VERIFY"] = "1"
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-targets", action="store_true", help="the library on every chip")
+
+
+def is_for_all_targets(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return any(
+        given.get(name) in FURTHER_CHIPS
+        for name in ("evaluator", "ops", "every_emulator", "any_chip")
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """`-m gpu` selects the tests that need a real GPU."""
+    if not config.getoption("--all-targets"):
+        config.hook.pytest_deselected(items=list(filter(is_for_all_targets, items)))
+        items[:] = [item for item in items if not is_for_all_targets(item)]
     for item in items:
         if "gpu" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
@@ -41,7 +56,7 @@ def cache_folder(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=["emulator", *AMD])
+@pytest.fixture(params=["emulator", *AMD, *FURTHER_CHIPS])
 def every_emulator(request, monkeypatch):
     select(request.param, monkeypatch)
 
@@ -91,6 +106,33 @@ def nvrtc(cache_folder, monkeypatch):
 @pytest.fixture
 def hiprtc(cache_folder, monkeypatch):
     require_compiler("gfx942", cache_folder, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def clang_as_hiprtc(tmp_path_factory):
+    """A folder with the two libraries of mock/clang_hiprtc.cpp."""
+    clang, ocml = shutil.which("clang-22"), ROOT / ".venv/rocm/amdgcn/bitcode/ocml.bc"
+    if not clang or not ocml.exists():
+        lacking("gfx950 needs ROCm 7, or the clang and the ocml.bc that `tools/dev test` installs")
+    library = tmp_path_factory.mktemp("clang") / "libhiprtc.so.7"
+    flags = ["-shared", "-fPIC", f'-DCLANG="{clang}"', f'-DOCML="{ocml}"']
+    subprocess.run([*CXX, *flags, MOCK / "clang_hiprtc.cpp", "-o", library], check=True)
+    library.with_name("libamd_comgr.so").symlink_to(library)
+    return library.parent
+
+
+@pytest.fixture
+def compiler_for(request):
+    """Requires the vendor's compiler for a chip. Where HIPRTC is too old for it, clang serves."""
+    folders = kgen._core.library_folders()
+
+    def require(target):
+        request.getfixturevalue("hiprtc" if target.startswith("gfx") else "nvrtc")
+        if target == "gfx950" and why_no_compiler(target):
+            kgen._core.set_library_folders([str(request.getfixturevalue("clang_as_hiprtc"))])
+
+    yield require
+    kgen._core.set_library_folders(folders)
 
 
 @pytest.fixture

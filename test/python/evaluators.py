@@ -6,7 +6,9 @@ import kgen
 
 EVALUATORS = ["reference", "emulator"]
 AMD = ["gfx90a", "gfx942"]
-LIBRARY_EVALUATORS = EVALUATORS + AMD
+# test_targets.py runs a few ops on these, and `--all-targets` the whole library.
+FURTHER_CHIPS = ["sm_75", "sm_89", "gfx950", "gfx1100", "gfx1201"]
+LIBRARY_EVALUATORS = EVALUATORS + AMD + FURTHER_CHIPS
 # The error allowed, as a share of the expected values' largest or of their 2-norm.
 TOLERANCES = {"float64": 2e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
@@ -31,7 +33,7 @@ def interpreted(op):
 
 def select(evaluator, monkeypatch):
     """An evaluator that names a chip is the emulator of that chip."""
-    if evaluator in AMD:
+    if evaluator in AMD + FURTHER_CHIPS:
         monkeypatch.setenv("KGEN_TARGET", f"emu:{evaluator}")
         kgen._core.reset()
     return evaluator

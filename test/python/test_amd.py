@@ -146,7 +146,7 @@ def test_maps_and_reductions_move_16_bytes_on_whole_waves(objdump, name, chip):
 
 
 @pytest.mark.parametrize(
-    "target", ["gfx950", "gfx94", "gfx942:", "gfx942:xnack", "gfx90a:xnack-:sramecc+"]
+    "target", ["gfx1030", "gfx94", "gfx942:", "gfx942:xnack", "gfx90a:xnack-:sramecc+"]
 )
 def test_an_unknown_architecture_is_named(target):
     message = f"unknown target '{re.escape(target)}'; the targets are .*gfx90a, gfx942"

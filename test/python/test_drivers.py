@@ -155,7 +155,7 @@ def test_bench_times_a_graph(on_mock, chip, tmp_path):
     [
         ("sm_90", "11040", "the NVIDIA driver runs CUDA 11.4, but kgen needs 12.0 or later"),
         ("sm_61", "13000", "cuda:0 .Mock. is not supported: unknown target 'sm_61'.* sm_80"),
-        ("gfx1100", "0", "rocm:0 .Mock. is not supported: unknown target 'gfx1100'"),
+        ("gfx908", "0", "rocm:0 .Mock. is not supported: unknown target 'gfx908'"),
     ],
 )
 def test_unusable_gpus_are_named(on_mock, chip, version, message):
@@ -233,7 +233,26 @@ def test_xla_gives_the_device_the_stream_and_the_workspace(on_mock, nvrtc):
     assert not events("synchronize") + events("allocate")
 
 
-def test_an_nvrtc_that_lacks_the_chip_names_those_it_has(on_mock, tmp_path):
+def test_a_captured_xla_call_with_too_little_workspace_keeps_one_of_its_own(on_mock, nvrtc):
+    events = on_mock(
+        """
+        import fake_xla
+        from kgen._forms import describe
+        form = {"version": 1, "op": describe(total), "options": {}, "keywords": {}}
+        form["arguments"] = [{"shape": [1 << 24], "strides": [1], "type": "f32"}]
+        def call(scratch):
+            results = [(2 << 40, 1), (scratch << 40, 1)]
+            assert fake_xla.call(form, [(1 << 40, 1 << 24)], results, device=0, stream=400) is None
+        call(3)
+        mock.cuStreamBeginCapture_v2(400, 0)
+        call(3), call(3), call(4)
+        """
+    )
+    counts = [len(events(name)) for name in ("launch", "allocate", "release", "synchronize")]
+    assert counts == [8, 3, 1, 1]
+
+
+def test_an_nvrtc_that_lacks_the_chip_says_which_has_it(on_mock, tmp_path):
     source = """extern "C" {
         int nvrtcVersion(int *major, int *minor) { *major = 13; *minor = 9; return 0; }
         int nvrtcGetNumSupportedArchs(int *count) { *count = 1; return 0; }
@@ -242,7 +261,7 @@ def test_an_nvrtc_that_lacks_the_chip_names_those_it_has(on_mock, tmp_path):
     subprocess.run(command, input=source, text=True, check=True)
     script = f"""
         kgen._core.set_library_folders(["{tmp_path}"])
-        with pytest.raises(kgen.ToolchainError, match="13.9 .* for sm_80; it knows sm_120"):
+        with pytest.raises(kgen.ToolchainError, match="13.9 .* for sm_80, which needs 12.4 .*cu12"):
             scale(kgen.to_device(ones), 2)
         """
     assert not on_mock(script, "sm_80")("load")

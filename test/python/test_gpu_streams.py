@@ -25,6 +25,20 @@ def test_a_capture_takes_its_own_stream_and_outlives_the_op(torch_gpu):
     assert y.item() == 1 << 22
 
 
+def test_a_split_op_sees_what_was_written_two_kernels_before(torch_gpu):
+    """Its second kernel loads x before its own wait, and x was in L1 before it was rewritten."""
+    torch, results = torch_gpu, []
+    x = torch.randn(2, 32, 32, 64, device="cuda")
+    negate = kgen.jit("op negate(x: inout T[N]) { x[n] = -x[n] }")
+    for _ in range(1000):
+        negate(x.view(-1))
+        with kgen.options(config="SP4"):
+            results.append(kgen.ops.group_norm(x.permute(0, 3, 1, 2), 8))
+    expected = torch.nn.functional.group_norm(x.permute(0, 3, 1, 2).double(), 8)
+    for step, result in enumerate(results):
+        assert (result + (-1) ** step * expected).abs().max() < 1e-4
+
+
 def test_a_training_step_is_captured(torch_gpu):
     torch = torch_gpu
     norm, graph = kgen.nn.GroupNorm(4, 32, device="cuda"), torch.cuda.CUDAGraph()

@@ -1,10 +1,12 @@
 """Gradients of the library's ops, against NumPy formulas and central differences."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
 from checking import as_tuple, channels_last
-from evaluators import LIBRARY_EVALUATORS, assert_close, select, wide
+from evaluators import FURTHER_CHIPS, LIBRARY_EVALUATORS, assert_close, select, wide
 from formulas import group_norm_gradients
 from gradients import (
     assert_all_close,
@@ -67,11 +69,15 @@ def test_against_differences(name, evaluator, rng):
     assert_gradients(library_op(*name.split(".")), evaluator, rng, inputs, **keywords)
 
 
-@pytest.mark.parametrize(("chip", "dtype"), [("gfx90a", "f16"), ("gfx942", "bf16")])
+@pytest.mark.parametrize(
+    ("any_chip", "dtype"),
+    [("gfx90a", "f16"), ("gfx942", "bf16"), *itertools.product(FURTHER_CHIPS, ["f16", "bf16"])],
+)
 @pytest.mark.parametrize("name", CALLS | COMPOSED)
-def test_hiprtc_compiles_forward_and_backward(hiprtc, name, chip, dtype):
+def test_the_vendor_compiles_forward_and_backward(compiler_for, name, any_chip, dtype):
+    compiler_for(any_chip)
     arguments, keywords = (CALLS | COMPOSED)[name]
-    op = library_op(*name.split(".")).with_options(target=chip)
+    op = library_op(*name.split(".")).with_options(target=any_chip)
     inputs = [np.ones(x, np.float32) if isinstance(x, tuple) else x for x in arguments]
     results = as_tuple(op.reference(*inputs, **keywords))
     types = op._slots.result_types
@@ -83,7 +89,7 @@ def test_hiprtc_compiles_forward_and_backward(hiprtc, name, chip, dtype):
     for plan in op.compile(*specs, **keywords), op.vjp.compile(*specs, *seeds, **keywords):
         assert plan.kernels
         for kernel in plan.kernels:
-            assert f"amdgcn-amd-amdhsa--{chip}".encode() in kernel.binary
+            assert any_chip.encode() in kernel.binary and not kernel.spill_bytes
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import kgen
 from kgen._tune import store
 from kgen._tune.case import Case, Destination
 
-HOPPER = Destination("emu:sm_90", 132, "the emulator")
+HOPPER = Destination("emu:sm_90", (132,), "the emulator")
 GEMM = "op f(x: A[M, K], w: B[N, K]) -> (y: f32[M, N]) { y[m, n] = sum(k: x[m, k] * w[n, k]) }"
 MLP = """op mlp(x: T[M, K], up: T[N, K], down: T[K, N]) -> (y: T[M, K]) dynamic(M) {
   h[m, n] = maximum(sum(k: x[m, k] * up[n, k]), 0)

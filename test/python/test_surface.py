@@ -170,7 +170,7 @@ def test_the_environment_variables():
         if path.suffix in (".cpp", ".py")
     ]
     found = {name for path in sources for name in re.findall(r'"KGEN_(\w+)"', path.read_text())}
-    names = "BANK_CONFLICTS CACHE_DIR CACHE_SIZE EMULATOR_SEED HOST_CXX TARGET VERIFY"
+    names = "BANK_CONFLICTS CACHE_DIR CACHE_SIZE EMULATOR_SEED HOST_CXX PTX_TARGET TARGET VERIFY"
     assert sorted(found) == names.split()
 
 

@@ -26,13 +26,13 @@ SCALE = "op scale(x: f32[N]) -> (y: f32[N]) dynamic(N) { y[n] = x[n] * 2 }"
 GEMM = """op gemm(a: T[M, K], b: T[K, N]) -> (c: T[M, N]) dynamic(M, N, K) CLAUSE {
   c[m, n] = sum(k: a[m, k] * b[k, n])
 }"""
-EMULATOR = Destination("emu:sm_90", 132, "the emulator")
+EMULATOR = Destination("emu:sm_90", (132,), "the emulator")
 
 
 class Table:
     """A farm whose times are a function of the config."""
 
-    destination, devices = Destination("sm_90", 132, "a table"), ("a table",)
+    destination, devices = Destination("sm_90", (132,), "a table"), ("a table",)
 
     def __init__(self, seconds, interrupt_after=math.inf):
         self.seconds, self.left, self.tried = seconds, interrupt_after, []

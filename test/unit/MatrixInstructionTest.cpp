@@ -1,4 +1,5 @@
-// The compiler's mfma layouts, against the tables from AMD's matrix instruction calculator.
+// The compiler's mfma and WMMA layouts, against the tables from AMD's matrix instruction
+// calculator.
 #include "kgen/Target/MatrixInstruction.h"
 
 #include <gtest/gtest.h>
@@ -36,6 +37,34 @@ std::set<const MatrixInstruction *> instructions() {
   return rows;
 }
 
+/// The table must have a line for each register of each lane.
+void compare(const MatrixInstruction &row, std::ifstream &table) {
+  table.ignore(100, '\n');
+  char matrix = 0, comma = 0;
+  int count = 0;
+  for (int64_t r = 0, c = 0, lane = 0, element = 0;
+       table >> matrix >> comma >> r >> comma >> c >> comma >> lane >> comma >> element; ++count)
+    ASSERT_EQ(slotOf(row, matrix, lane, element), std::pair(r, c))
+        << row.name << ": " << matrix << ", lane " << lane << ", element " << element;
+  EXPECT_EQ(count, row.result.sizeOf(TileLayout::Lane) *
+                       (2 * row.operands[0].sizeOf(TileLayout::Register) +
+                        row.result.sizeOf(TileLayout::Register)))
+      << row.name;
+}
+
+TEST(MatrixInstruction, WmmaLayoutsAreAmds) {
+  for (auto [chip, file] : {std::pair{"gfx1100", "rdna3"}, {"gfx1201", "rdna4"}})
+    for (DType type : {DType::F16, DType::BF16}) {
+      std::string path = KGEN_SOURCE_DIR "/../shared/data/mfma/";
+      std::ifstream table(path.append(file).append("_v_wmma_f32_16x16x16_f16.csv"));
+      if (!table)
+        GTEST_SKIP() << "the tables from AMD's matrix instruction calculator are absent: " << path;
+      compare(*MatrixInstruction::find(lookupTarget(chip), MatrixInstruction::Form::Wmma, type,
+                                       type, false, 0),
+              table);
+    }
+}
+
 TEST(MatrixInstruction, MfmaLayoutsAreAmds) {
   ASSERT_EQ(instructions().size(), 18U);
   std::set<std::string> paths;
@@ -51,14 +80,7 @@ TEST(MatrixInstruction, MfmaLayoutsAreAmds) {
       GTEST_SKIP() << "the tables from AMD's matrix instruction calculator are absent: " << path;
     paths.insert(path);
 
-    table.ignore(100, '\n');
-    char matrix = 0, comma = 0;
-    int count = 0;
-    for (int64_t r = 0, c = 0, lane = 0, element = 0;
-         table >> matrix >> comma >> r >> comma >> c >> comma >> lane >> comma >> element; ++count)
-      ASSERT_EQ(slotOf(*row, matrix, lane, element), std::pair(r, c))
-          << row->name << ": " << matrix << ", lane " << lane << ", element " << element;
-    EXPECT_EQ(count, (row->m + row->n) * row->k + row->m * row->n) << path;
+    compare(*row, table);
   }
   EXPECT_EQ(paths.size(), 6U);
 }

@@ -59,6 +59,9 @@ struct PlanDraft {
   std::vector<std::pair<int, int>> inPlace;
 };
 
+/// The target without the multiprocessors that `smMargin` leaves free.
+Target usablePartOf(Target target, const CompileOptions &options);
+
 /// Runs the pipeline as far as tiling. Throws CompileError, or ValueError for a bad config.
 /// Safe to call from several threads.
 PlanDraft draftPlan(const Op &op, const Binding &binding, const Target &target,

@@ -45,10 +45,10 @@ constexpr llvm::StringLiteral ThreadsKey = "kg.threads", WideKey = "kg.wide",
                               ReversedKey = "kg.reversed", SymbolKey = "kg.symbol",
                               IndependentKey = "kg.independent";
 
-/// Attributes of the module: the target's name, and the `CompileOptions` that are set.
-constexpr llvm::StringLiteral TargetKey = "kg.target", MultiprocessorsKey = "kg.multiprocessors",
-                              ConfigKey = "kg.config", Tf32Key = "kg.tf32",
-                              BatchInvariantKey = "kg.batch_invariant",
+/// Attributes of the module: the target's name, and the `CompileOptions` that are set. Any of the
+/// `CardFigures` that differs from the chip's row is one too.
+constexpr llvm::StringLiteral TargetKey = "kg.target", DiesKey = "kg.dies", ConfigKey = "kg.config",
+                              Tf32Key = "kg.tf32", BatchInvariantKey = "kg.batch_invariant",
                               FastAccumulateKey = "kg.fp8_fast_accumulate";
 
 /// On the module, unit: the kernels and temporaries stay as fusion makes them, since a config or a

@@ -94,6 +94,7 @@ public:
   virtual void upload(void *to, const void *from, int64_t bytes) = 0;
   virtual void download(void *to, const void *from, int64_t bytes) = 0;
   virtual void synchronize(void *stream) = 0;
+  virtual bool isCapturing(void *stream) { return false; }
   virtual std::unique_ptr<Graph> beginCapture() = 0;
 };
 

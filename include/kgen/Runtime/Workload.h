@@ -12,8 +12,9 @@ struct Destination {
 
   /// A chip, or "emu:" and a chip.
   std::string target;
-  /// 0, and two empty texts, if there is no device.
-  int multiprocessors = 0;
+  /// The first of its `CardFigures`; the chip's row gives the others. With no device, this and the
+  /// two texts are empty.
+  std::vector<int> card;
   std::string model, compiler;
 };
 

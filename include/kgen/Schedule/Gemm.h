@@ -17,7 +17,9 @@ void offerGemm(const Problems &problems, const Settings &settings, const Schedul
 const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settings,
                                         const Schedule &schedule);
 
-/// Whether the target's tensor cores take the operands as they are, in 16 bits or fewer.
+/// Whether the target's tensor cores take operands of these types. f32 may be taken as tf32.
+bool hasInstruction(DType a, DType b, const Target &target);
+/// Whether they take the operands as they are, in 16 bits or fewer.
 bool hasNarrowInstruction(const Gemm &gemm, const Target &target);
 
 /// Whether TMA can load an operand for some tile, with the sum running over `depth` in that order.
@@ -42,8 +44,8 @@ Layout gemmLayout(Problem &problem, const Schedule &schedule);
 /// Output tiles times the split-K count in this call, with whole clusters along M.
 int64_t tileCountOf(const Layout &layout, const Schedule &schedule);
 
-/// The sizes that follow from a schedule of kind `fma`, `mma` or `mfma`. Every warp both loads and
-/// multiplies.
+/// The sizes that follow from a schedule of kind `fma`, `mma`, `mfma` or `wmma`. Every warp both
+/// loads and multiplies.
 struct WarpGemm {
   WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Settings &settings,
            const Schedule &schedule);
@@ -62,6 +64,8 @@ struct WarpGemm {
   /// Tiles in shared memory, and whether the next is prefetched while this one is multiplied.
   int64_t buffers = 1;
   bool prefetches = true;
+  /// Each fp8 instruction starts from zero, and its short sums are added to f32 ones.
+  bool promotes = false;
   int64_t accumulators = 0, sharedBytes = 0;
 };
 

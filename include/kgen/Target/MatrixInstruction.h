@@ -15,7 +15,8 @@
 namespace kgen {
 
 struct MatrixInstruction {
-  enum class Form : uint8_t { Warp, Warpgroup, Wave, Scalar };
+  /// mma.sync, wgmma, WMMA, mfma and FMA.
+  enum class Form : uint8_t { Warp, Warpgroup, Wmma, Wave, Scalar };
 
   /// The table's row for a GEMM's operands, or null. f32 operands mean tf32 if that is set. `size`
   /// picks between the shapes of a `Wave` or `Scalar` instruction by their `n`.
@@ -24,6 +25,8 @@ struct MatrixInstruction {
   static const MatrixInstruction *named(std::string_view name);
 
   bool runsOn(const Target &target) const;
+  bool isAmd() const { return form == Form::Wmma || form == Form::Wave; }
+  bool takesFp8() const { return bytesOf(a) == 1 && !isInteger(a); }
   /// A lane of mfma holds neighbouring rows of the result, and an output is contiguous along its
   /// columns. So such an instruction takes the GEMM's B as its `a`, and computes the transpose.
   bool isSwapped() const {
@@ -35,7 +38,7 @@ struct MatrixInstruction {
   TileLayout resultLayout() const { return isSwapped() ? result.transposed() : result; }
   int extentOf(int side) const { return (side == 1) != isSwapped() ? n : m; }
 
-  /// The vendor's mnemonic.
+  /// The vendor's mnemonic. One of AMD's that means two things has a note after a dot.
   std::string name;
   Form form = Form::Warp;
   unsigned units = 0;

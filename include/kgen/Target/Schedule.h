@@ -15,7 +15,7 @@ namespace kgen {
 /// Why something cannot be done, in the user's terms; empty if it can.
 using Refusal = std::string;
 
-enum class Kind : uint8_t { Plain, Map, Rows, Columns, Fma, Mma, Wgmma, Mfma };
+enum class Kind : uint8_t { Plain, Map, Rows, Columns, Fma, Mma, Wgmma, Mfma, Wmma };
 
 /// In the order in which they print. `Tile` is the number after "mfma".
 enum class Field : uint8_t {

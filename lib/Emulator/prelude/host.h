@@ -106,6 +106,7 @@ KG_DEVICE void kg_warp_barrier() {
   kg_host->shuffle(&nothing, sizeof(nothing), 0, false, KG_SITE);
 }
 KG_DEVICE void kg_barrier() { kg_host->barrier(); }
+KG_DEVICE void kg_shared_barrier() { kg_host->barrier(); }
 #define KG_LAUNCH_ARGUMENT
 KG_DEVICE bool kg_started_early() { return true; }
 KG_DEVICE void kg_grid_wait() { kg_host->gridDependency(true); }
@@ -189,11 +190,12 @@ KG_DEVICE void kg_mma(D *d, VA a, VB b) {
   if constexpr (K == 1) {
     kg_host->outerProduct(d, &a, &b, sizeof(VA) / 4, __is_same(D, int));
   } else {
-    static_assert(sizeof(VA) * KG_LANES == M * K * kg_bytes<A> &&
-                      sizeof(VB) * KG_LANES == N * K * kg_bytes<B>,
+    constexpr int Copies = sizeof(VA) * KG_LANES / (M * K * kg_bytes<A>);
+    static_assert(sizeof(VA) * KG_LANES == Copies * M * K * kg_bytes<A> &&
+                      sizeof(VB) * KG_LANES == Copies * N * K * kg_bytes<B>,
                   "a fragment has the wrong size for its instruction");
     static_assert(kg_sums_into<A, D>, "i8 sums into int, and other types into float");
-    static constexpr kg_product Product = {M, N, K, kg_code<A>, kg_code<B>, false, false};
+    static constexpr kg_product Product = {M, N, K, kg_code<A>, kg_code<B>, false, false, Copies};
     kg_host->mma(&Product, d, &a, &b, KG_SITE);
   }
 }
@@ -205,7 +207,8 @@ template <int N, class A, class B, bool TransposeA, bool TransposeB, class D>
 KG_DEVICE void kg_wgmma(D *d, long long a, long long b, bool keep) {
   static_assert(kg_sums_into<A, D>, "i8 sums into int, and other types into float");
   constexpr int K = 32 / kg_bytes<A>;
-  static constexpr kg_product Product = {64, N, K, kg_code<A>, kg_code<B>, TransposeA, TransposeB};
+  static constexpr kg_product Product = {64,         N,          K,          kg_code<A>,
+                                         kg_code<B>, TransposeA, TransposeB, 1};
   kg_host->wgmma(&Product, d, a, b, keep);
 }
 KG_DEVICE void kg_wgmma_fence() { kg_host->wgmmaFence(); }

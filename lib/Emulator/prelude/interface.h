@@ -10,6 +10,8 @@ struct kg_product {
   int m, n, k;
   kg_element a, b;
   bool transposeA, transposeB;
+  // How many lanes hold each element of an operand.
+  int copies;
 };
 
 // The library's functions. A `site` tells one statement of the body from the others.

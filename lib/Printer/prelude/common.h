@@ -54,5 +54,11 @@ template <class T> KG_DEVICE unsigned kg_word(T a, T b, T c, T d) {
   return a.bits | unsigned{b.bits} << 8 | unsigned{c.bits} << 16 | unsigned{d.bits} << 24;
 }
 
+// Rounds to nearest even, for chips with no such instruction.
+KG_DEVICE unsigned kg_bf16_bits(float value) {
+  const unsigned bits = kg_bitcast<unsigned>(value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
 KG_DEVICE int kg_widen(kg_i8 value) { return static_cast<signed char>(value.bits); }
 KG_DEVICE float kg_widen(kg_bf16 value) { return kg_bitcast<float>(unsigned{value.bits} << 16); }

@@ -47,6 +47,18 @@ KG_DEVICE float kg_widen(kg_f16 value) {
 }
 // Two 16-bit floats in one word.
 template <class T> KG_DEVICE unsigned kg_narrow_pair(float low, float high);
+#if __CUDA_ARCH__ < 800
+template <> KG_DEVICE unsigned kg_narrow_pair<kg_f16>(float low, float high) {
+  unsigned word;
+  asm("{.reg .b16 x, y; cvt.rn.f16.f32 x, %1; cvt.rn.f16.f32 y, %2; mov.b32 %0, {x, y};}"
+      : "=r"(word)
+      : "f"(low), "f"(high));
+  return word;
+}
+template <> KG_DEVICE unsigned kg_narrow_pair<kg_bf16>(float low, float high) {
+  return kg_bf16_bits(low) | kg_bf16_bits(high) << 16;
+}
+#else
 template <> KG_DEVICE unsigned kg_narrow_pair<kg_f16>(float low, float high) {
   unsigned word;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -57,6 +69,7 @@ template <> KG_DEVICE unsigned kg_narrow_pair<kg_bf16>(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 }
+#endif
 KG_DEVICE int kg_to_i32(float value) { return __float2int_rn(value); }
 KG_DEVICE long long kg_to_i64(float value) { return value == value ? __float2ll_rn(value) : 0; }
 
@@ -84,6 +97,10 @@ KG_DEVICE float kg_near_sin(float x) { return __sinf(x); }
 KG_DEVICE float kg_near_cos(float x) { return __cosf(x); }
 KG_DEVICE float kg_fma(float x, float y, float z) { return __fmaf_rn(x, y, z); }
 // NaN if either operand is.
+#if __CUDA_ARCH__ < 800
+KG_DEVICE float kg_maximum(float x, float y) { return x != x || y != y ? x + y : fmaxf(x, y); }
+KG_DEVICE float kg_minimum(float x, float y) { return x != x || y != y ? x + y : fminf(x, y); }
+#else
 KG_DEVICE float kg_maximum(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
@@ -92,6 +109,7 @@ KG_DEVICE float kg_minimum(float x, float y) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 }
+#endif
 
 // Exchange within a warp, all of whose lanes take part. T is float, int or long long.
 template <class T> KG_DEVICE T kg_shuffle(T value, int lane) {
@@ -102,6 +120,8 @@ template <int Mask, class T> KG_DEVICE T kg_shuffle_xor(T value) {
 }
 KG_DEVICE void kg_warp_barrier() { __syncwarp(); }
 KG_DEVICE void kg_barrier() { __syncthreads(); }
+// It need not order accesses to global memory.
+KG_DEVICE void kg_shared_barrier() { __syncthreads(); }
 
 // The warp reads an 8 x 8 matrix for each word of V. Lane 8j + i points to row i of matrix j.
 #define KG_LDMATRIX(form, ...)                                                                     \

@@ -60,12 +60,12 @@ template <class T> KG_DEVICE unsigned kg_narrow_pair(float low, float high);
 template <> KG_DEVICE unsigned kg_narrow_pair<kg_f16>(float low, float high) {
   return __builtin_bit_cast(unsigned, kg_native<_Float16, 2>{_Float16(low), _Float16(high)});
 }
-KG_DEVICE unsigned roundToBf16(float value) {
-  const unsigned bits = __builtin_bit_cast(unsigned, value);
-  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
 template <> KG_DEVICE unsigned kg_narrow_pair<kg_bf16>(float low, float high) {
-  return roundToBf16(low) | roundToBf16(high) << 16;
+#ifdef __gfx950__
+  return __builtin_bit_cast(unsigned, kg_native<__bf16, 2>{__bf16(low), __bf16(high)});
+#else
+  return kg_bf16_bits(low) | kg_bf16_bits(high) << 16;
+#endif
 }
 KG_DEVICE int kg_to_i32(float value) {
   int result;
@@ -113,13 +113,33 @@ template <class T> KG_DEVICE T kg_shuffle(T value, int lane) {
   return __builtin_bit_cast(T, words);
 }
 template <int Mask, class T> KG_DEVICE T kg_shuffle_xor(T value) {
-  return kg_shuffle(value, (kg_thread_id() & 63) ^ Mask);
+  return kg_shuffle(value, (kg_thread_id() & (KG_LANES - 1)) ^ Mask);
 }
 KG_DEVICE void kg_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
+// On RDNA those fences, and the built-in too, would wait for prefetches from global memory.
+KG_DEVICE void kg_shared_barrier() {
+#if KG_LANES == 64
+  kg_barrier();
+#if __clang_major__ >= 20
+  // Only mfma and scalar instructions may cross. Else the transposition of a prefetched tile would
+  // move up to its loads, and wait for them.
+  __builtin_amdgcn_sched_barrier(0xC);
+#endif
+#elif defined(__GFX12__)
+  asm volatile("s_wait_dscnt 0\ns_barrier_signal -1\ns_barrier_wait -1" ::: "memory");
+#else
+  asm volatile("s_waitcnt lgkmcnt(0)\ns_barrier" ::: "memory");
+#endif
+}
 
+// A fragment, as whichever type a built-in takes. That differs between versions of the compiler.
+template <class V> struct kg_operand {
+  template <class T> KG_DEVICE operator T() const { return __builtin_bit_cast(T, fragment); }
+  V fragment;
+};
 template <int M, int N, int K, class A, class B, class D, class VA, class VB>
 KG_DEVICE void kg_mma(D *d, VA a, VB b);

@@ -69,7 +69,7 @@ class Bench:
             return min(max(self._case.rotated_bytes // each, 1), _MOST_SETS)
         if self._emulated or each > 1 << 31:
             return 1
-        return min(max(math.ceil(3 * self._device.l2_bytes / each), 2), _MOST_SETS)
+        return min(max(math.ceil(3 * self._device.cache_bytes / each), 2), _MOST_SETS)
 
     def _fill(self, fill: str, plain: bool) -> None:
         sizes = [n for it in self._buffers.values() for n in it.tensor.shape if n > 1]

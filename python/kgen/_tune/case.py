@@ -44,7 +44,8 @@ class Destination(NamedTuple):
     """What compiling needs to know of a device. With only a target, there is no device."""
 
     target: str
-    multiprocessors: int = 0
+    # Its multiprocessors, and the other figures in which cards of one chip differ.
+    card: tuple[int, ...] = ()
     model: str = ""
     compiler: str = ""
 

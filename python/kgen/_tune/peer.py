@@ -24,7 +24,7 @@ def time_torch(case: Case, gpu: int) -> float:
         ]
 
     sets = [new_set()]
-    rotated = 3 * _core.gpu(gpu).l2_bytes if case.rotated_bytes is None else case.rotated_bytes
+    rotated = 3 * _core.gpu(gpu).cache_bytes if case.rotated_bytes is None else case.rotated_bytes
     sets += [new_set() for _ in range(min(rotated // sum(it.nbytes for it in sets[0]), 511))]
     calls = sets * -(-20 // len(sets))
 

@@ -41,7 +41,7 @@ func.func @kernel(%x: !t, %w: !t, %y: !t) attributes {kg.threads = 32} {
           tile.copy b %right into %b step %s {layout = #runs} : f32, !s
           simt.copy_commit
           simt.copy_wait {pending = 0}
-          simt.barrier
+          simt.shared_barrier
           %a0 = tile.read %a step %s {column = 0, ldmatrix} : !s -> !fa
           %b0 = tile.read %b step %s {column = 0, ldmatrix} : !s -> !fb
           tile.mma %a0, %b0 into %c using "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32" : !fa, !fb, !c

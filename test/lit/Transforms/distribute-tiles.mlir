@@ -4,7 +4,7 @@
 //         CHECK: simt.registers : () -> !simt.registers<32, f32>
 //         CHECK: scf.for
 // CHECK-COUNT-8:   simt.copy_async
-//         CHECK:   simt.barrier
+//         CHECK:   simt.shared_barrier
 // CHECK-COUNT-4:   simt.ldmatrix
 // CHECK-COUNT-8:   simt.mma
 // CHECK-COUNT-4:   simt.ldmatrix
@@ -34,7 +34,7 @@
 // BAD: <stdin>:{{[0-9]+}}:{{.*}} must read aligned columns
 // RUN: sed 's/as %%sum : !c/as %%term : !c/' %s | %{refuse}
 // BAD: <stdin>:{{[0-9]+}}:{{.*}} with a tile of the nest's extents for each kg.reduce
-// RUN: sed 's/simt.barrier/%%z = simt.thread_id/' %s | %{refuse}
+// RUN: sed 's/simt.shared_barrier/%%z = simt.thread_id/' %s | %{refuse}
 // BAD: <stdin>:{{[0-9]+}}:{{.*}} cannot be in a tile.program
 // RUN: sed 's/align 16/align 2/' %s | %{refuse}
 // BAD: <stdin>:{{[0-9]+}}:{{.*}} needs a load that is contiguous and aligned in runs of 16 bytes
@@ -75,7 +75,7 @@ func.func @kernel(%x: !t, %w: !t, %y: !t) attributes {kg.threads = 32} {
           tile.copy b %right into %b step %s {layout = #runs} : f32, !s
           simt.copy_commit
           simt.copy_wait {pending = 0}
-          simt.barrier
+          simt.shared_barrier
           %a0 = tile.read %a step %s {column = 0, ldmatrix} : !s -> !fa
           %b0 = tile.read %b step %s {column = 0, ldmatrix} : !s -> !fb
           tile.mma %a0, %b0 into %c using "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32" : !fa, !fb, !c

@@ -4,7 +4,7 @@
 // CHECK-COUNT-2: tile.buffer {stages = 3 : i64}
 // CHECK-COUNT-2: simt.copy_commit
 // CHECK-NEXT: simt.copy_wait {pending = 1 : i64}
-// CHECK-NEXT: simt.barrier
+// CHECK-NEXT: simt.shared_barrier
 //      CHECK: ^bb0(%[[S:.*]]: index, %[[A0:.*]]: {{.*}}, %[[B0:.*]]: {{.*}}):
 // CHECK-NEXT:   %[[A1:.*]] = tile.read {{.*}} step %[[S]] {column = 16
 // CHECK-NEXT:   %[[B1:.*]] = tile.read
@@ -13,7 +13,7 @@
 // CHECK-NEXT:   simt.copy_commit
 // CHECK-NEXT:   tile.mma %[[A0]], %[[B0]]
 // CHECK-NEXT:   simt.copy_wait {pending = 1 : i64}
-// CHECK-NEXT:   simt.barrier
+// CHECK-NEXT:   simt.shared_barrier
 // CHECK-NEXT:   %[[A2:.*]] = tile.read {{.*}} step %[[S]] {ahead = 1
 // CHECK-NEXT:   %[[B2:.*]] = tile.read
 // CHECK-NEXT:   tile.mma %[[A1]], %[[B1]]
@@ -25,7 +25,7 @@
 // FETCH-NEXT:   %[[NEXT:.*]] = tile.fetch a {{.*}} {ahead = 2
 //      FETCH:   tile.mma
 // FETCH-NEXT:   tile.put %[[NEXT]] {{.*}} {ahead = 2
-//      FETCH:   simt.barrier
+//      FETCH:   simt.shared_barrier
 
 // RUN: not kgen-opt %s --kgen-distribute 2>&1 | FileCheck %s --check-prefix=EARLY
 // EARLY: has no loader; run kgen-pipeline-tiles first

@@ -5,7 +5,8 @@ import numpy as np
 
 from .mirror import Mirror
 
-TARGETS = ["sm_90", "sm_90", "sm_90", "sm_80", "gfx942", "gfx942", "gfx90a"]
+TARGETS = ["sm_90"] * 5 + ["sm_75", "sm_80", "sm_89", "gfx90a", "gfx942", "gfx942", "gfx950"]
+TARGETS += ["gfx1100", "gfx1201"]
 DTYPES = {
     "f32": np.float32,
     "f16": np.float16,
@@ -30,7 +31,7 @@ FIELDS = [
     *[(kind, REDUCE | {spread: [2, 3]}) for kind in ("rows", "columns") for spread in ("SP", "CL")],
     *[
         (kind, GEMM | {"nW": [1, 2, 4], "GM": [1, 3]})
-        for kind in ("fma", "mma", "mfma16", "mfma32")
+        for kind in ("fma", "mma", "mfma16", "mfma32", "wmma")
     ],
     ("wgmma", GEMM | {"BM": [64, 128], "nW": [4, 8], "CL": [1, 2], "PP": [0, 1]}),
 ]
@@ -86,7 +87,7 @@ class Call:
 
     def configs(self):
         """Some to try in turn. The compiler refuses those that do not suit the program."""
-        rows = FIELDS[-5:] * 2 if self.program.matrices and self.rng.random() < 0.8 else FIELDS
+        rows = FIELDS[-6:] * 2 if self.program.matrices and self.rng.random() < 0.8 else FIELDS
         for index in self.rng.permutation(len(rows))[: self.rng.choice([0, 3, 8, 8])]:
             kind, fields = rows[index]
             chosen = [f"{name}{self.rng.choice(row)}" for name, row in fields.items()]

@@ -10,7 +10,9 @@ from .programs import Program
 
 class Trial(Call):
     def write(self, seed):
-        return Program(seed, "f8e4m3fnuz" if "gfx" in self.target else "f8e4m3")
+        return Program(
+            seed, "f8e4m3fnuz" if self.target.startswith(("gfx90a", "gfx942")) else "f8e4m3"
+        )
 
     def fill(self, tensor):
         array, rng = self.allocate(tensor), self.rng

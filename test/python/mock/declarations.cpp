@@ -71,6 +71,9 @@ static_assert(alignof(cuda::TensorMap) >= alignof(CUtensorMap));
 static_assert(RelaxedCapture == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(NonBlockingStream == CU_STREAM_NON_BLOCKING);
 static_assert(cuda::MultiprocessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+static_assert(cuda::L2Bytes == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+static_assert(cuda::MostSharedBytesPerBlock ==
+              CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
 static_assert(cuda::CapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(cuda::CapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(cuda::MaxDynamicSharedBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);

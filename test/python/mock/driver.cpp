@@ -3,7 +3,8 @@
 //
 // MOCK_LOG names the file, if any. MOCK_CHIP is "sm_90" or an AMD name, and MOCK_VERSION CUDA's
 // version. A launch of MOCK_HANG blocks never returns, and one of MOCK_CRASH blocks ends the
-// process. MOCK_ARGUMENTS is how many arguments of each launch to log.
+// process. MOCK_ARGUMENTS is how many arguments of each launch to log. MOCK_MULTIPROCESSORS,
+// MOCK_L2, MOCK_SHARED and MOCK_CLUSTER describe the card.
 #include "DriverApi.h"
 
 #include <algorithm>
@@ -22,10 +23,11 @@ using namespace kgen::driver;
 
 namespace {
 
-constexpr Status InvalidValue = 1, WrongContext = 201, CaptureForbids = 900;
+constexpr Status InvalidValue = 1, WrongContext = 201, CaptureForbids = 900, NoRoomForCluster = 912;
 
 struct Function {
   int device;
+  bool isPtx = false;
   unsigned sharedLimit = 48 << 10;
 };
 
@@ -45,6 +47,7 @@ std::string setting(const char *name, const char *otherwise) {
   return value ? value : otherwise;
 }
 
+int number(const char *name, const char *otherwise) { return std::stoi(setting(name, otherwise)); }
 std::string chip() { return setting("MOCK_CHIP", "sm_90"); }
 bool isHip() { return chip().starts_with("gfx"); }
 int current() { return isHip() ? hipDevice : contextStack.empty() ? -1 : contextStack.back(); }
@@ -99,9 +102,14 @@ Status busAddress(char *text, int size, int device) {
 Status loadModule(Handle *module, const void *image) {
   if (Status status = unsafeCall())
     return status;
-  if (std::memcmp(image, "\177ELF", 4) != 0)
-    return InvalidValue;
   *module = new Function{current()};
+  if (std::memcmp(image, "\177ELF", 4) != 0) {
+    static_cast<Function *>(*module)->isPtx = true;
+    const char *target = std::strstr(static_cast<const char *>(image), ".target sm_");
+    return target && !isHip() && setting("MOCK_NO_PTX", "").empty()
+               ? record("ptx", {{"chip", std::atoi(target + 11)}})
+               : InvalidValue;
+  }
   return record("load", {{"machine", static_cast<const unsigned char *>(image)[18]}});
 }
 
@@ -121,7 +129,10 @@ Status upload(void *to, const void *from, size_t bytes) { return std::memcpy(to,
 Status download(void *to, const void *from, size_t bytes) { return upload(to, from, bytes); }
 Status createStream(Handle *stream, unsigned) { return give(stream, contexts.data()); }
 Status destroyStream(Handle) { return 0; }
-Status synchronize(Handle stream) { return record("synchronize", {{"stream", address(stream)}}); }
+Status synchronize(Handle stream) {
+  return capturing ? CaptureForbids : record("synchronize", {{"stream", address(stream)}});
+}
+Status isCapturing(Handle, int *status) { return give(status, capturing); }
 Status exchangeCaptureMode(int *mode) { return std::swap(*mode, captureMode), 0; }
 Status beginCapture(Handle stream, int) {
   capturing = true, lastNode = nullptr, ++captures;
@@ -155,9 +166,12 @@ Status launch(Handle handle, const cuda::LaunchConfig &config, void **arguments)
     else
       return InvalidValue;
   }
+  if (cluster > number("MOCK_CLUSTER", "8"))
+    return NoRoomForCluster;
   if (config.grid[0] == 0 || config.grid[0] % cluster != 0 || config.block[0] > 1024 ||
       config.grid[1] * config.grid[2] * config.block[1] * config.block[2] != 1 ||
-      config.sharedBytes > (isHip() ? 64 << 10 : function.sharedLimit))
+      config.sharedBytes >
+          (isHip() ? (chip().starts_with("gfx950") ? 160 : 64) << 10 : function.sharedLimit))
     return InvalidValue;
   return record("launch",
                 {{"blocks", config.grid[0]},
@@ -209,7 +223,11 @@ Status cuDeviceGetAttribute(int *to, int attribute, int) {
   int capability = std::stoi(chip().substr(3));
   switch (attribute) {
   case cuda::MultiprocessorCount:
-    return give(to, 77);
+    return give(to, number("MOCK_MULTIPROCESSORS", "77"));
+  case cuda::L2Bytes:
+    return give(to, number("MOCK_L2", "52428800"));
+  case cuda::MostSharedBytesPerBlock:
+    return give(to, number("MOCK_SHARED", "232448"));
   case cuda::CapabilityMajor:
     return give(to, capability / 10);
   case cuda::CapabilityMinor:
@@ -232,10 +250,19 @@ Status cuCtxPushCurrent_v2(Handle context) {
 Status cuCtxPopCurrent_v2(Handle *to) { return cuCtxGetCurrent(to), contextStack.pop_back(), 0; }
 
 Status cuFuncSetAttribute(Handle function, int attribute, int value) {
-  if (attribute != cuda::MaxDynamicSharedBytes || value > 227 << 10)
+  if (attribute != cuda::MaxDynamicSharedBytes || value > number("MOCK_SHARED", "232448"))
     return InvalidValue;
   static_cast<Function *>(function)->sharedLimit = value;
-  return record("limit", {{"shared", value}});
+  return record(static_cast<Function *>(function)->isPtx ? "ptx limit" : "limit",
+                {{"shared", value}});
+}
+
+Status cuOccupancyMaxPotentialClusterSize(int *to, Handle function,
+                                          const cuda::LaunchConfig *config) {
+  const auto &own = *static_cast<Function *>(function);
+  if (own.device != current() || config->sharedBytes > own.sharedLimit)
+    return InvalidValue;
+  return give(to, number("MOCK_CLUSTER", "8"));
 }
 
 Status cuLaunchKernelEx(const cuda::LaunchConfig *config, Handle function, void **arguments,
@@ -274,7 +301,7 @@ Status hipSetDevice(int device) { return give(&hipDevice, device); }
 
 Status hipGetDevicePropertiesR0600(hip::Properties *to, int) {
   *to = {};
-  to->multiprocessors = 77;
+  to->multiprocessors = number("MOCK_MULTIPROCESSORS", "77");
   std::ranges::copy(chip(), to->architecture.begin());
   return 0;
 }

@@ -58,7 +58,8 @@ struct Place {
 std::string text(int number) { return std::to_string(number); }
 std::string sumType(Element type) { return type.twice == 0 ? "int" : "float"; }
 
-Harness mmaKernel(const char *target, int m, int n, int k, Element a, Element b) {
+/// `copies` lanes hold each element of an operand.
+Harness mmaKernel(const char *target, int m, int n, int k, Element a, Element b, int copies = 1) {
   int lanes = lookupTarget(target).lanes, count = m * n / lanes;
   auto fragment = [&](const std::string &name, int bytes) {
     return "kg_load<kg_vec<int, " + text(bytes / 4) + ">>(" + name + " + t * " + text(bytes) +
@@ -67,20 +68,21 @@ Harness mmaKernel(const char *target, int m, int n, int k, Element a, Element b)
   return {"char *x, char *w, float *y",
           sumType(a) + " d[16]; for (int i = 0; i < 16; ++i) d[i] = 100;" + "kg_mma<" + text(m) +
               "," + text(n) + "," + text(k) + "," + a.name + "," + b.name + ">(d, " +
-              fragment("x", m * k * a.bytes / lanes) + ", " +
-              fragment("w", n * k * b.bytes / lanes) + "); for (int i = 0; i < " + text(count) +
-              "; ++i) kg_store(y + t * 16 + i, float(d[i]), true);",
+              fragment("x", copies * m * k * a.bytes / lanes) + ", " +
+              fragment("w", copies * n * k * b.bytes / lanes) + "); for (int i = 0; i < " +
+              text(count) + "; ++i) kg_store(y + t * 16 + i, float(d[i]), true);",
           lanes, target};
 }
 
 void checkMma(const char *target, int m, int n, int k, Element typeA, Element typeB,
-              const std::vector<Place> &places) {
+              const std::vector<Place> &places, int copies = 1) {
   SCOPED_TRACE(std::string(target) + " " + text(m) + "x" + text(k) + " " + typeA.name);
-  ASSERT_EQ(std::ssize(places), m * k + k * n + m * n);
-  Harness h = mmaKernel(target, m, n, k, typeA, typeB);
-  int lanes = h.target.lanes;
+  ASSERT_EQ(std::ssize(places), copies * (m * k + k * n) + m * n);
+  Harness h = mmaKernel(target, m, n, k, typeA, typeB, copies);
+  int lanes = h.target.lanes / copies;
   Operand a(typeA, m, k, 1), b(typeB, n, k, 2);
-  std::vector<char> x(a.codes.size() * typeA.bytes), w(b.codes.size() * typeB.bytes);
+  std::vector<char> x(a.codes.size() * copies * typeA.bytes),
+      w(b.codes.size() * copies * typeB.bytes);
   std::vector<float> y(1024);
   for (const Place &p : places) {
     if (p.matrix == 'A')
@@ -94,22 +96,28 @@ void checkMma(const char *target, int m, int n, int k, Element typeA, Element ty
       ASSERT_EQ(y[p.lane * 16 + p.element], 100 + a.dot(p.row, b, p.column));
 }
 
-TEST(Mma, MatchesTheProduct) {
-  for (auto [a, b] : {std::pair{F16, F16}, {Bf16, Bf16}, {Tf32, Tf32}, {I8, I8}, {E4m3, E5m2}}) {
-    int depth = 32 / a.bytes, run = 4 / a.bytes;
-    std::vector<Place> places;
-    for (int row = 0; row < 16; ++row) {
-      for (int k = 0; k < depth; ++k) {
-        int lane = row % 8 * 4 + k / run % 4, half = k / (depth / 2);
-        places.push_back({'A', row, k, lane, (half * 2 + row / 8) * run + k % run});
-        if (row < 8)
-          places.push_back({'B', k, row, lane, half * run + k % run});
-      }
-      for (int column = 0; column < 8; ++column)
-        places.push_back({'D', row, column, row % 8 * 4 + column / 2, row / 8 * 2 + column % 2});
+/// As PTX describes m8n8 and m16n8, with `bytes` of K.
+void checkMmaSync(const char *target, int rows, int bytes, Element a, Element b) {
+  int depth = bytes / a.bytes, run = 4 / a.bytes;
+  std::vector<Place> places;
+  for (int row = 0; row < rows; ++row) {
+    for (int k = 0; k < depth; ++k) {
+      int lane = row % 8 * 4 + k / run % 4, half = k / run / 4;
+      places.push_back({'A', row, k, lane, (half * 2 + row / 8) * run + k % run});
+      if (row < 8)
+        places.push_back({'B', k, row, lane, half * run + k % run});
     }
-    checkMma("sm_89", 16, 8, depth, a, b, places);
+    for (int column = 0; column < 8; ++column)
+      places.push_back({'D', row, column, row % 8 * 4 + column / 2, row / 8 * 2 + column % 2});
   }
+  checkMma(target, rows, 8, depth, a, b, places);
+}
+
+TEST(Mma, MatchesTheProduct) {
+  for (auto [a, b] : {std::pair{F16, F16}, {Bf16, Bf16}, {Tf32, Tf32}, {I8, I8}, {E4m3, E5m2}})
+    checkMmaSync("sm_89", 16, 32, a, b);
+  checkMmaSync("sm_75", 16, 16, F16, F16);
+  checkMmaSync("sm_75", 8, 16, I8, I8);
 }
 
 struct Mfma {
@@ -127,6 +135,9 @@ std::vector<Mfma> everyMfma() {
                            {"gfx90a", side, 4, I8, I8},
                            {"gfx942", side, 8, I8, I8},
                            {"gfx942", side, 8, E4m3Fnuz, E5m2Fnuz},
+                           {"gfx950", side, 8, F16, F16},
+                           {"gfx950", side, 8, E5m2, E4m3},
+                           {"gfx950", side, 16, I8, I8},
                            {"gfx942", side, 2, Tf32, Tf32}});
   return all;
 }
@@ -148,10 +159,20 @@ TEST(Mfma, MatchesTheProduct) {
   }
 }
 
+std::vector<Place> placesIn(std::ifstream &table) {
+  table.ignore(100, '\n');
+  std::vector<Place> places;
+  Place p{};
+  for (char comma = 0; table >> p.matrix >> comma >> p.row >> comma >> p.column >> comma >>
+                       p.lane >> comma >> p.element;)
+    places.push_back(p);
+  return places;
+}
+
 TEST(Mfma, MatchesEveryRowOfAmdsTables) {
   for (auto [target, side, perLane, a, b] : everyMfma()) {
-    // There is no table for xf32, and the others share theirs by shape.
-    if (perLane == 2)
+    // There is no table for xf32 or CDNA4's i8, and the others share theirs by shape.
+    if (perLane == 2 || perLane == 16)
       continue;
     int depth = perLane * 64 / side;
     std::string path = KGEN_SOURCE_DIR "/../shared/data/mfma/cdna3_v_mfma_f32_" + text(side) + "x" +
@@ -160,14 +181,26 @@ TEST(Mfma, MatchesEveryRowOfAmdsTables) {
     std::ifstream table(path);
     if (!table)
       GTEST_SKIP() << "the tables from AMD's matrix instruction calculator are absent: " << path;
-    table.ignore(100, '\n');
-    std::vector<Place> places;
-    Place p{};
-    for (char comma = 0; table >> p.matrix >> comma >> p.row >> comma >> p.column >> comma >>
-                         p.lane >> comma >> p.element;)
-      places.push_back(p);
-    checkMma(target, side, side, depth, a, b, places);
+    checkMma(target, side, side, depth, a, b, placesIn(table));
   }
+}
+
+TEST(Wmma, MatchesEveryRowOfAmdsTables) {
+  for (auto [target, file, copies] : {std::tuple{"gfx1100", "rdna3", 2}, {"gfx1201", "rdna4", 1}})
+    for (Element type : {F16, Bf16}) {
+      std::string path = KGEN_SOURCE_DIR "/../shared/data/mfma/";
+      std::ifstream table(path.append(file).append("_v_wmma_f32_16x16x16_f16.csv"));
+      if (!table)
+        GTEST_SKIP() << "the tables from AMD's matrix instruction calculator are absent: " << path;
+      checkMma(target, 16, 16, 16, type, type, placesIn(table), copies);
+    }
+}
+
+TEST(Wmma, TheHalvesOfAnRdna3WaveMustAgree) {
+  std::vector<char> x(4096), y(4096);
+  x[size_t{19} * 32] = 1;
+  EXPECT_EQ(mmaKernel("gfx1100", 16, 16, 16, F16, F16, 2).pass(x, x, y).cause(),
+            "lanes 3 and 19 of a WMMA hold different operands");
 }
 
 TEST(Mma, RefusesAnInstructionThatTheTargetLacks) {
@@ -180,6 +213,9 @@ TEST(Mma, RefusesAnInstructionThatTheTargetLacks) {
   EXPECT_CONTAINS(cause("sm_90", 16, 8, 8, F32), "sm_90 has no instruction");
   EXPECT_CONTAINS(cause("gfx942", 16, 16, 16, I8), "gfx942 has no instruction");
   EXPECT_CONTAINS(cause("gfx942", 16, 16, 32, E4m3), "gfx942 has no instruction");
+  EXPECT_CONTAINS(cause("sm_75", 16, 8, 16, F16), "sm_75 has no instruction");
+  EXPECT_CONTAINS(cause("gfx950", 16, 16, 32, E4m3Fnuz), "gfx950 has no instruction");
+  EXPECT_CONTAINS(cause("gfx1100", 16, 16, 16, F16), "gfx1100 has no instruction");
   EXPECT_CONTAINS(cause("gfx90a", 32, 32, 4, Tf32), "gfx90a has no instruction");
 }
 
