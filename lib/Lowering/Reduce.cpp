@@ -546,8 +546,9 @@ void takeTurns(Kernel &kernel, Problem &problem, const Need &need, Index first) 
 
 Section lowerReduce(Kernel &kernel, Problem &problem) {
   // Unless told that one block per multiprocessor will do, ptxas uses each load before it issues
-  // the next, to stay near 32 registers.
-  if (kernel.schedule.kind == Kind::Rows && !ReduceShape(problem).hasLongStores())
+  // the next, to stay near 32 registers. Where few blocks fit anyway, it spills to fit one more.
+  if ((kernel.schedule.kind == Kind::Rows && !ReduceShape(problem).hasLongStores()) ||
+      kernel.settings.target.threadsPerMultiprocessor <= 1024)
     kernel.lowered->setAttr(simt::MinBlocksKey, kernel.b.getI64IntegerAttr(1));
   Layout layout = layoutOf(problem.nest);
   Index blocks = kernel.blocksAlong(layout.front()) *

@@ -173,7 +173,7 @@ double reduceCost(const ReduceWork &work, const Schedule &s, int64_t blocks, int
   // ptxas can do with fewer registers, unless the data is packed already.
   double slack = c.reduceRegsSlack;
   if (columns && work.isCrowded && steps == 1 && reduces && stores) {
-    slack = work.hasCostly ? slack : 1;
+    slack = work.hasCostly ? slack : std::min(slack, 1.0);
     registers = c.reduceRegsCrowded + c.reduceRegsLoad * loads +
                 held * (c.reduceRegsCrowdedWord * loads * packed +
                         c.reduceRegsCrowdedCostly * work.hasCostly);

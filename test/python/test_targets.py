@@ -139,7 +139,9 @@ def test_an_unlisted_nvidia_chip_runs_the_code_of_its_base(nvrtc, chip, base):
     assert kernel.shared_bytes <= {"sm_88": 99, "sm_107": 227}[chip] << 10
 
 
-@pytest.mark.parametrize("chip", ["sm_1", "sm_70", "sm_72", "sm_91", "sm_130", "sm_088", "sm_88:xnack+"])
+@pytest.mark.parametrize(
+    "chip", ["sm_1", "sm_70", "sm_72", "sm_91", "sm_130", "sm_088", "sm_88:xnack+"]
+)
 def test_other_nvidia_chips_are_refused(chip):
     with pytest.raises(ValueError, match=f"unknown target '{re.escape(chip)}'; .* sm_75, sm_80"):
         compile_gemm(chip, "f16")
