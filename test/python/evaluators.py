@@ -7,7 +7,7 @@ import kgen
 EVALUATORS = ["reference", "emulator"]
 AMD = ["gfx90a", "gfx942"]
 # test_targets.py runs a few ops on these, and `--all-targets` the whole library.
-FURTHER_CHIPS = ["sm_75", "sm_89", "gfx950", "gfx1100", "gfx1201"]
+FURTHER_CHIPS = ["sm_75", "sm_80", "sm_89", "gfx950", "gfx1100", "gfx1201"]
 LIBRARY_EVALUATORS = EVALUATORS + AMD + FURTHER_CHIPS
 # The error allowed, as a share of the expected values' largest or of their 2-norm.
 TOLERANCES = {"float64": 2e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}

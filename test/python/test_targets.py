@@ -112,7 +112,7 @@ def test_an_op_of_each_family_and_its_gradient(compiler_for, rng, chip, family, 
 @pytest.mark.parametrize("dtype", [BF16, F32, E4M3, E5M2, ml_dtypes.float8_e4m3fnuz])
 def test_a_type_that_the_matrix_units_lack_is_computed_another_way(rng, chip, dtype):
     a, b = operands(rng, 40, 24, 72, "TN", dtype)
-    check(GEMM, a, b, O="f32", target=chip, options={"tf32": chip != "sm_89"})
+    check(GEMM, a, b, O="f32", target=chip, options={"tf32": chip not in ("sm_80", "sm_89")})
 
 
 def test_a_kind_that_the_chip_lacks_is_refused_by_name():
