@@ -1,6 +1,7 @@
 """A call taken apart for a framework that differentiates or traces it."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from .. import _core
@@ -34,6 +35,12 @@ class Call:
         for declared, out in zip(self.op._slots.result_types, self.outs, strict=True):
             if out is not None and not find_type(declared):
                 self.keywords.setdefault(declared, type_name(out.dtype))
+
+
+def functions_of(op: Op, values: Sequence[Any]) -> tuple[tuple[str, str], ...]:
+    """Each function parameter that a call gives, and the function's name."""
+    named = zip(op._slots.parameters, values, strict=True)
+    return tuple((name, value) for name, value in named if isinstance(value, str))
 
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:

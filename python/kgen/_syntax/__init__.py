@@ -1,0 +1,1 @@
+"""What torch must know of an op before it runs, worked out from the op's text."""

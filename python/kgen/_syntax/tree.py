@@ -1,0 +1,114 @@
+"""An op with every `fn` written out in place, and every function parameter settled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# `anchored(a, b)` is `a`. `b` is never computed, but its subscripts give variables their extents.
+ANCHORED = "anchored"
+INTEGER_TYPES = ("i8", "i32", "i64")
+
+
+class Access(NamedTuple):
+    """An element, or with no subscripts a whole tensor or segment."""
+
+    tensor: str
+    segment: int | None = None
+    subscripts: tuple[Value, ...] | None = None
+
+    def __str__(self) -> str:
+        whole = self.tensor if self.segment is None else f"{self.tensor}.{self.segment}"
+        if self.subscripts is None:
+            return whole
+        return f"{whole}[{', '.join(map(str, self.subscripts))}]"
+
+
+class Apply(NamedTuple):
+    """An operator, a built-in function or a cast."""
+
+    name: str
+    operands: tuple[Value, ...]
+
+    def __str__(self) -> str:
+        if len(self.operands) == 2 and (self.name in ("and", "or") or not self.name.isidentifier()):
+            return f"({self.operands[0]} {self.name} {self.operands[1]})"
+        applied = f"{self.name}({', '.join(map(str, self.operands))})"
+        return f"({applied})" if self.name == "not" else applied
+
+
+class Reduce(NamedTuple):
+    name: str
+    # Each variable, and its bound if it has one.
+    binders: tuple[tuple[str, Value | None], ...]
+    body: Value
+
+    def __str__(self) -> str:
+        binders = (name if bound is None else f"{name} < {bound}" for name, bound in self.binders)
+        return f"{self.name}({', '.join(binders)}: {self.body})"
+
+
+# A string is a number, a variable, a size or a scalar.
+Value = str | Access | Apply | Reduce
+
+
+def accesses(value: Value) -> Iterator[Access]:
+    """Those that `value` is computed from, but for subscripts and bounds."""
+    if isinstance(value, Access):
+        yield value
+    elif isinstance(value, Reduce):
+        yield from accesses(value.body)
+    elif isinstance(value, Apply):
+        for operand in value.operands[: 1 if value.name == ANCHORED else None]:
+            yield from accesses(operand)
+
+
+class Axis(NamedTuple):
+    """Segments end to end, each a product of sizes and constants. A `*` axis has one size."""
+
+    segments: tuple[tuple[str, ...], ...]
+    star: bool = False
+
+    def __str__(self) -> str:
+        products = (it[0] if len(it) == 1 else f"({', '.join(it)})" for it in self.segments)
+        return "*" * self.star + " + ".join(products)
+
+
+class Declaration(NamedTuple):
+    name: str
+    # "fn" for a function.
+    type: str
+    # None unless it is a tensor.
+    shape: tuple[Axis, ...] | None
+    default: Value | None
+
+    def __str__(self) -> str:
+        axes = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        default = "" if self.default is None else f" = {self.default}"
+        return f"{self.name}: {self.type}{axes}{default}"
+
+
+class Signature(NamedTuple):
+    name: str
+    parameters: tuple[Declaration, ...]
+    results: tuple[Declaration, ...]
+    dynamic: tuple[str, ...]
+
+
+class Assignment(NamedTuple):
+    target: Access
+    value: Value
+
+
+class Call(NamedTuple):
+    targets: tuple[Access, ...]
+    callee: Definition
+    # By the name of a parameter, size or type. Functions and omitted parameters are left out.
+    arguments: dict[str, Value]
+
+
+@dataclass(eq=False)
+class Definition:
+    signature: Signature
+    body: list[Assignment | Call]
