@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ._symbolic import same_shape, surely
+
 Sizes = tuple[int, ...]
 # An extent, the array's axis that it runs along, and how many of that axis's elements a step is.
 # Axes follow the array's in order, and those along one of them split its start, outer part first.
@@ -17,15 +19,18 @@ Views = tuple[tuple[str, View], ...]
 
 def broadcast(name: str, own: Sizes, shape: Sizes) -> Views:
     """Repeats an array along each axis of `shape` that it lacks or has only one of."""
-    if own == shape:
+    if same_shape(own, shape):
         return ()
     missing = len(shape) - len(own)
-    if missing < 0 or any(a not in (b, 1) for a, b in zip(own, shape[missing:], strict=True)):
+    pairs = list(zip(own, shape[missing:], strict=False))
+    if missing < 0 or any(surely(a != b) and not surely(a == 1) for a, b in pairs):
         raise ValueError(
             f"'{name}' has shape {list(own)}, which does not broadcast to {list(shape)}"
         )
-    pairs = enumerate(zip(own, shape[missing:], strict=True))
-    kept = [(extent, axis, 1 if size == extent else 0) for axis, (size, extent) in pairs]
+    kept = [
+        (extent, axis, int(surely(size == extent) or not surely(size == 1)))
+        for axis, (size, extent) in enumerate(pairs)
+    ]
     return ((name, (*((extent, 0, 0) for extent in shape[:missing]), *kept)),)
 
 
@@ -41,7 +46,7 @@ def taken(array: Any, view: View, broadcast_to: Callable[[Any, Sizes], Any]) -> 
         math.prod(extent for extent, source, step in view if step and source == axis)
         for axis in range(len(array.shape))
     ]
-    if tuple(used) != tuple(array.shape):
+    if not same_shape(used, array.shape):
         array = array[tuple(slice(0, count) for count in used)]
     array = array.reshape([extent if step else 1 for extent, _, step in view])
     return broadcast_to(array, tuple(extent for extent, _, _ in view))

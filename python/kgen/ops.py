@@ -3,9 +3,12 @@
 import functools as _functools
 import typing as _t
 from collections.abc import Mapping as _Mapping
+from collections.abc import Sequence as _Sequence
 
-from . import _dtypes, _op, _views
+from . import _op, _symbolic, _views
 from ._library import arguments as _arguments
+from ._library import matmul as _matmul
+from ._library import programs as _programs
 from ._library import rope as _rope
 from ._library import shortcut as _shortcut
 
@@ -23,11 +26,8 @@ __all__ = [
 ]
 
 _Array: _t.TypeAlias = _t.Any
-
-
-@_functools.cache
-def _file(name: str) -> _op.Ops:
-    return _op.load(f"{_op.LIBRARY}/{name}.kg")
+_Shape: _t.TypeAlias = int | _Sequence[int]
+_file = _programs.file
 
 
 @_functools.cache
@@ -38,8 +38,11 @@ def _with_margin(file: str, name: str, sm_margin: int) -> _op.Op:
     return op
 
 
-def _find(file: str, name: str, sm_margin: int = 0, views: _views.Views = ()) -> _op.Op:
-    op = _with_margin(file, name, sm_margin)
+def _find(
+    file: str, name: str, sm_margin: int = 0, views: _views.Views = (), program: str | None = None
+) -> _op.Op:
+    """`program` is the text of a variant, to take in place of the file's op."""
+    op = _with_margin(file, name, sm_margin) if program is None else _programs.parsed(program)
     return _op.through(op, views) if views else op
 
 
@@ -85,13 +88,15 @@ def _decide(
     names, axes = _ROPES[file]
     packed = _rope.is_packed(names[0], shape, positions, axes)
     shape = (1, *shape) if packed else tuple(shape)
-    kind, views, constants, outer, inner = _rope.choose_angles(
+    angles = _rope.choose_angles(
+        file,
         shape if head is None else (*shape[:2], 1, head),
-        *(cos, sin, positions, theta, interleaved, rotary_dim),
+        *(packed, cos, sin, positions, theta, interleaved, rotary_dim),
         None if scaling is None else dict(scaling),
     )
-    views += _views.batched(*names) if packed else ()
-    return _find(file, file + kind, 0, views), constants, outer, inner
+    views = angles.views + (_views.batched(*names) if packed else ())
+    op = _find(file, file + angles.suffix, 0, views, angles.program)
+    return op, angles.constants, angles.outer, angles.inner
 
 
 def _rotation(
@@ -110,9 +115,10 @@ def _rotation(
     if scaling is not None:
         if not isinstance(scaling, _Mapping):
             raise TypeError(f"'scaling' must be a dict, not {type(scaling).__name__}")
-        scaling = tuple(scaling.items())
+        scaling = tuple((key, tuple(it) if type(it) is list else it) for key, it in scaling.items())
     try:
-        op, constants, outer, inner = _decide(
+        # Hashing a symbolic float would fix its value.
+        op, constants, outer, inner = (_decide_once if _symbolic.is_symbolic(theta) else _decide)(
             file,
             head,
             x.shape,
@@ -252,27 +258,20 @@ def group_norm(
     arguments = x, weight, bias, eps, _activation(act)
     if mean_var_out is None:
         return _find("group_norm", "group_norm", margin)(*arguments, G=groups, out=out)
+    _shortcut.never_skip(x)
     batch, shape = (
         _arguments.shape_of("x", x)[:1],
         _arguments.shape_of("mean_var_out", mean_var_out),
     )
     views: _views.Views = ()
     if batch and len(shape) == 1:
-        if shape[0] != batch[0] * groups * 2:
+        if _symbolic.surely(shape[0] != batch[0] * groups * 2):
             raise ValueError(
                 f"'mean_var_out' has {shape[0]} elements, but must have {batch[0] * groups * 2}"
             )
         views = (("mean_var_out", ((batch[0], 0, 2 * groups), (groups, 0, 2), (2, 0, 1))),)
     op = _find("group_norm", "group_norm_stats", margin, views)
     return op(*arguments, G=groups, out=(out, mean_var_out))[0]
-
-
-def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    rank = max(len(a), len(b))
-    pairs = list(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True))[:-2]
-    if any(m != n and 1 not in (m, n) for m, n in pairs):
-        raise ValueError(f"the batch axes of 'a' {list(a)} and 'b' {list(b)} do not broadcast")
-    return tuple(n if m == 1 else m for m, n in pairs)
 
 
 @_shortcut.library_gemm
@@ -287,63 +286,13 @@ def matmul(
 ) -> _Array:
     """The matrix product of `a`, [..., M, K], and `b`, [..., K, N], whose batch axes broadcast.
 
+    An operand with one axis is a row of `a` or a column of `b`, which the result has no axis for.
     A scale is a number, an array of one element, or an array with an entry for each row of `a` or
     column of `b`. The result has the operands' type, but i8 gives i32, and fp8 or scaled i8 f32.
     """
     a, b = _arguments.autocast(a, b)
-    left, right = _arguments.shape_of("a", a), _arguments.shape_of("b", b)
-    if len(left) < 2 or len(right) < 2:
-        raise ValueError(f"'a' and 'b' need at least 2 axes, not {len(left)} and {len(right)}")
-    scaled = scale_a is not None or scale_b is not None
-    wanted = out_dtype
-    if wanted is None and out is not None:
-        wanted = _arguments.type_of("out", out)
-    kind = _arguments.type_of("a", a)
-    narrow = kind == "i8" or kind.startswith("f8")
-    if len(right) == 2 and not (scaled or narrow) and (wanted is None or wanted == kind):
-        return _find("matmul", "gemm")(a, b, out=out)
-
-    other = _arguments.type_of("b", b)
-    if other != kind and not (kind.startswith("f8") and other.startswith("f8")):
-        raise TypeError(f"'a' is {kind}, but 'b' is {other}")
-    if wanted is None:
-        wanted = "i32" if kind == "i8" and not scaled else "f32" if narrow else kind
-    wanted = _dtypes.type_name(wanted)
-    batch = _batch_shape(left, right)
-    views = _views.broadcast("a", left, batch + left[-2:])
-    views += _views.broadcast("b", right, batch + right[-2:])
-    if not scaled:
-        return _find("matmul", "gemm_batched", 0, views)(a, b, O=wanted, out=out)
-
-    scale = 1.0
-    if scale_a is not None and not _is_array(scale_a):
-        scale, scale_a = _number("scale_a", scale_a), None
-    if scale_b is not None and not _is_array(scale_b):
-        scale, scale_b = scale * _number("scale_b", scale_b), None
-    if scale_a is not None:
-        own, rows = _arguments.shape_of("scale_a", scale_a), (*batch, left[-2], 1)
-        if len(own) == 1:
-            _views.broadcast("scale_a", (*own, 1), rows)
-            column = (left[-2], 0, 1 if own[0] == left[-2] else 0), (1, 0, 0)
-            views += (("scale_a", (*((size, 0, 0) for size in batch), *column)),)
-        else:
-            views += _views.broadcast("scale_a", own, rows)
-    if scale_b is not None:
-        own = _arguments.shape_of("scale_b", scale_b)
-        views += _views.broadcast("scale_b", own, (*batch, 1, right[-1]))
-    op = _find("matmul", "gemm_scaled", 0, views)
-    return op(a, b, scale_a, scale_b, scale, O=wanted, out=out)
-
-
-def _is_array(value: object) -> bool:
-    # NumPy's scalars have a shape, and JAX's tracers may have no DLPack.
-    return hasattr(value, "__dlpack__") or hasattr(value, "aval")
-
-
-def _number(name: str, value: _t.Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"'{name}' must be a number or an array, not {type(value).__name__}")
-    return float(value)
+    name, views, scales, keywords = _matmul.choose(a, b, scale_a, scale_b, out_dtype, out)
+    return _find("matmul", name, 0, views)(a, b, *scales, out=out, **keywords)
 
 
 @_shortcut.library_gemm
@@ -367,19 +316,51 @@ def swiglu(x: _Array, weight: _Array) -> _Array:
     return _find("matmul", "swiglu")(*_arguments.autocast(x, weight))
 
 
-@_shortcut.library_function
-def rms_norm(x: _Array, weight: _Array = None, eps: float = 1e-5) -> _Array:
-    """Divides by the root mean square of the last axis."""
-    return _find("rows", "rms_norm")(x, weight, eps)
+def _norm(name: str, x: _Array, normalized_shape: _Shape | None) -> _op.Op:
+    count = _arguments.normalized_axes(x, normalized_shape)
+    return _find("rows", name, 0, (), _programs.with_long_rows(name, count) if count > 1 else None)
 
 
 @_shortcut.library_function
-def layer_norm(x: _Array, weight: _Array = None, bias: _Array = None, eps: float = 1e-5) -> _Array:
-    """Normalizes the last axis to mean 0 and variance 1."""
-    return _find("rows", "layer_norm")(x, weight, bias, eps)
+@_arguments.shape_may_come_second
+def rms_norm(
+    x: _Array,
+    weight: _Array = None,
+    eps: float | None = 1e-5,
+    *,
+    normalized_shape: _Shape | None = None,
+) -> _Array:
+    """Divides by the root mean square of the last axis, or of the axes of `normalized_shape`.
+
+    As in torch, `normalized_shape` may also be the second argument.
+    """
+    if eps is None:
+        _shortcut.never_skip(x)
+        _arguments.warn("rms_norm takes eps=None as 1e-5, where torch takes the type's epsilon")
+    return _norm("rms_norm", x, normalized_shape)(x, weight, eps)
 
 
 @_shortcut.library_function
-def softmax(x: _Array) -> _Array:
-    """Over the last axis."""
-    return _find("rows", "softmax")(x)
+@_arguments.shape_may_come_second
+def layer_norm(
+    x: _Array,
+    weight: _Array = None,
+    bias: _Array = None,
+    eps: float = 1e-5,
+    *,
+    normalized_shape: _Shape | None = None,
+) -> _Array:
+    """Normalizes the last axis, or the axes of `normalized_shape`, to mean 0 and variance 1.
+
+    As in torch, `normalized_shape` may also be the second argument.
+    """
+    return _norm("layer_norm", x, normalized_shape)(x, weight, bias, eps)
+
+
+@_shortcut.library_function
+def softmax(x: _Array, dim: int = -1) -> _Array:
+    """Over the axis `dim`."""
+    rank = len(_arguments.shape_of("x", x))
+    inner = _arguments.axes_after("dim", dim, rank)
+    program = _programs.with_inner_axes("softmax", inner) if inner else None
+    return _find("rows", "softmax", 0, () if rank else _views.batched("x", "y"), program)(x)

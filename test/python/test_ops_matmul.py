@@ -94,7 +94,7 @@ def zeros(*shape, dtype=np.float16):
     ("changes", "error", "message"),
     [
         ({"b": zeros(5, 2)}, ValueError, "axis 0 of 'b' is 5, but must be 4; K is 4 from 'a'"),
-        ({"b": zeros(4)}, ValueError, "'a' and 'b' need at least 2 axes, not 3 and 1"),
+        ({"b": zeros()}, ValueError, "'a' and 'b' need at least 1 axis, not 3 and 0"),
         ({"b": zeros(5, 4, 2)}, ValueError, "'a' [2, 3, 4] and 'b' [5, 4, 2] do not broadcast"),
         ({"b": zeros(4, 2, dtype="f4")}, TypeError, "'b' is f32, but must be f16"),
         ({"b": zeros(2, 4, 2, dtype="f4")}, TypeError, "'a' is f16, but 'b' is f32"),

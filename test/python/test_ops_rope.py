@@ -206,10 +206,9 @@ def both(*shape):
         ({"theta": "big"}, TypeError, "'theta' must be a number, not str"),
         ({**both(5, 4), "scaling": YARN}, ValueError, "'scaling' applies to angles from theta"),
         ({"scaling": 2.0}, TypeError, "'scaling' must be a dict, not float"),
-        ({"scaling": {"type": "ntk"}}, ValueError, "default, linear, llama3, yarn, not 'ntk'"),
+        ({"scaling": {"type": "ntk"}}, ValueError, "longrope, proportional, yarn, not 'ntk'"),
         ({"scaling": {**YARN, "attn_factor": 1}}, ValueError, "yarn scaling has no key 'attn_"),
         ({"scaling": {"type": "linear"}}, ValueError, "linear scaling needs the key 'factor'"),
-        ({"scaling": {**LLAMA3, "low_freq_factor": 4}}, ValueError, "(4.0) must exceed 'low_freq"),
         ({"scaling": YARN, "theta": 1}, ValueError, "yarn scaling needs a 'theta' other than 1"),
     ],
 )

@@ -66,9 +66,9 @@ def test_the_library():
         "matmul": "a, b, *, scale_a=None, scale_b=None, out_dtype=None, out=None",
         "linear": "x, weight, bias=None, *, act=None, residual=None, out=None",
         "swiglu": "x, weight",
-        "rms_norm": "x, weight=None, eps=1e-05",
-        "layer_norm": "x, weight=None, bias=None, eps=1e-05",
-        "softmax": "x",
+        "rms_norm": "x, weight=None, eps=1e-05, *, normalized_shape=None",
+        "layer_norm": "x, weight=None, bias=None, eps=1e-05, *, normalized_shape=None",
+        "softmax": "x, dim=-1",
     }
     assert set(kgen.ops.__all__) == set(surface(kgen.ops))
     assert surface(kgen.ops.rope) == {}

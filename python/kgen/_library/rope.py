@@ -1,86 +1,68 @@
 """Turns the options that the RoPE functions share into a choice of op and its arguments."""
 
-import math
 from collections.abc import Mapping
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._symbolic import is_symbolic, same_shape, surely
 from .._views import Axis, Sizes, Views, broadcast
+from . import programs
 from .arguments import whole_number
+from .rope_scaling import Scaling, lookup, positive
 
-_CONTEXT = "original_max_position_embeddings"
-# For each kind of scaling, the keys that it needs and those that it may have.
-_SCALING_KEYS = {
-    "default": ((), ()),
-    "linear": (("factor",), ()),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor", _CONTEXT), ()),
-    "yarn": (
-        ("factor", _CONTEXT),
-        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-    ),
-}
+# It hides the op of that name in rope.kg, for angles that the scalars of that one cannot state.
+_TABLES = """
+fn stretch(w, i, length) = {stretch}
+fn position_of(i, first, second, third) = {choice}
 
+op pair_frequencies(plain: f32[A, P], length: f32[]) -> (w: f32[A, P]) {{
+  w[a, p] = stretch(plain[a, p], a * P + p, length[])
+}}
 
-def _positive(name: str, value: Any) -> float:
-    if not isinstance(value, float | Real):
-        raise TypeError(f"'{name}' must be a number, not {type(value).__name__}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"'{name}' must be positive and finite, not {value}")
-    return float(value)
-
-
-def _yarn(given: dict[str, Any], theta: float, width: int) -> tuple[float, float, float]:
-    """The pairs between which the frequencies are blended, and the gain."""
-    if theta == 1:
-        raise ValueError("yarn scaling needs a 'theta' other than 1")
-
-    def pair_that_turns(times: float) -> float:
-        return width / 2 * math.log(given[_CONTEXT] / (2 * math.pi * times), theta)
-
-    def gain_for(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(given["factor"], 1))
-
-    low = pair_that_turns(given.get("beta_fast", 32))
-    high = pair_that_turns(given.get("beta_slow", 1))
-    if given.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, width - 1)
-    gain = gain_for(1)
-    if "mscale" in given and "mscale_all_dim" in given:
-        gain = gain_for(given["mscale"]) / gain_for(given["mscale_all_dim"])
-    return low, high + 0.001 * (low == high), given.get("attention_factor", gain)
+op rope_tables(positions: I[{rows}B, S] = 0, position: fn, theta: f32, scaling: fn, factor: f32,
+               low: f32, high: f32, gain: f32)
+    -> (cosines: f32[B, S, A, 2, P], sines: f32[B, S, A, 2, P]) dynamic(B, S) {{
+  {length}
+  plain = rope_frequencies(theta, factor, low, high, scaling, A = A, P = P)
+  w = pair_frequencies(plain, length)
+  angle[b, s, a, p] = position_of(a * P + p, {positions}) * w[a, p]
+  cosines[b, s, a, j, p] = gain * cos(angle[b, s, a, p])
+  sines[b, s, a, j, p] = gain * sin(angle[b, s, a, p])
+}}
+"""
 
 
-def _scaling(scaling: Any, theta: float, width: int) -> tuple[Any, ...]:
-    """The arguments `scaling`, `factor`, `low`, `high` and `gain` of the ops that take theta."""
-    given = {key: value for key, value in scaling.items() if value is not None}
-    older = given.pop("type", None)
-    kind = given.pop("rope_type", older)
-    if kind not in _SCALING_KEYS:
-        kinds = ", ".join(_SCALING_KEYS)
-        raise ValueError(f"the 'rope_type' of 'scaling' must be one of {kinds}, not {kind!r}")
-    needed, allowed = _SCALING_KEYS[kind]
-    for key, value in list(given.items()):
-        if key not in needed and key not in allowed:
-            keys = ", ".join(("rope_type", *needed, *allowed))
-            raise ValueError(f"{kind} scaling has no key {key!r}; its keys are {keys}")
-        if key.startswith("mscale") and value == 0:
-            del given[key]  # Hugging Face reads this as absent.
-        elif key != "truncate":
-            given[key] = _positive(key, value)
-    for key in needed:
-        if key not in given:
-            raise ValueError(f"{kind} scaling needs the key '{key}'")
+class Angles(NamedTuple):
+    # Of the op's name.
+    suffix: str
+    views: Views
+    # The op's arguments after the positions, if it takes theta.
+    constants: tuple[Any, ...] | None
+    # The sizes A and P.
+    outer: int
+    inner: int
+    # The text that stands in for the op's, if any.
+    program: str | None = None
 
-    low, high, gain = 0.0, 1.0, 1.0
-    if kind == "yarn":
-        low, high, gain = _yarn(given, theta, width)
-    elif kind == "llama3":
-        low, high = given["low_freq_factor"], given["high_freq_factor"]
-        if high <= low:
-            raise ValueError(f"'high_freq_factor' ({high}) must exceed 'low_freq_factor' ({low})")
-        low, high = (2 * math.pi * turns / given[_CONTEXT] for turns in (low, high))
-    return f"scaling_{kind}", given.get("factor", 1.0), low, high, gain
+
+def _program(file: str, stretch: str, listed: bool, rows: list[int] | None) -> str:
+    """The op of `file` that takes theta, with tables of its own."""
+    source = programs.source_of(file, f"{file}_theta")
+    positions = ["position(s, positions[b, s])"] * 3
+    last = "max(s: positions[b, s])"
+    if rows is not None:
+        source = source.replace("positions: I[", "positions: I[3, ")
+        positions = [f"positions[{row}, b, s]" for row in range(3)]
+        last = "max(row, s: positions[row, b, s])"
+    # In one step, every block of the rotation would search all the positions for itself.
+    searched = f"last[b] = {last}\n  length[] = f32(max(b: last[b])) + 1"
+    tables = _TABLES.format(
+        stretch=stretch,
+        choice=lookup([("first", "second", "third")[row] for row in rows or [0]], "i"),
+        rows="" if rows is None else "3, ",
+        length=searched if listed else "length[] = f32(S)",
+        positions=", ".join(positions),
+    )
+    return f"import {file}\n{tables}\n{source}"
 
 
 def _table(
@@ -111,19 +93,32 @@ def _table(
         return (shape[0], 0, 1), *within
     batch, length, heads = tokens
     if len(shape) == 2:
-        if shape[0] < length:
+        if surely(shape[0] < length):
             raise ValueError(f"'{name}' has {shape[0]} rows, but the sequence has {length} tokens")
         return (batch, 0, 0), (length, 0, 1), *within
-    if shape[0] not in (1, batch) or shape[1] not in (1, length) or shape[2] not in (1, heads):
+    shared = [surely(it == 1) for it in shape[:3]]
+    if any(not one and surely(a != b) for one, a, b in zip(shared, shape, tokens, strict=False)):
         raise ValueError(
             f"'{name}' has shape {list(shape)}, which does not broadcast to {[*tokens, shape[-1]]}"
         )
-    across = (batch, 0, 1 if shape[0] != 1 else 0), (length, 1, 1 if shape[1] == length else 0)
-    return (*across, *within) if shape[2] == 1 else (*across, (heads, 2, 1), *within)
+    along = not shared[1] or surely(length == 1)
+    across = (batch, 0, int(not shared[0])), (length, 1, int(along))
+    return (*across, *within) if shared[2] else (*across, (heads, 2, 1), *within)
+
+
+def _rows_view(positions: Sizes, tokens: Sizes) -> Views:
+    """Of three rows of positions, or of one that stands for all."""
+    if len(positions) == 3:
+        return broadcast("positions", positions, (3, *tokens))
+    broadcast("positions", positions, (3, tokens[1]))
+    steps = [int(not surely(it == 1)) for it in positions]
+    return (("positions", ((3, 0, steps[0]), (1, 0, 0), (tokens[1], 1, steps[1]))),)
 
 
 def choose_angles(
+    file: str,
     shape: Sizes,
+    packed: bool,
     cos: Sizes | None,
     sin: Sizes | None,
     positions: Sizes | None,
@@ -131,34 +126,47 @@ def choose_angles(
     interleaved: bool,
     rotary_dim: int | None,
     scaling: Mapping[str, Any] | None,
-) -> tuple[str, Views, tuple[Any, ...] | None, int, int]:
-    """From shapes alone, the first being (B, S, H, D): the suffix of the op's name, its views, its
-    arguments after the positions if it takes theta, and the sizes A and P."""
-    width = shape[3] if rotary_dim is None else whole_number("rotary_dim", rotary_dim, 0)
-    if width > shape[3]:
-        raise ValueError(f"'rotary_dim' is {width}, but the head size is only {shape[3]}")
+) -> Angles:
+    """From shapes alone, the first being (B, S, H, D)."""
+    head = int(shape[3])
+    width = head if rotary_dim is None else whole_number("rotary_dim", rotary_dim, 0)
+    if width > head:
+        raise ValueError(f"'rotary_dim' is {width}, but the head size is only {head}")
+    if (cos is None) != (sin is None):
+        raise ValueError("'cos' and 'sin' must be given together")
+    read = None
+    if scaling is not None:
+        if cos is not None:
+            raise ValueError("'scaling' applies to angles from theta, and not to 'cos' and 'sin'")
+        read = Scaling(scaling, theta, head, None if rotary_dim is None else width)
+        width = read.width
     if width % 2:
         what = "the head size" if rotary_dim is None else "'rotary_dim'"
         raise ValueError(f"{what} must be even, not {width}")
     outer, inner = (width // 2, 1) if interleaved else (1, width // 2)
-    gathered = positions is not None
-    views = () if positions is None else broadcast("positions", positions, shape[:2])
 
-    if cos is None and sin is None:
-        theta = _positive("theta", theta)
-        stretch = () if scaling is None else _scaling(scaling, theta, width)
-        position = "position_listed" if gathered else None
-        return "_theta", views, (position, theta, *stretch), outer, inner
+    listed, rows = positions is not None, None
+    views: Views = ()
+    if positions is not None and read and read.has_sections and len(positions) + packed >= 3:
+        views, rows = _rows_view(positions, shape[:2]), read.rows()
+    elif positions is not None:
+        views = broadcast("positions", positions, shape[:2])
+
     if cos is None or sin is None:
-        raise ValueError("'cos' and 'sin' must be given together")
-    if scaling is not None:
-        raise ValueError("'scaling' applies to angles from theta, and not to 'cos' and 'sin'")
-    cos_view = _table("cos", cos, shape[:3], outer, inner, gathered)
-    sin_view = _table("sin", sin, shape[:3], outer, inner, gathered)
-    if cos != sin:
+        position = "position_listed" if listed else None
+        if read is None:
+            theta = theta if is_symbolic(theta) else positive("theta", theta)
+            return Angles("_theta", views, (position, theta), outer, inner)
+        found = read.frequencies()
+        plain = found.stretch == "w" and rows is None
+        program = None if plain else _program(file, found.stretch, listed, rows)
+        return Angles("_theta", views, (position, *found[:-1]), outer, inner, program)
+    cos_view = _table("cos", cos, shape[:3], outer, inner, listed)
+    sin_view = _table("sin", sin, shape[:3], outer, inner, listed)
+    if not same_shape(cos, sin):
         raise ValueError(f"'cos' has shape {list(cos)}, but 'sin' has {list(sin)}")
-    kind = "_at" if gathered else "_per_head" if len(cos_view) == 6 else ""
-    return kind, (*views, ("cos", cos_view), ("sin", sin_view)), None, outer, inner
+    kind = "_at" if listed else "_per_head" if len(cos_view) == 6 else ""
+    return Angles(kind, (*views, ("cos", cos_view), ("sin", sin_view)), None, outer, inner)
 
 
 def is_packed(name: str, shape: Sizes, positions: Any, axes: str) -> bool:

@@ -15,6 +15,16 @@ from .._dynamo import by_key
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+class _NeededEachTime(Exception):
+    pass
+
+
+def never_skip(array: Any) -> None:
+    """For a function that does more with such arguments than return what its op gives."""
+    if isinstance(array, Placeholder):
+        raise _NeededEachTime
+
+
 class Shortcut(_core.Shortcut):
     def __init__(self, function: Callable[..., Any], autocasts: bool) -> None:
         super().__init__(function, autocasts)
@@ -38,8 +48,6 @@ class Shortcut(_core.Shortcut):
 
     def _learn(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """The op, its arguments and keywords, and the slot that each of the tensors goes to."""
-        if keywords.get("mean_var_out") is not None:
-            return None  # The function returns only part of what its op does.
         values = [
             Placeholder(tuple(value.shape), value.dtype, at) if hasattr(value, "shape") else value
             for at, value in enumerate((*arguments, *keywords.values()))
@@ -52,8 +60,8 @@ class Shortcut(_core.Shortcut):
             slots = [*enumerate(positional), (len(op._parameters), named.get("out"))]
             moves = [(slot, it.source) for slot, it in slots if isinstance(it, Placeholder)]
             return op, positional, named, moves
-        except (TypeError, ValueError):
-            pass  # The real call says it, in terms of the real arguments.
+        except (TypeError, ValueError, _NeededEachTime):
+            pass  # The real call reports a mistake, in terms of the real arguments.
         return None
 
 
