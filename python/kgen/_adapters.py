@@ -17,6 +17,9 @@ Sizes = tuple[int, ...]
 Description = tuple[object, int, str, Sizes, Sizes, bool]
 
 _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_CUDA_MANAGED = 2, 10, 13
+_DLPACK_FP8 = {"f8e4m3": 10, "f8e4m3fnuz": 11, "f8e5m2": 12, "f8e5m2fnuz": 13}
+# In a DLTensor, the type's code follows the address, the device and the number of axes.
+_DLPACK_CODE_OFFSET = 20
 
 
 def _export(array: Any, stream: int | None) -> object:
@@ -24,6 +27,16 @@ def _export(array: Any, stream: int | None) -> object:
         return array.__dlpack__(stream=stream, max_version=(1, 3))
     except TypeError:  # a producer from before DLPack 1.0
         return array.__dlpack__(stream=stream)
+
+
+def _retyped(capsule: object, code: int) -> object:
+    """Changes the kind of number that a DLPack capsule says it holds."""
+    import ctypes
+
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    ctypes.c_uint8.from_address(address + _DLPACK_CODE_OFFSET).value = code
+    return capsule
 
 
 class Adapter:
@@ -66,6 +79,13 @@ class NumPyAdapter(Adapter):
         return array
 
 
+def _torch_bridge() -> Any:
+    """For the calls that autograd, autocast or a tracer must see."""
+    from ._frameworks.torch_calls import call
+
+    return call
+
+
 class TorchAdapter(Adapter):
     family = 2
 
@@ -76,7 +96,10 @@ class TorchAdapter(Adapter):
         self.autocast_enabled = torch._C._is_any_autocast_enabled
         self.mark_written = torch.autograd.graph.increment_version
         # Tracers work through dispatch modes, and through subclasses such as the fake tensors.
-        self.count_modes = torch._C._len_torch_dispatch_stack
+        self.count_modes = count_modes = torch._C._len_torch_dispatch_stack
+        # Forward-mode differentiation is a mode too, since nothing else marks a dual tensor.
+        if duals := sys.modules.get("torch.autograd.forward_ad"):
+            self.count_modes = lambda: count_modes() or duals._current_level >= 0
         self.is_jit_tracing = torch._C._is_tracing
         self.intercepts = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         # What torch.compile's own code allocates with. It skips the dispatcher, and so half of the
@@ -87,10 +110,7 @@ class TorchAdapter(Adapter):
 
     @cached_property
     def call(self) -> Any:
-        """For the calls that autograd, autocast or a tracer must see."""
-        from ._frameworks.torch_calls import call
-
-        return call
+        return _torch_bridge()
 
     def empty(self, like: Any, shape: Sizes, strides: Sizes, name: str) -> Any:
         dtype = self.types[name]
@@ -101,10 +121,23 @@ class TorchAdapter(Adapter):
     # These two serve a torch that lacks DLPack's C functions.
 
     def export(self, tensor: Any) -> object:
-        return self._torch.utils.dlpack.to_dlpack(tensor.detach())
+        to_dlpack, tensor = self._torch.utils.dlpack.to_dlpack, tensor.detach()
+        code = _DLPACK_FP8.get(name_of(tensor.dtype))
+        if code is None:
+            return to_dlpack(tensor)
+        # Such a torch refuses to export fp8.
+        return _retyped(to_dlpack(tensor.view(self._torch.uint8)), code)
 
     def stream(self, like: Any) -> int:
         return int(self._torch.cuda.current_stream(like.device).cuda_stream)
+
+
+class SymbolAdapter(Adapter):
+    """For torch's symbolic floats, since reading one as a number would fix its value."""
+
+    family = 4
+    intercepts = True
+    call = property(lambda _: _torch_bridge())
 
 
 class OwnAdapter(Adapter):
@@ -195,6 +228,8 @@ def adapter_for(kind: type) -> Adapter | None:
         return OwnAdapter()
     if torch and issubclass(kind, torch.Tensor):
         return TorchAdapter(torch, kind)
+    if torch and kind is getattr(torch, "SymFloat", None):
+        return SymbolAdapter()
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
         return CuPyAdapter(cupy)
     if (jax := sys.modules.get("jax")) and issubclass(kind, (jax.Array, jax.core.Tracer)):

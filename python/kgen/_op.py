@@ -53,12 +53,14 @@ class Op(_core.Op):
     _plain: Op | None = None
     # What a framework that will want gradients calls instead. It has further results to save.
     _training: Op | None = None
+    # The op that it is the gradient of.
+    _forward: Op | None = None
 
     def __init__(self, base: _core.Op, options: _core.Options) -> None:
         super().__init__(base, options)
         self._key = next(_keys)
         by_key[self._key] = self
-        self._derivatives: dict[tuple[bool, ...], Op] = {}
+        self._derivatives: dict[tuple[tuple[bool, ...], bool], Op] = {}
         if isinstance(base, Op) and base._views:
             self._views = base._views
 
@@ -83,15 +85,17 @@ class Op(_core.Op):
         return Slots(self)
 
     def _derivative(self, wrt: tuple[str, ...], saved: tuple[str, ...]) -> Op:
-        return Op(self._gradient(wrt, saved), _core.Options())
+        op = Op(self._gradient(wrt, saved), _core.Options())
+        op._forward = self
+        return op
 
-    def _derivative_for(self, wanted: tuple[bool, ...]) -> Op:
-        """Gives the gradients of these parameters, and takes the results of `Slots.saved`."""
-        if wanted not in self._derivatives:
+    def _derivative_for(self, wanted: tuple[bool, ...], saves: bool = True) -> Op:
+        """Gives the gradients of these parameters. It may take the results of `Slots.saved`."""
+        if (wanted, saves) not in self._derivatives:
             wrt = tuple(itertools.compress(self._slots.parameters, wanted))
-            saved = tuple(self._results[at] for at in self._slots.saved)
-            self._derivatives[wanted] = self._derivative(wrt, saved)
-        return self._derivatives[wanted]
+            saved = tuple(self._results[at] for at in self._slots.saved if saves)
+            self._derivatives[wanted, saves] = self._derivative(wrt, saved)
+        return self._derivatives[wanted, saves]
 
     def _out_keyword(self, arrays: Sequence[Any]) -> dict[str, Any]:
         """The keyword for arrays to write results to, unless a parameter has taken its name."""

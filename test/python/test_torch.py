@@ -52,9 +52,8 @@ def test_unreadable_tensors(torch, x):
         scale(x.double())
     with pytest.raises(ValueError, match="'x' is a lazily negated view"):
         scale(torch.complex(x, x).conj().imag)
-    for tensor in (x.to_sparse(), x.to("meta")):
-        with pytest.raises(TypeError, match="'x' cannot be read as a strided array"):
-            scale(tensor)
+    with pytest.raises(TypeError, match="'x' cannot be read as a strided array"):
+        scale(x.to_sparse())
 
 
 def test_a_torch_without_the_c_functions(torch, x):
@@ -62,6 +61,21 @@ def test_a_torch_without_the_c_functions(torch, x):
         __dlpack_c_exchange_api__ = None
 
     assert torch.equal(scale(x.t().as_subclass(Older)), x.t() * 2)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_fp8_in_a_torch_that_does_not_export_it(torch, x, name, monkeypatch):
+    class Older(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    def export(tensor, original=torch.utils.dlpack.to_dlpack):
+        assert "float8" not in str(tensor.dtype)
+        return original(tensor)
+
+    monkeypatch.setattr(torch.utils.dlpack, "to_dlpack", export)
+    x = x.to(getattr(torch, name)).t()[1:]
+    y = scale(x.as_subclass(Older))
+    assert y.dtype == x.dtype and torch.equal(y.float(), x.float() * 2)
 
 
 def test_a_cold_call_is_captured_with_its_workspace(torch_gpu):

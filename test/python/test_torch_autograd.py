@@ -93,9 +93,6 @@ def test_what_has_no_gradient_says_so(torch, leaf):
     x = leaf(4)
     with pytest.raises(ValueError, match="'count' cannot be differentiated: 'seen' is inout"):
         count(x, torch.zeros_like(x))
-    (dx,) = torch.autograd.grad(kgen.ops.softmax(x)[0], x, create_graph=True)
-    with pytest.raises(ValueError, match="it is a gradient already"):
-        dx.sum().backward()
 
 
 def test_group_norm_keeps_its_layout_and_saves_its_statistics(torch, leaf):

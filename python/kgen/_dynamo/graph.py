@@ -11,12 +11,7 @@ import torch
 from . import by_key
 
 
-def _fixed(value: Any) -> Any:
-    return float(value) if isinstance(value, torch.SymFloat) else value
-
-
 def call(key: str, /, *arguments: Any, **keywords: Any) -> Any:
-    arguments, keywords = torch.utils._pytree.tree_map(_fixed, (arguments, dict(keywords)))
     return by_key[key](*arguments, **keywords)
 
 
