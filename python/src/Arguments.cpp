@@ -168,6 +168,11 @@ void Arguments::convertArray(size_t index) {
     if (index < lenses.size())
       lenses[index].apply(slot.array);
   } catch (const TypeError &error) {
+    // Such as a meta tensor, which has no memory.
+    if (mayIntercept && slot.framework->family == Framework::Family::Torch) {
+      interceptor = slot.framework;
+      return;
+    }
     throw TypeError(subject(index) + error.what());
   } catch (const ValueError &error) {
     throw ValueError(subject(index) + error.what());

@@ -151,6 +151,8 @@ void defineOp(py::module_ &module) {
       ops.emplace_back(std::make_shared<SharedOp>(std::move(op)), intern(Options{}));
     return ops;
   });
+  module.def("syntax_tree",
+             [](const std::string &text) { return syntaxTreeOf(parseOpText(text)); });
   module.def("parse_op_text", [](const std::string &text) {
     return PythonOp(std::make_shared<SharedOp>(parseOpText(text)), intern(Options{}));
   });

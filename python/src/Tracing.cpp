@@ -1,9 +1,6 @@
 #include "Tracing.h"
 
-#include "kgen/Frontend/Declared.h"
 #include "kgen/Support/Error.h"
-
-#include "llvm/ADT/STLExtras.h"
 
 #include <pybind11/stl.h>
 
@@ -46,13 +43,13 @@ const Framework *interceptorOf(const SharedOp &shared, const Arguments &argument
 py::list describeBinding(const Dispatcher &dispatcher, const Arguments &arguments) {
   Binding binding = dispatcher.bind(arguments.signature(nullptr));
   py::list slots;
-  for (auto [slot, axes] : llvm::enumerate(freeAxes(dispatcher.op(), binding))) {
-    size_t parameters = binding.arguments.size();
+  size_t parameters = binding.arguments.size();
+  for (size_t slot = 0; slot < parameters + binding.results.size(); ++slot) {
     const TensorSpec *spec = slot < parameters ? std::get_if<TensorSpec>(&binding.arguments[slot])
                                                : &binding.results[slot - parameters];
     if (spec)
       slots.append(
-          py::make_tuple(toTuple(spec->shape), toTuple(spec->strides), nameOf(spec->type), axes));
+          py::make_tuple(toTuple(spec->shape), toTuple(spec->strides), nameOf(spec->type)));
     else
       slots.append(py::none());
   }

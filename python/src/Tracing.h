@@ -8,7 +8,7 @@ namespace kgen::python {
 /// The framework whose adapter must make this call, or null if it can simply run.
 const Framework *interceptorOf(const SharedOp &shared, const Arguments &arguments);
 
-/// For each slot, None or its shape, strides and type as the op sees them, and its free axes.
+/// For each slot, None or its shape, strides and type as the op sees them.
 py::list describeBinding(const Dispatcher &dispatcher, const Arguments &arguments);
 
 /// The shape and element type of any array.

@@ -1,4 +1,4 @@
-// What an op's signature declares, for frameworks that trace calls without running them.
+// What an op declares, for frameworks that trace calls without running them.
 #pragma once
 
 #include "kgen/Frontend/Program.h"
@@ -8,8 +8,7 @@ namespace kgen {
 /// For each parameter and then each result, its type or type variable. Empty unless it is a tensor.
 std::vector<std::string> declaredTypes(const Op &op);
 
-/// For each parameter and then each result, a name for each axis whose extent is free: a dynamic
-/// size that no other extent is computed from. Axes of one name are equal; other axes have "".
-std::vector<std::vector<std::string>> freeAxes(const Op &op, const Binding &binding);
+/// The op, and every op and fn that it can reach, as JSON. It is no stable format.
+std::string syntaxTreeOf(const Op &op);
 
 } // namespace kgen

@@ -72,7 +72,7 @@ def _custom_call(
     orders = [_views.memory_order(strides) for _, strides, *_ in slots[len(arrays) :]]
     types = [
         jax.ShapeDtypeStruct([shape[axis] for axis in order], numpy_type(kind))
-        for (shape, _, kind, _), order in zip(slots[len(arrays) :], orders, strict=True)
+        for (shape, _, kind), order in zip(slots[len(arrays) :], orders, strict=True)
     ]
     places = [place for place, array in enumerate(arrays) if array is not None]
     aliases = {}

@@ -88,7 +88,7 @@ def new_results(
         torch._check(condition)
 
     results = []
-    for name, (extents, steps, kind, *_) in zip(op._slots.results, slots, strict=True):
+    for name, (extents, steps, kind) in zip(op._slots.results, slots, strict=True):
         spans = sizes.spans(_axes_of(op, name))
         shape = list(extents if spans is None else map(length, spans))
         strides, stride = list(steps), 1

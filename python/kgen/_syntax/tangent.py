@@ -6,6 +6,7 @@ tangent of its own, and the two together give derivatives of every order.
 
 from collections.abc import Collection
 
+from .._dtypes import find_type
 from .tree import (
     ANCHORED,
     INTEGER_TYPES,
@@ -132,6 +133,8 @@ class _Tangents:
         if isinstance(value, str) or value.name in _CONDITIONS:
             return []
         forms = _TERMS.get((value.name, len(value.operands)))
+        if forms is None and not (value.name[0].isupper() or find_type(value.name)):
+            raise ValueError(f"'{value.name}' has no tangent")
         if forms is None:
             tangent = self.of(value.operands[0])
             tangent = tangent and self._as(value.name, tangent)
