@@ -52,9 +52,9 @@ bool fitsInteger(Value value, unsigned bits, int depth) {
   if (APInt constant; matchPattern(value, m_ConstantInt(&constant)))
     return constant.isSignedIntN(bits);
   if (auto load = dyn_cast_if_present<kg::LoadOp>(op))
-    return load.getTensor().getType().getElementType().isInteger(bits);
+    return load.getTensor().getType().getElementType().isSignlessInteger(bits);
   if (auto round = dyn_cast_if_present<kg::RoundOp>(op))
-    return round.getTo().isInteger(bits);
+    return round.getTo().isSignlessInteger(bits);
   return depth > 0 && isa_and_present<arith::MaxSIOp, arith::MinSIOp, arith::SelectOp>(op) &&
          llvm::all_of(op->getOperands().take_back(2),
                       [&](Value operand) { return fitsInteger(operand, bits, depth - 1); });
@@ -98,6 +98,8 @@ Range Range::of(Type storage) {
     return {std::log2(APFloat::getSmallest(semantics).convertToDouble()),
             std::log2(APFloat::getLargest(semantics).convertToDouble())};
   }
+  if (storage.isUnsignedInteger())
+    return {0, 1.0 * storage.getIntOrFloatBitWidth(), 1};
   return {0, storage.isIndex() ? 63 : storage.getIntOrFloatBitWidth() - 1.0};
 }
 
@@ -197,11 +199,16 @@ Range Ranges::derive(Operation *op) {
       .Case([&](arith::MinimumFOp) { return either(x, y); })
       .Case([&](math::SqrtOp) { return root(x); })
       .Case([&](math::RsqrtOp) { return inverse(root(x)); })
-      .Case([](math::ExpOp) { return Range{Smallest, Largest, 1}; })
+      .Case<math::ExpOp, math::Exp2Op>([](auto) { return Range{Smallest, Largest, 1}; })
       .Case([](kg::SigmoidOp) { return Range{Smallest, 0, 1}; })
       .Case<math::TanhOp, math::ErfOp, math::SinOp, math::CosOp>(
           [](auto) { return Range{Smallest, 0}; })
       .Case([](arith::ExtUIOp) { return Range{0, 0, 1}; })
+      .Case([&](arith::AndIOp) {
+        Range mask = y.sign == 1 ? y : x;
+        return mask.sign == 1 ? Range{0, std::max(mask.most, 0.0), 1} : Range::of(type);
+      })
+      .Case([&](arith::ShRSIOp) { return Range{0, std::max(x.most, 0.0), x.sign}; })
       .Case<arith::AddIOp, arith::SubIOp>(
           [&](auto) { return integer(std::max(x.most, y.most) + 1); })
       .Default(Range::of(type));

@@ -249,6 +249,10 @@ Type toType(MLIRContext *context, DType type) {
   case DType::I32:
   case DType::I64:
     return IntegerType::get(context, 8 * bytesOf(type));
+  // The front end turns a bool into its byte and back.
+  case DType::U8:
+  case DType::Bool:
+    return IntegerType::get(context, 8, IntegerType::Unsigned);
   }
   llvm_unreachable("unknown element type");
 }
@@ -258,6 +262,13 @@ std::optional<DType> toDType(Type type) {
     if (toType(type.getContext(), candidate) == type)
       return candidate;
   return std::nullopt;
+}
+
+std::pair<int64_t, int64_t> limitsOf(Type integer) {
+  unsigned bits = integer.getIntOrFloatBitWidth();
+  if (integer.isUnsignedInteger())
+    return {0, static_cast<int64_t>(llvm::maxUIntN(bits))};
+  return {llvm::minIntN(bits), llvm::maxIntN(bits)};
 }
 
 Type computeType(Type storage) {

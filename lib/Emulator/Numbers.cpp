@@ -154,6 +154,14 @@ float apply(kg_function function, float x) {
   case kg_function::Erf:
     return std::erf(x);
   case kg_function::Exp2:
+    return std::exp2(x);
+  case kg_function::Log1p:
+    return std::log1p(x);
+  case kg_function::Floor:
+    return std::floor(x);
+  case kg_function::Round:
+    return std::nearbyint(x);
+  case kg_function::FastExp2:
     return flush(std::exp2(x));
   case kg_function::Recip:
     return flush(1 / flush(x));

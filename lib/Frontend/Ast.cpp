@@ -3,6 +3,7 @@
 #include "kgen/Support/Error.h"
 
 #include <algorithm>
+#include <span>
 
 namespace kgen::ast {
 
@@ -87,51 +88,97 @@ Shape splitAxes(const Shape &shape) {
   return axes;
 }
 
+namespace {
+
+using enum Builtin::Result;
+constexpr auto FirstBuiltins = std::to_array<Builtin>({
+    {"+", 2, LikeOperands},
+    {"-", 2, LikeOperands},
+    {"*", 2, LikeOperands},
+    {"u-", 1, LikeOperands},
+    {"/", 2, Float},
+    {"<", 2, Integer},
+    {"<=", 2, Integer},
+    {">", 2, Integer},
+    {">=", 2, Integer},
+    {"==", 2, Integer},
+    {"!=", 2, Integer},
+    {"and", 2, Integer},
+    {"or", 2, Integer},
+    {"not", 1, Integer},
+    {"where", 3, LikeOperands},
+    {"maximum", 2, LikeOperands},
+    {"minimum", 2, LikeOperands},
+    {"abs", 1, LikeOperands},
+    {"square", 1, LikeOperands},
+    {"relu", 1, LikeOperands},
+    {"identity", 1, LikeOperands},
+    {"sqrt", 1, Float},
+    {"rsqrt", 1, Float},
+    {"exp", 1, Float},
+    {"log", 1, Float},
+    {"pow", 2, Float},
+    {"sin", 1, Float},
+    {"cos", 1, Float},
+    {"tanh", 1, Float},
+    {"erf", 1, Float},
+    {"sigmoid", 1, Float},
+    {"silu", 1, Float},
+    {"gelu", 1, Float},
+    {"gelu_tanh", 1, Float},
+});
+constexpr auto LaterBuiltins = std::to_array<Builtin>({
+    {"//", 2, Integer, true},
+    {"%", 2, Integer, true},
+    {"<<", 2, Integer, true},
+    {">>", 2, Integer, true},
+    {"&", 2, Integer, true},
+    {"|", 2, Integer, true},
+    {"^", 2, Integer, true},
+    {"floor", 1, LikeOperands},
+    {"round", 1, LikeOperands},
+    {"clamp", 3, LikeOperands},
+    {"isnan", 1, Integer},
+    {"log1p", 1, Float},
+    {"exp2", 1, Float},
+    {"e2m1", 1, Float, true},
+});
+
+const Builtin *findIn(std::span<const Builtin> table, std::string_view name) {
+  auto found = std::ranges::find(table, name, &Builtin::name);
+  return found == table.end() ? nullptr : &*found;
+}
+
+bool isFirstReduction(std::string_view name) {
+  return name == "sum" || name == "mean" || name == "var" || name == "max" || name == "min" ||
+         name == "argmax";
+}
+
+} // namespace
+
 const Builtin *findBuiltin(std::string_view name) {
-  using enum Builtin::Result;
-  static constexpr auto Table = std::to_array<Builtin>({
-      {"+", 2, LikeOperands},
-      {"-", 2, LikeOperands},
-      {"*", 2, LikeOperands},
-      {"u-", 1, LikeOperands},
-      {"/", 2, Float},
-      {"<", 2, Integer},
-      {"<=", 2, Integer},
-      {">", 2, Integer},
-      {">=", 2, Integer},
-      {"==", 2, Integer},
-      {"!=", 2, Integer},
-      {"and", 2, Integer},
-      {"or", 2, Integer},
-      {"not", 1, Integer},
-      {"where", 3, LikeOperands},
-      {"maximum", 2, LikeOperands},
-      {"minimum", 2, LikeOperands},
-      {"abs", 1, LikeOperands},
-      {"square", 1, LikeOperands},
-      {"relu", 1, LikeOperands},
-      {"identity", 1, LikeOperands},
-      {"sqrt", 1, Float},
-      {"rsqrt", 1, Float},
-      {"exp", 1, Float},
-      {"log", 1, Float},
-      {"pow", 2, Float},
-      {"sin", 1, Float},
-      {"cos", 1, Float},
-      {"tanh", 1, Float},
-      {"erf", 1, Float},
-      {"sigmoid", 1, Float},
-      {"silu", 1, Float},
-      {"gelu", 1, Float},
-      {"gelu_tanh", 1, Float},
-  });
-  const auto *found = std::ranges::find(Table, name, &Builtin::name);
-  return found == Table.end() ? nullptr : found;
+  const Builtin *found = findIn(FirstBuiltins, name);
+  return found ? found : findIn(LaterBuiltins, name);
 }
 
 bool isReduction(std::string_view name) {
-  return name == "sum" || name == "mean" || name == "var" || name == "max" || name == "min" ||
-         name == "argmax";
+  return isFirstReduction(name) || name == "argmin" || name == "logsumexp";
+}
+
+bool isTaken(std::string_view name) {
+  return isFirstReduction(name) || findIn(FirstBuiltins, name) != nullptr ||
+         parseDType(name).value_or(DType::U8) < DType::U8;
+}
+
+void refuseFloat(const Builtin &builtin, Loc loc) {
+  const char *advice =
+      builtin.name == "//"  ? "; for floats, write floor(a / b)"
+      : builtin.name == "%" ? "; for floats, write a - b * floor(a / b)"
+      : builtin.name == "^" ? "; for a power, write pow(a, b)"
+      : builtin.name == "&" || builtin.name == "|"
+          ? "; to join comparisons, put each in parentheses, or write 'and' or 'or'"
+          : "";
+  fail(loc, quote(builtin.name) + " takes integers, but is given a float" + advice);
 }
 
 size_t Function::arity() const { return builtin ? builtin->arity : defined->arguments.size(); }

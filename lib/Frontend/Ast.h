@@ -72,11 +72,16 @@ struct Builtin {
   std::string_view name;
   size_t arity;
   enum class Result : uint8_t { Float, Integer, LikeOperands } result;
+  bool needsIntegers = false;
 };
 
 /// Functions, and operators by their spelling. Negation is "u-".
 const Builtin *findBuiltin(std::string_view name);
 bool isReduction(std::string_view name);
+/// Whether the first release had a reduction, type or function of this name. Programs were free to
+/// use any other name, so one that the language has gained since gives way to theirs.
+bool isTaken(std::string_view name);
+[[noreturn]] void refuseFloat(const Builtin &builtin, Loc loc);
 
 struct Fn;
 
@@ -230,6 +235,9 @@ struct File {
   std::deque<Op> ops;
   /// What its names refer to: its own definitions, which hide those that it imports.
   std::map<std::string, std::variant<Fn *, Op *>> scope;
+
+  /// Checker: the built-in functions and the casts that it names.
+  mutable std::set<std::string> builtins;
 
   Function findFunction(const std::string &name) const;
   Op *findOp(const std::string &name) const;

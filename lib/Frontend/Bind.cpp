@@ -97,7 +97,9 @@ public:
       std::ranges::transform(values, std::back_inserter(binding.sizes[name]), &Size::value);
     for (const Declaration &input : op.inputs) {
       DType type = input.kind == Parameter::Kind::Scalar ? typeOf(input) : DType::F32;
-      binding.scalarTypes.push_back(isInteger(type) ? std::max(type, DType::I32) : DType::F32);
+      binding.scalarTypes.push_back(type == DType::I64 ? type
+                                    : isInteger(type)  ? DType::I32
+                                                       : DType::F32);
     }
     if (op.forward) {
       bindGradients(sizes);

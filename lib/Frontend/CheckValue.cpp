@@ -49,10 +49,14 @@ Function Checker::findFunction(const std::string &name, Loc loc) {
   Function function = file.findFunction(name);
   if (function.defined)
     depend(*std::get<Fn *>(file.scope.at(name)), loc);
+  if (function.builtin)
+    file.builtins.insert(name);
   if (function)
     return function;
   if (file.findOp(name))
     fail(loc, quote(name) + " is an op; call it on whole tensors, as in y = " + name + "(x)");
+  if (isReduction(name))
+    fail(loc, quote(name) + " is a reduction, written " + name + "(i, j < bound: value)");
   fail(loc, "unknown function " + quote(name) +
                 (tensors.contains(name) ? "; a tensor is indexed with []" : ""));
 }
@@ -142,7 +146,9 @@ Checker::Number Checker::checkName(Expr &value) {
 
 Checker::Number Checker::checkApply(Expr &value) {
   size_t given = value.operands.size(), arity = 1;
-  if (parseDType(value.name) || (op && op->types.contains(value.name))) {
+  bool isHidden = file.findFunction(value.name) || findInput(value.name, Parameter::Kind::Function);
+  if ((parseDType(value.name) && !isHidden) || (op && op->types.contains(value.name))) {
+    file.builtins.insert(value.name);
     value.kind = Kind::Cast;
   } else if (Declaration *parameter = findInput(value.name, Parameter::Kind::Function)) {
     value.kind = Kind::ApplyParameter;
@@ -167,6 +173,8 @@ Checker::Number Checker::checkApply(Expr &value) {
   const Builtin *builtin = value.function.builtin;
   if (!builtin)
     return Number::Either;
+  if (builtin->needsIntegers && joined == Number::Float)
+    refuseFloat(*builtin, value.loc);
   if (builtin->result == Builtin::Result::LikeOperands)
     return joined;
   return builtin->result == Builtin::Result::Float ? Number::Float : Number::Integer;
@@ -196,9 +204,9 @@ Checker::Number Checker::checkReduce(Expr &value) {
     if (extentOf(binder.id).star && !binder.operands.empty())
       fail(binder.loc, quote(binder.name) + " runs over a '*' axis, so it cannot have a bound");
   visible.resize(outer);
-  if (value.name == "mean" || value.name == "var")
+  if (value.name == "mean" || value.name == "var" || value.name == "logsumexp")
     return Number::Float;
-  return value.name == "argmax" ? Number::Integer : number;
+  return value.name.starts_with("arg") ? Number::Integer : number;
 }
 
 Checker::Number Checker::checkLoad(Expr &access) {

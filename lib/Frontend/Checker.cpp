@@ -92,7 +92,7 @@ void Checker::checkShape(const Declaration &declaration) {
 void Checker::requireFreeName(const Name &name) const {
   if (op->sizes.contains(name.text))
     fail(name.loc, quote(name.text) + " is already the name of a size");
-  if (op->types.contains(name.text) || parseDType(name.text))
+  if (op->types.contains(name.text) || (parseDType(name.text) && isTaken(name.text)))
     fail(name.loc, quote(name.text) + " is already the name of a type");
 }
 
@@ -134,8 +134,10 @@ void Checker::checkFallback(const Declaration &declaration) {
   std::optional<DType> type = parseDType(declaration.type.text);
   if (!type || !isInteger(*type))
     return;
-  int64_t highest = INT64_MAX >> (64 - 8 * bytesOf(*type));
-  if (value.kind == Kind::Float || value.integer > highest || value.integer < -highest - 1)
+  int64_t highest = INT64_MAX >> (64 - 8 * bytesOf(*type)), lowest = -highest - 1;
+  if (type == DType::U8 || type == DType::Bool)
+    lowest = 0, highest = type == DType::U8 ? UINT8_MAX : 1;
+  if (value.kind == Kind::Float || value.integer > highest || value.integer < lowest)
     fail(value.loc, subject + " must be an integer that fits " + declaration.type.text);
 }
 

@@ -88,6 +88,7 @@ std::vector<Size> Instantiator::extentsOf(const Frame &frame, const ast::Variabl
 void Instantiator::bindVariable(const Frame &frame, size_t id) {
   const ast::Variable &variable = assignment->variables[id];
   extents[id] = extentsOf(frame, variable);
+  axes[id].clear();
   for (const Size &extent : extents[id]) {
     std::string suffix = extents[id].size() > 1 ? std::to_string(axes[id].size()) : "";
     axes[id].push_back(newAxis(variable.name.text + suffix, extent, variable.name.loc));
@@ -152,6 +153,7 @@ void Instantiator::widenTemporary(TensorView &view, Type type, const ast::Expr &
 void Instantiator::store(Value value, const TensorView &target, ValueRange subscripts,
                          ast::Loc loc) {
   Type storage = kg::toType(builder.getContext(), target.type);
+  value = scalar.asStored(value, target.type);
   // By way of f32, an integer would be rounded twice.
   bool rounds = target.rounds || (storage.isBF16() && !value.getType().isF32());
   value = rounds ? kg::RoundOp::create(builder, locate(loc), scalar.toNumber(value), storage)
@@ -167,7 +169,7 @@ SmallVector<Value> Instantiator::emitSubscripts(Frame &frame, const ast::Expr &a
     if (subscript.kind == ExprKind::Variable) {
       llvm::append_range(subscripts, axes[subscript.id]);
     } else if (subscript.kind == ExprKind::Element) {
-      subscripts.push_back(emitValue(frame, subscript));
+      subscripts.push_back(scalar.toNumber(emitValue(frame, subscript)));
       if (subscripts.back().getType().isF32())
         ast::fail(subscript.loc, "a subscript must be an integer, but " + quote(subscript.name) +
                                      " holds " +
@@ -226,7 +228,7 @@ Value Instantiator::emitOperation(Frame &frame, const ast::Expr &value, ValueRan
   case ExprKind::Element:
     return emitLoad(frame, value);
   case ExprKind::Reduce:
-    return emitReduce(frame, value);
+    return emitReduction(frame, value);
   default:
     break;
   }
@@ -234,10 +236,11 @@ Value Instantiator::emitOperation(Frame &frame, const ast::Expr &value, ValueRan
   for (const ast::Expr &operand : value.operands)
     operands.push_back(emitValue(frame, operand, arguments));
   if (value.kind == ExprKind::Cast)
-    return kg::RoundOp::create(
-        builder, loc, scalar.toNumber(operands[0]),
-        kg::toType(builder.getContext(), frame.requireType({value.name, value.loc})));
+    return scalar.cast(operands[0], frame.requireType({value.name, value.loc}), loc);
   ast::Function callee = value.function ? value.function : frame.functions.at(value.name);
+  if (callee.builtin && callee.builtin->needsIntegers &&
+      llvm::any_of(operands, [](Value operand) { return operand.getType().isF32(); }))
+    ast::refuseFloat(*callee.builtin, value.loc);
   if (callee.builtin)
     return scalar.apply(callee.builtin->name, operands, loc);
   return emitValue(frame, callee.defined->body, operands);
@@ -253,7 +256,7 @@ Value Instantiator::emitScalar(const Frame::Scalar &parameter, const ast::Expr &
   Type type = kg::toType(builder.getContext(), parameter.type);
   if (type == kg::computeType(type))
     return scalar.convert(value, type);
-  return kg::RoundOp::create(builder, locate(use.loc), value, type);
+  return scalar.cast(value, parameter.type, locate(use.loc));
 }
 
 Value Instantiator::emitSize(const Size &size, Location loc) {
@@ -285,17 +288,45 @@ Value Instantiator::emitLoad(Frame &frame, const ast::Expr &access) {
                                                     : scalar.integer(constant->integer, loc);
     if (view.typeIsOpen)
       return value;
-    return scalar.convert(value, kg::computeType(kg::toType(builder.getContext(), view.type)));
+    return scalar.convert(scalar.asStored(value, view.type),
+                          kg::computeType(kg::toType(builder.getContext(), view.type)));
   }
   SmallVector<Value> subscripts = emitSubscripts(frame, access, view);
   if (auto tracked = frame.coverage.find(access.name); tracked != frame.coverage.end())
     tracked->second[std::max(access.segment, 0)].read(ast::Coverage::regionOf(access), access.loc);
   auto load = kg::LoadOp::create(builder, loc, valueOf(view, access.loc), subscripts);
   markTwins(load, view);
-  return load;
+  return scalar.asStored(load, view.type);
 }
 
-Value Instantiator::emitReduce(Frame &frame, const ast::Expr &value) {
+Value Instantiator::emitReduction(Frame &frame, const ast::Expr &value) {
+  Location loc = locate(value.loc);
+  auto apply = [&](std::string_view name, ArrayRef<Value> operands) {
+    return scalar.apply(name, operands, loc);
+  };
+  auto toFloat = [&](Value term) { return scalar.convert(term, builder.getF32Type()); };
+  // Both turn the order round, and the second never overflows.
+  if (value.name == "argmin")
+    return emitReduce(frame, value, kg::Reduction::ArgMax, [&](Value term) {
+      return term.getType().isF32() ? apply("u-", term)
+                                    : apply("^", {term, scalar.integer(-1, loc)});
+    });
+  if (value.name == "logsumexp") {
+    Value largest = emitReduce(frame, value, kg::Reduction::Max, toFloat);
+    Value isFinite = apply("<", {apply("abs", largest), scalar.real(INFINITY, loc)});
+    Value shift = apply("where", {isFinite, largest, scalar.real(0, loc)});
+    Value total = emitReduce(frame, value, kg::Reduction::Sum,
+                             [&](Value term) { return apply("exp", apply("-", {term, shift})); });
+    return apply("+", {apply("log", total), shift});
+  }
+  kg::Reduction kind = kg::symbolizeReduction(value.name).value_or(kg::Reduction::Sum);
+  bool isMoment = kind == kg::Reduction::Mean || kind == kg::Reduction::Var;
+  return emitReduce(frame, value, kind,
+                    [&](Value term) { return isMoment ? toFloat(term) : term; });
+}
+
+Value Instantiator::emitReduce(Frame &frame, const ast::Expr &value, kg::Reduction kind,
+                               function_ref<Value(Value)> toTerm) {
   Location loc = locate(value.loc);
   ArrayRef<ast::Expr> binders = ArrayRef(value.operands).drop_back();
   bool bounded = llvm::any_of(binders, [](const ast::Expr &b) { return !b.operands.empty(); });
@@ -320,18 +351,15 @@ Value Instantiator::emitReduce(Frame &frame, const ast::Expr &value) {
   if (over.empty())
     over.push_back(newAxis(binders[0].name, 1, binders[0].loc));
 
-  kg::Reduction kind = kg::symbolizeReduction(value.name).value_or(kg::Reduction::Sum);
   if (kind == kg::Reduction::ArgMax && total.value - 1 > INT32_MAX)
-    ast::fail(value.loc,
-              "argmax is i32, so it cannot run over " + std::to_string(total.value) + " elements");
+    ast::fail(value.loc, value.name + " is i32, so it cannot run over " +
+                             std::to_string(total.value) + " elements");
   bool isExtreme = kind == kg::Reduction::Max || kind == kg::Reduction::Min;
   if (isGradient && isExtreme && total.value - 1 > INT32_MAX)
     ast::fail(value.loc, "the gradient of " + value.name +
                              " needs an argmax, which cannot run over " +
                              std::to_string(total.value) + " elements");
-  Value body = scalar.toNumber(emitValue(frame, value.operands.back()));
-  if (kind == kg::Reduction::Mean || kind == kg::Reduction::Var)
-    body = scalar.convert(body, builder.getF32Type());
+  Value body = toTerm(scalar.toNumber(emitValue(frame, value.operands.back())));
   return kg::ReduceOp::create(builder, loc, kind, body, over, bounds);
 }
 

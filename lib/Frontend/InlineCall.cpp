@@ -225,8 +225,8 @@ void Instantiator::copy(const Frame &frame, const TensorView &from, const Tensor
     for (const std::vector<Axis> &group : subscriptsOf(source))
       for (const Axis &axis : group)
         subscripts.push_back(newAxis("i" + std::to_string(subscripts.size()), axis.extent, loc));
-    store(kg::LoadOp::create(builder, locate(loc), valueOf(source, loc), subscripts), target,
-          subscripts, loc);
+    Value element = kg::LoadOp::create(builder, locate(loc), valueOf(source, loc), subscripts);
+    store(scalar.asStored(element, source.type), target, subscripts, loc);
     endNest(target);
   }
 }

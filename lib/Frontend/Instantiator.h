@@ -122,7 +122,10 @@ private:
   mlir::Value emitSize(const Size &size, mlir::Location loc);
   mlir::Value emitPosition(size_t variable, mlir::Location loc);
   mlir::Value emitLoad(Frame &frame, const ast::Expr &access);
-  mlir::Value emitReduce(Frame &frame, const ast::Expr &value);
+  mlir::Value emitReduction(Frame &frame, const ast::Expr &value);
+  /// One `kg.reduce` over the variables of `value`, whose terms `toTerm` makes from its body.
+  mlir::Value emitReduce(Frame &frame, const ast::Expr &value, kg::Reduction kind,
+                         llvm::function_ref<mlir::Value(mlir::Value)> toTerm);
   llvm::SmallVector<mlir::Value> emitSubscripts(Frame &frame, const ast::Expr &access,
                                                 const TensorView &view);
   /// The longest chain of ops that ends in `value`.

@@ -69,9 +69,12 @@ private:
     std::string_view pair = text.substr(at, 2);
     if (pair == "**")
       fail(loc, "there is no '**'; write pow(a, b) or square(a)");
-    if (pair == "->" || pair == "<=" || pair == ">=" || pair == "==" || pair == "!=")
+    if (pair == "&&" || pair == "||")
+      fail(loc, "there is no " + quote(pair) + "; write " + (c == '&' ? "'and'" : "'or'"));
+    if (pair == "->" || pair == "<=" || pair == ">=" || pair == "==" || pair == "!=" ||
+        pair == "//" || pair == "<<" || pair == ">>")
       advance();
-    else if (std::string_view("()[]{},:;=+-*/<>").find(c) == std::string_view::npos)
+    else if (std::string_view("()[]{},:;=+-*/<>%&|^").find(c) == std::string_view::npos)
       refuseCharacter();
     open += (c == '(' || c == '[') - (c == ')' || c == ']');
     advance();

@@ -36,7 +36,7 @@ Definitions reachedFrom(const Op &op) {
 bool disagrees(const File &file, const Definition &definition) {
   auto found = file.scope.find(definition.name.text);
   if (found == file.scope.end())
-    return findBuiltin(definition.name.text) != nullptr;
+    return isTaken(definition.name.text) || file.builtins.contains(definition.name.text);
   return std::visit([&](const Definition *own) { return own != &definition; }, found->second);
 }
 

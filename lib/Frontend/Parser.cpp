@@ -2,6 +2,8 @@
 
 #include "Lexer.h"
 
+#include "llvm/ADT/StringSwitch.h"
+
 #include <algorithm>
 #include <charconv>
 #include <limits>
@@ -17,16 +19,33 @@ bool isReserved(std::string_view word) {
 }
 
 /// How tightly operators bind.
-enum Level : uint8_t { NoOperator, Or, And, Not, Comparison, Sum, Product, Negation };
+enum Level : uint8_t {
+  NoOperator,
+  Or,
+  And,
+  Not,
+  Comparison,
+  BitOr,
+  BitXor,
+  BitAnd,
+  Shift,
+  Sum,
+  Product,
+  Negation
+};
 
 Level levelOf(std::string_view text) {
-  if (text == "or" || text == "and")
-    return text == "or" ? Or : And;
-  if (text == "<" || text == "<=" || text == ">" || text == ">=" || text == "==" || text == "!=")
-    return Comparison;
-  if (text == "+" || text == "-")
-    return Sum;
-  return text == "*" || text == "/" ? Product : NoOperator;
+  return llvm::StringSwitch<Level>(text)
+      .Case("or", Or)
+      .Case("and", And)
+      .Cases({"<", "<=", ">", ">=", "==", "!="}, Comparison)
+      .Case("|", BitOr)
+      .Case("^", BitXor)
+      .Case("&", BitAnd)
+      .Cases({"<<", ">>"}, Shift)
+      .Cases({"+", "-"}, Sum)
+      .Cases({"*", "/", "//", "%"}, Product)
+      .Default(NoOperator);
 }
 
 class Parser {
@@ -237,7 +256,7 @@ private:
       while (accept(","))
         call.targets.push_back({{}, wholeTensor()});
       expect("=");
-      if (!is(Token::Kind::Name) || peek(1).text != "(" || isReduction(peek().text)) {
+      if (!is(Token::Kind::Name) || peek(1).text != "(" || startsReduction(peek().text, 2)) {
         const Expr &first = call.targets[0].value;
         fail(first.loc, "only a call of an op can be assigned to a whole tensor; give " +
                             quote(first.name) + " subscripts, or [] if it has no axes");
@@ -344,11 +363,25 @@ private:
     Expr result = reference();
     if (result.kind != Kind::Name || result.segment >= 0 || !accept("("))
       return result;
-    if (isReduction(result.name))
+    if (startsReduction(result.name, 0))
       return reduction(std::move(result));
     result.kind = Kind::Apply;
     list(")", [&] { append(result, expression()); });
     return result;
+  }
+
+  /// `ahead` is the token after the parenthesis. A program may use a name that is not taken for a
+  /// function or an op, and then no colon follows.
+  bool startsReduction(std::string_view word, size_t ahead) const {
+    if (!isReduction(word) || isTaken(word))
+      return isReduction(word);
+    for (int depth = 0; depth >= 0 && peek(ahead).kind != Token::Kind::End; ++ahead) {
+      std::string_view text = peek(ahead).text;
+      if (depth == 0 && text == ":")
+        return true;
+      depth += (text == "(" || text == "[") - (text == ")" || text == "]");
+    }
+    return false;
   }
 
   Expr reduction(Expr result) {
@@ -366,7 +399,7 @@ private:
       Name variable = name("an index variable");
       Expr binder{Kind::Binder, variable.loc, variable.text};
       if (accept("<"))
-        append(binder, expression(Sum));
+        append(binder, expression(BitOr));
       append(result, std::move(binder));
     } while (accept(","));
     if (!accept(":"))

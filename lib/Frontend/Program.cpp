@@ -67,7 +67,7 @@ public:
     std::map<std::string, Loc> own;
     auto define = [&](auto &definition) {
       const auto &[name, loc] = definition.name;
-      if (isReduction(name) || parseDType(name))
+      if ((isReduction(name) || parseDType(name)) && ast::isTaken(name))
         fail(loc, quote(name) + " is already the name of a " +
                       (isReduction(name) ? "reduction" : "type"));
       if (auto [other, isNew] = own.emplace(name, loc); !isNew)

@@ -106,6 +106,10 @@ RowFunction rowFunctionOf(Operation *op, const kg::Symbols &symbols) {
       .Case([](math::RsqrtOp) { return onFloats([](double a) { return 1 / std::sqrt(a); }); })
       .Case([](math::ExpOp) { return onFloats([](double a) { return std::exp(a); }); })
       .Case([](math::LogOp) { return onFloats([](double a) { return std::log(a); }); })
+      .Case([](math::Exp2Op) { return onFloats([](double a) { return std::exp2(a); }); })
+      .Case([](math::Log1pOp) { return onFloats([](double a) { return std::log1p(a); }); })
+      .Case([](math::FloorOp) { return onFloats([](double a) { return std::floor(a); }); })
+      .Case([](math::RoundEvenOp) { return onFloats([](double a) { return std::nearbyint(a); }); })
       .Case([](math::SinOp) { return onFloats([](double a) { return std::sin(a); }); })
       .Case([](math::CosOp) { return onFloats([](double a) { return std::cos(a); }); })
       .Case([](math::TanhOp) { return onFloats([](double a) { return std::tanh(a); }); })
@@ -118,6 +122,15 @@ RowFunction rowFunctionOf(Operation *op, const kg::Symbols &symbols) {
       .Case([&](arith::AndIOp) { return onIntegers(type, std::bit_and<uint64_t>()); })
       .Case([&](arith::OrIOp) { return onIntegers(type, std::bit_or<uint64_t>()); })
       .Case([&](arith::XOrIOp) { return onIntegers(type, std::bit_xor<uint64_t>()); })
+      .Case([&](arith::ShLIOp) {
+        return onIntegers(type, [](uint64_t a, int64_t b) { return a << b; });
+      })
+      .Case([&](arith::ShRSIOp) {
+        return onIntegers(type, [](int64_t a, int64_t b) { return a >> b; });
+      })
+      .Case([&](arith::FloorDivSIOp) {
+        return onIntegers(type, llvm::divideFloorSigned<int64_t, int64_t>);
+      })
       .Case([&](arith::MaxSIOp) { return onIntegers(type, std::ranges::max); })
       .Case([&](arith::MinSIOp) { return onIntegers(type, std::ranges::min); })
       .Case([&](math::AbsIOp) {
@@ -153,12 +166,13 @@ Cell decode(const char *address, Type storage) {
   std::memcpy(&bits, address, width / 8);
   if (auto type = dyn_cast<FloatType>(storage))
     return {.real = APFloat(type.getFloatSemantics(), APInt(width, bits)).convertToDouble()};
-  return {.integer = llvm::SignExtend64(bits, width)};
+  return {.integer = storage.isUnsignedInteger() ? static_cast<int64_t>(bits)
+                                                 : llvm::SignExtend64(bits, width)};
 }
 
 int64_t saturate(int64_t value, Type storage) {
-  unsigned width = storage.getIntOrFloatBitWidth();
-  return std::clamp(value, llvm::minIntN(width), llvm::maxIntN(width));
+  auto [lowest, highest] = kg::limitsOf(storage);
+  return std::clamp(value, lowest, highest);
 }
 
 void Accumulator::add(ArrayRef<Cell> values, int64_t first, int64_t step) {

@@ -15,7 +15,7 @@ template <typename OpType> Value create(OpBuilder &builder, Location loc, ValueR
   return OpType::create(builder, loc, operands[0].getType(), operands, ArrayRef<NamedAttribute>());
 }
 
-/// The functions that are one op each. Those with no integer form take floats only.
+/// The functions that are one op each. A form is null if no call can need it.
 struct Direct {
   std::string_view name;
   Create floats, integers = nullptr;
@@ -34,6 +34,13 @@ constexpr auto DirectOps = std::to_array<Direct>({
     {"exp", create<math::ExpOp>},
     {"log", create<math::LogOp>},
     {"pow", create<math::PowFOp>},
+    {"exp2", create<math::Exp2Op>},
+    {"log1p", create<math::Log1pOp>},
+    {"floor", create<math::FloorOp>},
+    {"round", create<math::RoundEvenOp>},
+    {"&", nullptr, create<arith::AndIOp>},
+    {"|", nullptr, create<arith::OrIOp>},
+    {"^", nullptr, create<arith::XOrIOp>},
     {"sin", create<math::SinOp>},
     {"cos", create<math::CosOp>},
     {"tanh", create<math::TanhOp>},
@@ -100,6 +107,16 @@ Value ScalarBuilder::convert(Value value, Type type) {
   return kg::RoundOp::create(builder, loc, value, type);
 }
 
+Value ScalarBuilder::asStored(Value value, DType type) {
+  return type == DType::Bool ? toCondition(value) : value;
+}
+
+Value ScalarBuilder::cast(Value value, DType type, Location loc) {
+  if (type == DType::Bool)
+    return toCondition(value);
+  return kg::RoundOp::create(builder, loc, toNumber(value), kg::toType(builder.getContext(), type));
+}
+
 SmallVector<Value> ScalarBuilder::promote(ArrayRef<Value> operands, Type type) {
   for (Value operand : operands)
     if (!operand.getType().isInteger(1))
@@ -123,6 +140,8 @@ Value ScalarBuilder::apply(std::string_view name, ArrayRef<Value> operands, Loca
     SmallVector<Value> choices = promote(operands.drop_front(), builder.getI32Type());
     return arith::SelectOp::create(builder, loc, condition, choices[0], choices[1]);
   }
+  if (ast::findBuiltin(name)->needsIntegers)
+    return applyToIntegers(name, operands, loc);
   if (ast::findBuiltin(name)->result == ast::Builtin::Result::Float)
     return applyToFloats(name, promote(operands, builder.getF32Type()), loc);
   return applyToNumbers(name, promote(operands, builder.getI32Type()), loc);
@@ -135,6 +154,13 @@ Value ScalarBuilder::applyToNumbers(std::string_view name, ArrayRef<Value> opera
     return apply("*", {x, x}, loc);
   if (name == "relu")
     return apply("maximum", {x, integer(0, loc)}, loc);
+  // In this order, the gradient at either limit goes to x.
+  if (name == "clamp")
+    return apply("minimum", {operands[2], apply("maximum", {operands[1], x}, loc)}, loc);
+  if (name == "isnan")
+    return apply("!=", {x, x}, loc);
+  if ((name == "floor" || name == "round") && !isFloat)
+    return x;
   if (name == "u-")
     return isFloat ? create<arith::NegFOp>(builder, loc, x) : apply("-", {integer(0, loc), x}, loc);
   if (const auto *comparison = std::ranges::find(Comparisons, name, &Comparison::name);
@@ -145,6 +171,43 @@ Value ScalarBuilder::applyToNumbers(std::string_view name, ArrayRef<Value> opera
   }
   const Direct &direct = *std::ranges::find(DirectOps, name, &Direct::name);
   return (isFloat ? direct.floats : direct.integers)(builder, loc, operands);
+}
+
+Value ScalarBuilder::applyToIntegers(std::string_view name, ArrayRef<Value> given, Location loc) {
+  auto isCondition = [](Value value) { return value.getType().isInteger(1); };
+  if (name == "&" || name == "|" || name == "^")
+    return applyToNumbers(name,
+                          llvm::all_of(given, isCondition) ? SmallVector<Value>(given)
+                                                           : promote(given, builder.getI32Type()),
+                          loc);
+
+  SmallVector<Value> operands = promote(given, builder.getI32Type());
+  Value x = operands.front(), y = operands.back();
+  auto number = [&](int64_t value) { return convert(integer(value, loc), x.getType()); };
+  auto with = [&](std::string_view other, Value a, int64_t b) {
+    return apply(other, {a, number(b)}, loc);
+  };
+  auto choose = [&](Value test, Value a, Value b) { return apply("where", {test, a, b}, loc); };
+  if (name == "e2m1") {
+    // Twice the eight magnitudes, four bits each.
+    Value table = number(static_cast<int32_t>(0xC8643210));
+    Value twice = with("&", apply(">>", {table, with("*", with("&", x, 7), 4)}, loc), 15);
+    Value size = apply("*", {twice, real(0.5, loc)}, loc);
+    return choose(with("&", x, 8), apply("u-", size, loc), size);
+  }
+  // MLIR leaves the other counts, and the divisors 0 and -1, undefined for some operands.
+  if (name == "<<" || name == ">>") {
+    int64_t width = x.getType().getIntOrFloatBitWidth();
+    Value count = apply("clamp", {y, number(0), number(width - 1)}, loc);
+    if (name == ">>")
+      return create<arith::ShRSIOp>(builder, loc, {x, count});
+    return choose(with("<", y, width), create<arith::ShLIOp>(builder, loc, {x, count}), number(0));
+  }
+  Value isSpecial = apply("or", {with("==", y, 0), with("==", y, -1)}, loc);
+  Value quotient = create<arith::FloorDivSIOp>(builder, loc, {x, choose(isSpecial, number(1), y)});
+  if (name == "//")
+    return choose(isSpecial, apply("*", {x, y}, loc), quotient);
+  return choose(isSpecial, number(0), apply("-", {x, apply("*", {quotient, y}, loc)}, loc));
 }
 
 Value ScalarBuilder::applyToFloats(std::string_view name, ArrayRef<Value> operands, Location loc) {

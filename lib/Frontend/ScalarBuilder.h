@@ -21,6 +21,9 @@ public:
   mlir::Value real(double value, mlir::Location loc);
   mlir::Value toNumber(mlir::Value value);
   mlir::Value convert(mlir::Value value, mlir::Type type);
+  /// What goes to, or comes from, a tensor of `type`: for bool, whether the value is not 0.
+  mlir::Value asStored(mlir::Value value, DType type);
+  mlir::Value cast(mlir::Value value, DType type, mlir::Location loc);
   /// `name` is that of an `ast::Builtin`.
   mlir::Value apply(std::string_view name, llvm::ArrayRef<mlir::Value> operands,
                     mlir::Location loc);
@@ -28,6 +31,8 @@ public:
 private:
   mlir::Value toCondition(mlir::Value value);
   llvm::SmallVector<mlir::Value> promote(llvm::ArrayRef<mlir::Value> operands, mlir::Type type);
+  mlir::Value applyToIntegers(std::string_view name, llvm::ArrayRef<mlir::Value> given,
+                              mlir::Location loc);
   mlir::Value applyToFloats(std::string_view name, llvm::ArrayRef<mlir::Value> operands,
                             mlir::Location loc);
   mlir::Value applyToNumbers(std::string_view name, llvm::ArrayRef<mlir::Value> operands,

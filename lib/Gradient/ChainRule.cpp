@@ -238,6 +238,9 @@ private:
         })
         .Case([&](math::ExpOp) { send(x, times(g, result)); })
         .Case([&](math::LogOp) { send(x, g.with(b.divide(g.value, x))); })
+        .Case([&](math::Exp2Op) { send(x, times(g, scaled(result, std::numbers::ln2))); })
+        .Case([&](math::Log1pOp) { send(x, g.with(b.divide(g.value, b.add(x, b.real(1))))); })
+        .Case<math::FloorOp, math::RoundEvenOp>([](auto) {})
         .Case([&](math::SinOp) { send(x, times(g, b.make<math::CosOp>(x))); })
         .Case([&](math::CosOp) { send(x, times(g, b.make<math::SinOp>(x)), negate); })
         .Case([&](math::PowFOp) {

@@ -13,10 +13,9 @@ Value saturate(Builder &b, Value integer, Type to) {
   unsigned bits = to.getIntOrFloatBitWidth();
   if (bits >= from.getIntOrFloatBitWidth())
     return from == to ? integer : b.pure<arith::ExtSIOp>(to, integer);
-  integer =
-      b.pure<arith::MaxSIOp>(integer, b.constant(b.getIntegerAttr(from, llvm::minIntN(bits))));
-  integer =
-      b.pure<arith::MinSIOp>(integer, b.constant(b.getIntegerAttr(from, llvm::maxIntN(bits))));
+  auto [lowest, highest] = kg::limitsOf(to);
+  integer = b.pure<arith::MaxSIOp>(integer, b.constant(b.getIntegerAttr(from, lowest)));
+  integer = b.pure<arith::MinSIOp>(integer, b.constant(b.getIntegerAttr(from, highest)));
   if (from.isInteger(64))
     integer = b.pure<arith::TruncIOp>(b.getI32Type(), integer);
   return bits == 32 ? integer : b.pure<simt::NarrowOp>(to, integer);

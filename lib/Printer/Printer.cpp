@@ -24,6 +24,9 @@ const char *patternOf(Operation *op) {
       .Case([&](arith::MulIOp) { return wraps ? "({2})({3} * {4})" : "{0} * {1}"; })
       .Case([](arith::DivUIOp) { return "({2})({3} / {4})"; })
       .Case([](arith::RemUIOp) { return "({2})({3} % {4})"; })
+      .Case([](arith::FloorDivSIOp) { return "{0} / {1} - ({0} % {1} != 0 && ({0} ^ {1}) < 0)"; })
+      .Case([](arith::ShLIOp) { return "({2})({3} << {1})"; })
+      .Case([](arith::ShRSIOp) { return "{0} >> {1}"; })
       .Case([](arith::AndIOp) { return "{0} & {1}"; })
       .Case([](arith::OrIOp) { return "{0} | {1}"; })
       .Case([](arith::XOrIOp) { return "{0} ^ {1}"; })
@@ -74,8 +77,8 @@ StringRef functionOf(Operation *op) {
       .Case([](math::AbsFOp) { return "abs"; })
       .Case([](math::PowFOp) { return "pow"; })
       .Case<math::SqrtOp, math::RsqrtOp, math::ExpOp, math::LogOp, math::SinOp, math::CosOp,
-            math::TanhOp, math::ErfOp, math::FmaOp>(
-          [&](auto) { return op->getName().stripDialect(); })
+            math::TanhOp, math::ErfOp, math::Exp2Op, math::Log1pOp, math::FloorOp,
+            math::RoundEvenOp, math::FmaOp>([&](auto) { return op->getName().stripDialect(); })
       .Default(StringRef());
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._dtypes import find_type, type_name
+from ._dtypes import INTEGER_TYPES, find_type, type_name
 
 _TOLERANCES = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}
 _FP8_TOLERANCE = 0.125
@@ -25,7 +25,7 @@ def relative_error(actual: Any, expected: Any) -> float:
 def tolerance(result: Any, inputs: Iterable[Any]) -> float:
     """That of the coarsest float type in the call, since an op may round to it on the way."""
     name = type_name(result.dtype)
-    if name.startswith("i"):
+    if name in INTEGER_TYPES:
         return 0.0
     bounds = [_TOLERANCES.get(find_type(array.dtype) or "", 0.0) for array in inputs]
     return max([_TOLERANCES.get(name, _FP8_TOLERANCE), *bounds])

@@ -19,7 +19,10 @@ FRAMEWORK_NAMES = {
     "i8": "int8",
     "i32": "int32",
     "i64": "int64",
+    "u8": "uint8",
+    "bool": "bool",
 }
+INTEGER_TYPES = ("i8", "i32", "i64", "u8", "bool")
 
 _SPELLINGS = {
     **{name: name for name in FRAMEWORK_NAMES},
@@ -28,6 +31,7 @@ _SPELLINGS = {
     "float": "f32",
     "fp16": "f16",
     "half": "f16",
+    "bool_": "bool",
 }
 
 
@@ -62,7 +66,7 @@ def numpy_type(name: str) -> Any:
     import numpy as np
 
     theirs = FRAMEWORK_NAMES[name]
-    if hasattr(np, theirs):
+    if name in ("f32", "f16", *INTEGER_TYPES):
         return np.dtype(theirs)
     try:
         return np.dtype(getattr(importlib.import_module("ml_dtypes"), theirs))

@@ -13,7 +13,7 @@ _Names = tuple[str, ...]
 
 @functools.lru_cache
 def _is_integer(dtype: object) -> bool:
-    return (_dtypes.find_type(dtype) or "").startswith("i")
+    return _dtypes.find_type(dtype) in _dtypes.INTEGER_TYPES
 
 
 def _holds_floats(value: Any) -> bool:

@@ -18,8 +18,8 @@ using Family = Framework::Family;
 
 /// In the order of DType.
 constexpr std::array<DLDataTypeCode, AllDTypes.size()> TypeCodes = {
-    kDLFloat,           kDLFloat,           kDLBfloat, kDLFloat8_e4m3fn, kDLFloat8_e5m2,
-    kDLFloat8_e4m3fnuz, kDLFloat8_e5m2fnuz, kDLInt,    kDLInt,           kDLInt};
+    kDLFloat,           kDLFloat, kDLBfloat, kDLFloat8_e4m3fn, kDLFloat8_e5m2, kDLFloat8_e4m3fnuz,
+    kDLFloat8_e5m2fnuz, kDLInt,   kDLInt,    kDLInt,           kDLUInt,        kDLBool};
 
 [[noreturn]] void throwUnsupportedType(const std::string &name) {
   std::string message = "has elements of type " + name + "; the types are";

@@ -26,7 +26,7 @@ def check(op, *arguments, target="sm_90", config=None, limit=None, options=None,
     plan = op.compile(*arguments, **sizes)
     for found, wanted in zip(as_tuple(op(*arguments, **sizes)), expected, strict=True):
         assert found.shape == wanted.shape
-        if found.dtype.kind == "i":
+        if found.dtype.kind in "iub":
             np.testing.assert_array_equal(found, wanted, err_msg=plan.config)
             continue
         wide, finite = found.astype(np.float64), np.isfinite(wanted)

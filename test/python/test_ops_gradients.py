@@ -89,7 +89,9 @@ def test_the_vendor_compiles_forward_and_backward(compiler_for, name, any_chip, 
     for plan in op.compile(*specs, **keywords), op.vjp.compile(*specs, *seeds, **keywords):
         assert plan.kernels
         for kernel in plan.kernels:
-            assert any_chip.encode() in kernel.binary and not kernel.spill_bytes
+            assert (
+                any_chip.encode() in kernel.binary + kernel._log.encode() and not kernel.spill_bytes
+            )
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ class Case:
 
     def check_tangents(self, rng):
         """seed . (J direction) is (J' seed) . direction, where the compiler gives J'."""
-        floats = {name: it for name, it in self.arrays.items() if it.dtype.kind != "i"}
+        floats = {name: it for name, it in self.arrays.items() if it.dtype.kind not in "iub"}
         chosen = [name for name in floats if rng.random() < 0.7] or list(floats)
         directions = [
             rng.integers(-2, 3, floats[it].shape).astype(floats[it].dtype) for it in chosen
@@ -120,7 +120,7 @@ def test_a_random_program(seed, rng):
     if not program.having("inout"):
         case.check_cuts()
         finite = all(np.isfinite(it).all() for it in case.results())
-        if finite and any(it.dtype.kind != "i" for it in arguments):
+        if finite and any(it.dtype.kind not in "iub" for it in arguments):
             case.check_tangents(rng)
 
 

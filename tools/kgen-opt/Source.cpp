@@ -74,6 +74,7 @@ DType typeNamed(StringRef name) {
                                                  .Case("float8_e4m3fnuz", "f8e4m3fnuz")
                                                  .Case("float8_e5m2fnuz", "f8e5m2fnuz")
                                                  .Case("int8", "i8")
+                                                 .Case("uint8", "u8")
                                                  .Case("int32", "i32")
                                                  .Case("int64", "i64")
                                                  .Default(lower)))

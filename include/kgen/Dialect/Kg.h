@@ -58,6 +58,8 @@ constexpr llvm::StringLiteral LiteralPlanKey = "kg.literal_plan";
 mlir::Type toType(mlir::MLIRContext *context, DType type);
 /// Empty for a type that no tensor can hold.
 std::optional<DType> toDType(mlir::Type type);
+/// The lowest and the highest value.
+std::pair<int64_t, int64_t> limitsOf(mlir::Type integer);
 
 /// The type that elements of `storage` compute in: f32, i32 or i64.
 mlir::Type computeType(mlir::Type storage);

@@ -72,12 +72,16 @@ KG_DEVICE float kg_sqrt(float x) { return kg_host->apply(kg_function::Sqrt, x); 
 KG_DEVICE float kg_rsqrt(float x) { return kg_host->apply(kg_function::Rsqrt, x); }
 KG_DEVICE float kg_exp(float x) { return kg_host->apply(kg_function::Exp, x); }
 KG_DEVICE float kg_log(float x) { return kg_host->apply(kg_function::Log, x); }
+KG_DEVICE float kg_exp2(float x) { return kg_host->apply(kg_function::Exp2, x); }
+KG_DEVICE float kg_log1p(float x) { return kg_host->apply(kg_function::Log1p, x); }
+KG_DEVICE float kg_floor(float x) { return kg_host->apply(kg_function::Floor, x); }
+KG_DEVICE float kg_roundeven(float x) { return kg_host->apply(kg_function::Round, x); }
 KG_DEVICE float kg_pow(float x, float y) { return kg_host->power(x, y); }
 KG_DEVICE float kg_sin(float x) { return kg_host->apply(kg_function::Sin, x); }
 KG_DEVICE float kg_cos(float x) { return kg_host->apply(kg_function::Cos, x); }
 KG_DEVICE float kg_tanh(float x) { return kg_host->apply(kg_function::Tanh, x); }
 KG_DEVICE float kg_erf(float x) { return kg_host->apply(kg_function::Erf, x); }
-KG_DEVICE float kg_fast_exp2(float x) { return kg_host->apply(kg_function::Exp2, x); }
+KG_DEVICE float kg_fast_exp2(float x) { return kg_host->apply(kg_function::FastExp2, x); }
 KG_DEVICE float kg_fast_reciprocal(float x) { return kg_host->apply(kg_function::Recip, x); }
 KG_DEVICE float kg_near_sin(float x) { return kg_sin(x); }
 KG_DEVICE float kg_near_cos(float x) { return kg_cos(x); }

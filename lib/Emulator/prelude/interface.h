@@ -3,7 +3,22 @@
 
 enum class kg_element : unsigned char { F32, Tf32, F16, Bf16, E4m3, E5m2, E4m3Fnuz, E5m2Fnuz, I8 };
 enum class kg_parameter : unsigned char { End, Pointer, F32, I32, I64, TensorMap };
-enum class kg_function : unsigned char { Sqrt, Rsqrt, Exp, Log, Sin, Cos, Tanh, Erf, Exp2, Recip };
+enum class kg_function : unsigned char {
+  Sqrt,
+  Rsqrt,
+  Exp,
+  Log,
+  Sin,
+  Cos,
+  Tanh,
+  Erf,
+  Exp2,
+  Log1p,
+  Floor,
+  Round,
+  FastExp2,
+  Recip
+};
 
 // A matrix instruction.
 struct kg_product {

@@ -20,6 +20,9 @@ struct kg_f8e5m2fnuz {
 struct kg_i8 {
   unsigned char bits;
 };
+struct kg_u8 {
+  unsigned char bits;
+};
 // Names the element type of matrix instructions that read f32 and keep ten bits of each mantissa.
 struct kg_tf32;
 
@@ -61,4 +64,5 @@ KG_DEVICE unsigned kg_bf16_bits(float value) {
 }
 
 KG_DEVICE int kg_widen(kg_i8 value) { return static_cast<signed char>(value.bits); }
+KG_DEVICE int kg_widen(kg_u8 value) { return value.bits; }
 KG_DEVICE float kg_widen(kg_bf16 value) { return kg_bitcast<float>(unsigned{value.bits} << 16); }

@@ -79,6 +79,10 @@ KG_DEVICE float kg_sqrt(float x) { return sqrtf(x); }
 KG_DEVICE float kg_rsqrt(float x) { return rsqrtf(x); }
 KG_DEVICE float kg_exp(float x) { return expf(x); }
 KG_DEVICE float kg_log(float x) { return logf(x); }
+KG_DEVICE float kg_exp2(float x) { return exp2f(x); }
+KG_DEVICE float kg_log1p(float x) { return log1pf(x); }
+KG_DEVICE float kg_floor(float x) { return floorf(x); }
+KG_DEVICE float kg_roundeven(float x) { return rintf(x); }
 KG_DEVICE float kg_pow(float x, float y) { return powf(x, y); }
 KG_DEVICE float kg_sin(float x) { return sinf(x); }
 KG_DEVICE float kg_cos(float x) { return cosf(x); }

@@ -84,7 +84,9 @@ KG_DEVICE long long kg_to_i64(float value) {
 KG_LIBRARY(sqrt)
 KG_LIBRARY(rsqrt)
 KG_LIBRARY(exp)
+KG_LIBRARY(exp2)
 KG_LIBRARY(log)
+KG_LIBRARY(log1p)
 KG_LIBRARY(sin)
 KG_LIBRARY(cos)
 KG_LIBRARY(tanh)
@@ -93,6 +95,8 @@ KG_LIBRARY(erf)
 extern "C" __attribute__((device, const)) float __ocml_pow_f32(float, float);
 KG_DEVICE float kg_pow(float x, float y) { return __ocml_pow_f32(x, y); }
 KG_DEVICE float kg_abs(float x) { return __builtin_fabsf(x); }
+KG_DEVICE float kg_floor(float x) { return __builtin_floorf(x); }
+KG_DEVICE float kg_roundeven(float x) { return __builtin_rintf(x); }
 KG_DEVICE float kg_fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 KG_DEVICE float kg_fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 // The instructions take turns, not radians.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import FRAMEWORK_NAMES, numpy_type, type_name
+from .._dtypes import FRAMEWORK_NAMES, INTEGER_TYPES, numpy_type, type_name
 from .._op import Op, choose, load
 from .._spec import spec
 
@@ -80,7 +80,7 @@ def _converted(name: str, array: Any, wanted: str | None) -> Any:
         raise ValueError(f"--input: the file of {name} holds {array.dtype}, not real numbers")
     with np.errstate(invalid="ignore"):
         converted = array.astype(dtype)
-    if dtype.kind == "i" and (lost := array[converted != array]).size:
+    if dtype.kind in "iub" and (lost := array[converted != array]).size:
         raise ValueError(f"--input: {name} is {wanted}, which cannot hold {lost[0]}")
     return converted
 
@@ -132,8 +132,8 @@ class Inputs:
         sizes = [size for shape, _ in self._made.values() for size in shape if size > 1]
 
         def random(shape: tuple[int, ...], name: str) -> Any:
-            if name.startswith("i"):
-                values: Any = rng.integers(0, min([*sizes, 100]), shape)
+            if name in INTEGER_TYPES:
+                values: Any = rng.integers(0, 2 if name == "bool" else min([*sizes, 100]), shape)
             else:
                 values = rng.standard_normal(shape, np.float32)
             return np.asarray(values).astype(numpy_type(name))

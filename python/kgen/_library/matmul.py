@@ -48,7 +48,8 @@ def choose(
     scaled = scale_a is not None or scale_b is not None
     wanted = type_of("out", out) if out_dtype is None and out is not None else out_dtype
     kind = type_of("a", a)
-    narrow = kind == "i8" or kind.startswith("f8")
+    small = kind in ("i8", "u8", "bool")
+    narrow = small or kind.startswith("f8")
     if len(right) == 2 and not (scaled or narrow) and (wanted is None or wanted == kind):
         return "gemm", (), (), {}
 
@@ -56,7 +57,7 @@ def choose(
     if other != kind and not (kind.startswith("f8") and other.startswith("f8")):
         raise TypeError(f"'a' is {kind}, but 'b' is {other}")
     if wanted is None:
-        wanted = "i32" if kind == "i8" and not scaled else "f32" if narrow else kind
+        wanted = "i32" if small and not scaled else "f32" if narrow else kind
     keywords = {"O": type_name(wanted)}
     views: Views = ()
     if len(left) == 1 or len(right) == 1:

@@ -6,10 +6,9 @@ tangent of its own, and the two together give derivatives of every order.
 
 from collections.abc import Collection
 
-from .._dtypes import find_type
+from .._dtypes import INTEGER_TYPES, find_type
 from .tree import (
     ANCHORED,
-    INTEGER_TYPES,
     Access,
     Apply,
     Assignment,
@@ -45,6 +44,8 @@ _TERMS: dict[tuple[str, int], tuple[str | None, ...]] = {
     ("rsqrt", 1): ("-0.5 * {d} * rsqrt({0}) * square(rsqrt({0}))",),
     ("exp", 1): ("{d} * exp({0})",),
     ("log", 1): ("{d} / {0}",),
+    ("exp2", 1): ("{d} * 0.6931471805599453 * exp2({0})",),
+    ("log1p", 1): ("{d} / (1 + {0})",),
     ("sin", 1): ("{d} * cos({0})",),
     ("cos", 1): ("-{d} * sin({0})",),
     ("tanh", 1): ("{d} * (1 - square(tanh({0})))",),
@@ -60,14 +61,18 @@ _TERMS: dict[tuple[str, int], tuple[str | None, ...]] = {
         " * {0} * (1 + 0.134145 * square({0})))",
     ),
 }
-_CONDITIONS = ("<", "<=", ">", ">=", "==", "!=", "and", "or", "not")
+# Conditions, and functions of or to integers.
+_STEPS = (
+    *("<", "<=", ">", ">=", "==", "!=", "and", "or", "not", "isnan"),
+    *("//", "%", "<<", ">>", "&", "|", "^", "e2m1", "floor", "round"),
+)
 
 
 def _converted(kind: str, tangent: str) -> str | None:
-    """A conversion passes a tangent on, but for one to integers, in which a half rounds to 0."""
+    """A conversion passes a tangent on, but for one to integers, which hold no half."""
     if kind in INTEGER_TYPES:
         return None
-    return f"where({kind}(0.5) != 0, {tangent}, 0.0)" if kind[0].isupper() else tangent
+    return f"where({kind}(0.5) == 0.5, {tangent}, 0.0)" if kind[0].isupper() else tangent
 
 
 def has_tangent(result: Declaration) -> bool:
@@ -130,8 +135,11 @@ class _Tangents:
             return [self.twin(value)] * (value.tensor in self.active)
         if isinstance(value, Reduce):
             return self._reduced(value)
-        if isinstance(value, str) or value.name in _CONDITIONS:
+        if isinstance(value, str) or value.name in _STEPS:
             return []
+        if value.name == "clamp":
+            x, low, high = value.operands
+            return self._terms(Apply("minimum", (high, Apply("maximum", (low, x)))))
         forms = _TERMS.get((value.name, len(value.operands)))
         if forms is None and not (value.name[0].isupper() or find_type(value.name)):
             raise ValueError(f"'{value.name}' has no tangent")
@@ -155,8 +163,10 @@ class _Tangents:
 
         if name == "sum" and isinstance(body, Apply) and body.name == "*":
             return [over(name, term) for term in self._terms(body)]  # Each is a GEMM again.
-        if name == "argmax" or not (tangent := self.of(body)):
+        if name in ("argmax", "argmin") or not (tangent := self.of(body)):
             return []
+        if name == "logsumexp":
+            return [over("sum", f"exp({body} - {value}) * {tangent}")]
         if name == "var":
             return ["2 * " + over("mean", f"({body} - {value._replace(name='mean')}) * {tangent}")]
         if name in ("max", "min"):

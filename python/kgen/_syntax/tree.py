@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 # `anchored(a, b)` is `a`. `b` is never computed, but its subscripts give variables their extents.
 ANCHORED = "anchored"
-INTEGER_TYPES = ("i8", "i32", "i64")
 
 
 class Access(NamedTuple):

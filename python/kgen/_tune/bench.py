@@ -114,7 +114,7 @@ class Bench:
 
     def _bound(self, result: Any) -> float:
         inputs, options = self._arrays().values(), self._case.options
-        if all(it.dtype.kind == "i" for it in [result, *inputs]):
+        if all(it.dtype.kind in "iub" for it in [result, *inputs]):
             return 0.0
         bounds = [tolerance(result, inputs), 1e-4]
         if options["tf32"]:
@@ -122,7 +122,7 @@ class Bench:
         if any(it.dtype.name.startswith("float8") for it in inputs):
             bounds.append(2e-2 if options["fp8_fast_accumulate"] else 4e-3)
         # An integer that comes from floats may round either way.
-        return max(*bounds, 2e-2 if result.dtype.kind == "i" else 0.0)
+        return max(*bounds, 2e-2 if result.dtype.kind in "iub" else 0.0)
 
     def _differs(self, slot: int, found: Any, expected: Any) -> str:
         error, bound = relative_error(found, expected), self._bound(found)

@@ -59,6 +59,8 @@ class Buffer:
             values = np.zeros(some)
         elif self.tensor.dtype == "i8":
             values = rng.integers(-8, 9, some)
+        elif self.dtype.kind in "ub":
+            values = rng.integers(0, 2 if self.dtype.kind == "b" else 256, some)
         elif self.dtype.kind == "i":
             values = rng.integers(0, subscript_limit, some)
         elif fill == "trig_float":

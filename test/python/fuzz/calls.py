@@ -14,6 +14,8 @@ DTYPES = {
     "f8e4m3": ml_dtypes.float8_e4m3fn,
     "f8e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
     "i8": np.int8,
+    "u8": np.uint8,
+    "bool": np.bool_,
     "i32": np.int32,
     "i64": np.int64,
 }
@@ -121,4 +123,6 @@ class Call:
         """Overwrites the arrays."""
         for view, memory in self.padded:
             view[...] = FILLER
-            assert (memory == FILLER).all(), "a kernel wrote between the elements of an array"
+            assert (memory == memory.dtype.type(FILLER)).all(), (
+                "a kernel wrote between the elements of an array"
+            )

@@ -63,7 +63,7 @@ class Program:
         self.sizes["S"] = math.prod(self.star)
         self.names = pick.sample("ABCD", pick.randint(2, 4)) + pick.sample("JS", pick.randrange(3))
         self.floats = ["f32", "f16", "f16", "bf16"]
-        self.kinds = [*self.floats, *self.floats, "i8", "i32", "i64", fp8]
+        self.kinds = [*self.floats, *self.floats, "i8", "i32", "i64", "u8", "bool", fp8]
         self.most_points = 150_000 if self.matrices else 12_000
         self.factor = pick.choice(["f16", "f16", "bf16", "f32", "i8", fp8])
         if self.matrices:
@@ -230,7 +230,7 @@ class Program:
             leaves = [Value("scale", 2), Value("2", 2, True), Value("1.0", 1)]
             return pick.choice(leaves + [Value(v, self.count([v]), True) for v in scope])
         form = pick.choices(
-            ["binary", "unary", "where", "cast", "smooth", "reduce", "product"],
+            ["binary", "unary", "where", "cast", "smooth", "reduce", "product", "integers", "step"],
             [
                 5,
                 1,
@@ -239,13 +239,20 @@ class Program:
                 3 * (self.smooth and not exact),
                 4,
                 (3 + 20 * self.matrices) * (len(scope) > 1),
+                1.5,
+                0.7,
             ],
         )[0]
         if form == "binary":
             return values.binary(pick.choice([*"++-**", "maximum", "minimum"]), part(), part())
+        if form == "integers":
+            name = pick.choice(["//", "%", "<<", ">>", "&", "|", "^"])
+            return values.on_integers(name, part(True), part(True))
+        if form == "step":
+            return values.step(pick.choice(["floor", "round", "isnan", "e2m1"]), part(True))
         if form == "unary":
             x = part()
-            text = pick.choice(["(-{})", "abs({})", "relu({})", "less(0, {})"])
+            text = pick.choice(["(-{})", "abs({})", "relu({})", "less(0, {})", "clamp({}, -1, 2)"])
             return replace(x, text=text.format(x.text))
         if form == "where":
             return values.where(pick.choice(TESTS), part(True), part(True), part(), part())
@@ -253,7 +260,7 @@ class Program:
             x = part()
             return values.cast(pick.choice(self.kinds if x.exact else self.floats), x)
         if form == "smooth":
-            name = pick.choice([*values.SMOOTH, "sin", "cos", "exp", "rsqrt", "/"])
+            name = pick.choice([*values.SMOOTH, "sin", "cos", "exp", "rsqrt", "/", "exp2", "log1p"])
             return values.smooth(name, part())
         own = self.variables(self.pick_sizes(pick.choice([1, 1, 2]), scope), scope)
         if not own:
@@ -263,13 +270,15 @@ class Program:
         return self.reduction(scope, own, depth, exact)
 
     def reduction(self, scope, own, depth, exact):
-        names = ["sum", "sum", "max", "min", "argmax"] + ["mean", "var"] * (
+        names = ["sum", "sum", "max", "min", "argmax", "argmin"] + ["mean", "var", "logsumexp"] * (
             self.smooth and not exact
         )
         name = self.random.choice(names)
         # Dropping variables gives reductions that keep fewer axes than their statement.
         kept = [each for each in scope if each not in own and self.chance(0.8)]
-        x = self.covering(kept + own, own, self.random.randrange(depth), exact or name == "argmax")
+        x = self.covering(
+            kept + own, own, self.random.randrange(depth), exact or name.startswith("arg")
+        )
         header = [
             f"{v} < {self.bound(size_of(v), kept)}"
             if v[0] != "s" and self.chance(self.bounded)

@@ -22,7 +22,7 @@ class Trial(Call):
             pool = rng.permutation(span + 2 * stray) - stray if span else [0]
             array[...] = np.resize(pool, array.shape)
             return array
-        array[...] = rng.integers(-3, 4, array.shape)
+        array[...] = rng.integers(0 if array.dtype.kind in "ub" else -3, 4, array.shape)
         if tensor.role == "input" and array.ndim and array.size and rng.random() < 0.05:
             return np.broadcast_to(array[:1], array.shape)
         return array

@@ -15,9 +15,12 @@ TYPES = {
     "f8e4m3": (16, 2**-4),
     "f8e4m3fnuz": (16, 2**-4),
     "i8": (127, 0),
+    "u8": (255, 0),
+    "bool": (1, 0),
     "i32": (2**24, 0),
     "i64": (2**24, 0),
 }
+INTEGERS = ("i8", "u8", "bool", "i32", "i64")
 ULP = 2**-23
 # Functions with a slope under 1.2, and whether they stay within 1.
 SMOOTH = {"tanh": True, "sigmoid": True, "erf": True, "silu": False, "gelu": False}
@@ -65,6 +68,22 @@ def binary(name, a, b):
     return join(f"{name}({a.text}, {b.text})", max(a.size, b.size), max(a.error, b.error), a, b)
 
 
+def on_integers(name, a, b):
+    """Both are exact."""
+    a, b = (cast("i32", clamp(it, 1000)) for it in (a, b))
+    if name == "<<":
+        return join(f"({a.text} << {b.text} % 5 - 1)", 8 * a.size, 0, a, b)
+    return join(f"({a.text} {name} {b.text})", 2 * max(a.size, b.size), 0, a, b)
+
+
+def step(name, x):
+    """`x` is exact, and so is a quarter of it."""
+    x = clamp(x, 30000)
+    if name == "e2m1":
+        return Value(f"(2 * e2m1(i32({x.text})))", 12, False, 0, x.bound)
+    return Value(f"{name}({x.text} * 0.25)", x.size + 1, name == "isnan", 0, x.bound)
+
+
 def where(test, left, right, a, b):
     """`test` is a format for two exact values."""
     text = f"where({test.format(left.text, right.text)}, {a.text}, {b.text})"
@@ -81,6 +100,7 @@ def smooth(name, x):
         text, size, slope = f"{name}({x.text})", 1, 1
     else:
         forms = {"exp": "exp(-abs({}))", "rsqrt": "rsqrt(1 + abs({}))", "/": "(1 / (1 + abs({})))"}
+        forms |= {"exp2": "exp2(-abs({}))", "log1p": "log1p(1 / (1 + abs({})))"}
         text, size, slope = forms[name].format(x.text), 1, 1
     return Value(text, size, False, slope * x.error + 4 * ULP * (8 + x.size), x.bound)
 
@@ -91,12 +111,18 @@ def cast(kind, x):
     rounding = TYPES[kind][1]
     error = 0 if x.exact else x.error + 2 * rounding * (x.size + x.error) + 2**-24
     size = x.size if x.exact and x.size <= TYPES[kind][0] else x.size * (1 + rounding)
-    return Value(f"{kind}({x.text})", size, kind[0] == "i", error, x.bound)
+    size = max(size, kind == "bool")
+    return Value(f"{kind}({x.text})", size, kind in INTEGERS, error, x.bound)
 
 
 def stored(kind, x):
     """`x`, such that a tensor of that type reads it back as the reference does."""
-    if x.exact and x.size <= TYPES[kind][0] and x.integer == (kind[0] == "i"):
+    if (
+        x.exact
+        and x.size <= TYPES[kind][0]
+        and x.integer == (kind[0] == "i")
+        and kind not in ("u8", "bool")
+    ):
         return x
     if x.exact:
         return cast(kind, x)
@@ -113,9 +139,12 @@ def reduce(name, header, variables, count, may_be_empty, x):
     elif name == "var":
         error = 4 * (size + error) * error + (count + 32) * ULP * 8 * (size + 1) ** 2
         size, integer = size**2, False
-    elif name == "argmax":
+    elif name == "logsumexp":
+        size, integer = size + 12, False
+        error += (count + 32) * ULP * 2 * (size + 1)
+    elif name in ("argmax", "argmin"):
         size, integer = count, True
     result = Value(f"{name}({header}: {x.text})", size, integer, error, x.bound - set(variables))
-    if name in ("max", "min") and may_be_empty:
+    if name in ("max", "min", "logsumexp") and may_be_empty:
         return clamp(replace(result, size=float("inf")), int(size) + 1)
     return result
