@@ -247,6 +247,18 @@ private:
            !module->hasAttr(kg::LiteralPlanKey) && instructionFor(gemm, settings, wgmma);
   }
 
+  /// Blocks split only a reduction that is about as long as the stores after it. They each repeat a
+  /// shorter one, which pays only while it is shorter than a block's own share of the stores.
+  bool isRepeatedByBlocks(Operation *reduction, Operation *store) {
+    constexpr int64_t LongestRepeated = 1024, SeveralBlocks = 1 << 16;
+    Axes kept(free.of(reduction->getResult(0)));
+    int64_t length = countOf(Axes(cast<kg::ReduceOp>(reduction).getAxes())),
+            stored = countOf(subtract(free.domainOf(store), kept));
+    return length > LongestRepeated && stored >= SeveralBlocks && stored > 4 * length &&
+           !settings.batchInvariant &&
+           !nest->getParentOfType<ModuleOp>()->hasAttr(kg::LiteralPlanKey);
+  }
+
   bool cutRefusedReduction(Operation *store) {
     auto major = llvm::filter_to_vector(sliceOf(store), isMajor);
     if (major.empty())
@@ -261,6 +273,8 @@ private:
     std::optional<Gemm> gemm = Gemm::match(anchor, free);
     if (gemm && !sameSet(kept, free.domainOf(store)))
       return cutAfter(anchor, "a GEMM is stored at other points than its own");
+    if (isRepeatedByBlocks(anchor, store))
+      return cutAfter(anchor, "each of the many blocks that use it would compute it again");
     for (Operation *op : major) {
       if (op == anchor)
         continue;

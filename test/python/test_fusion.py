@@ -201,3 +201,14 @@ def test_a_gemm_of_few_rows_skips_the_columns_past_a_bound(rng, rows, kind):
     }""")
     plan = check(op, normal(rng, 2, rows, 64), normal(rng, 2, 128, 64), np.array(70, np.int32))
     assert plan.config.partition("+")[0].endswith(f"_{kind}")
+
+
+def test_a_long_reduction_is_not_repeated_by_each_block_that_stores(rng):
+    op = kgen.jit("""op f(x: T[M, N], p: i32[S]) -> (y: T[M, N]) {
+      y[m, n] = x[m, n] * max(s: p[s]) }""")
+    x, p = normal(rng, 64, 1024), rng.integers(0, 9, 4096).astype(np.int32)
+    plan = check(op, x, p)
+    assert plan.config.endswith("_map") and "would compute it again" in plan.explain()
+    assert len(op.compile(x, p[:100]).kernels) == 1
+    # A config that was written for one kernel still gives the right result.
+    check(op, x, p, config="V8_U4_TX128_TY1_SP16_CL1_rows")
