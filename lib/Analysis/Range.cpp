@@ -1,6 +1,7 @@
 #include "kgen/Analysis/Range.h"
 
 #include "kgen/Analysis/Axes.h"
+#include "kgen/Analysis/Structure.h"
 
 #include <cmath>
 
@@ -47,23 +48,50 @@ bool holdsType(Type from, Type to) {
          inner.most <= outer.most && (from == to || target.getWidth() > 8);
 }
 
-bool fitsInteger(Value value, unsigned bits, int depth) {
-  Operation *op = value.getDefiningOp();
+/// The lowest and the highest value of an integer.
+using Interval = std::pair<int64_t, int64_t>;
+
+bool isWithin(Interval inner, Interval outer) {
+  return inner.first >= outer.first && inner.second <= outer.second;
+}
+
+Interval intervalOf(Value value, int depth) {
+  Interval whole = kg::limitsOf(value.getType());
   if (APInt constant; matchPattern(value, m_ConstantInt(&constant)))
-    return constant.isSignedIntN(bits);
-  if (auto load = dyn_cast_if_present<kg::LoadOp>(op))
-    return load.getTensor().getType().getElementType().isSignlessInteger(bits);
-  if (auto round = dyn_cast_if_present<kg::RoundOp>(op))
-    return round.getTo().isSignlessInteger(bits);
-  return depth > 0 && isa_and_present<arith::MaxSIOp, arith::MinSIOp, arith::SelectOp>(op) &&
-         llvm::all_of(op->getOperands().take_back(2),
-                      [&](Value operand) { return fitsInteger(operand, bits, depth - 1); });
+    return {constant.getSExtValue(), constant.getSExtValue()};
+  Operation *op = value.getDefiningOp();
+  if (isa_and_present<kg::LoadOp, kg::RoundOp>(op))
+    return kg::limitsOf(storageTypeOf(value));
+  if (isa_and_present<arith::ExtUIOp>(op))
+    return {0, 1};
+  if (depth == 0 || !value.getType().isInteger(32) ||
+      !isa_and_present<arith::MaxSIOp, arith::MinSIOp, arith::SelectOp, arith::AddIOp,
+                       arith::SubIOp, arith::AndIOp, arith::ShRSIOp>(op))
+    return whole;
+  auto [a, b] = intervalOf(op->getOperands().take_back(2)[0], depth - 1);
+  auto [c, d] = intervalOf(op->getOperands().back(), depth - 1);
+  Interval found =
+      TypeSwitch<Operation *, Interval>(op)
+          .Case([&](arith::MaxSIOp) { return Interval{std::max(a, c), std::max(b, d)}; })
+          .Case([&](arith::MinSIOp) { return Interval{std::min(a, c), std::min(b, d)}; })
+          .Case([&](arith::AddIOp) { return Interval{a + c, b + d}; })
+          .Case([&](arith::SubIOp) { return Interval{a - d, b - c}; })
+          .Case([&](arith::AndIOp) {
+            return c >= 0 ? Interval{0, d} : a >= 0 ? Interval{0, b} : whole;
+          })
+          .Case([&](arith::ShRSIOp) {
+            int64_t least = std::clamp<int64_t>(c, 0, 31);
+            return Interval{std::min<int64_t>(a, 0) >> least, std::max<int64_t>(b, 0) >> least};
+          })
+          .Default(Interval{std::min(a, c), std::max(b, d)});
+  return isWithin(found, whole) ? found : whole;
 }
 
 bool isExactIn(Value value, Type to, Ranges &ranges, int depth) {
   auto real = dyn_cast<FloatType>(to);
   if (!real)
-    return fitsInteger(value, to.getIntOrFloatBitWidth(), depth);
+    return value.getType().isSignlessInteger() &&
+           isWithin(intervalOf(value, depth), kg::limitsOf(to));
   if (!value.getType().isF32())
     return ranges.of(value).most <= real.getFPMantissaWidth() && real.getWidth() > 8;
   if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant))) {

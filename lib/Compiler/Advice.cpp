@@ -52,6 +52,13 @@ private:
     Value a = gemm.a, b = gemm.b.front();
     bool isLarge = countOf(unite(problem.structure.kept, gemm.k)) >= ManyTerms &&
                    std::min(countOf(gemm.m), countOf(gemm.n)) >= Intense;
+    if (kind == Kind::Fma && a.getType().isInteger() &&
+        !hasNarrowInstruction(gemm, settings.target))
+      return say(
+          sum, isLarge,
+          "this GEMM runs on FMA units, since tensor cores take integers only as i8. If "
+          "both operands fit, cast them, as in i8(a[m, k]) * i8(b[k, n]); a u8 fits once 128 "
+          "is taken from it");
     auto takes = [&](DType type) { return hasInstruction(type, type, settings.target); };
     if (kind == Kind::Fma && !isNarrow(a) && !isNarrow(b) && !(settings.tf32 && takes(DType::F32)))
       return say(sum, false,

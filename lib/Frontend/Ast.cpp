@@ -171,13 +171,10 @@ bool isTaken(std::string_view name) {
 }
 
 void refuseFloat(const Builtin &builtin, Loc loc) {
-  const char *advice =
-      builtin.name == "//"  ? "; for floats, write floor(a / b)"
-      : builtin.name == "%" ? "; for floats, write a - b * floor(a / b)"
-      : builtin.name == "^" ? "; for a power, write pow(a, b)"
-      : builtin.name == "&" || builtin.name == "|"
-          ? "; to join comparisons, put each in parentheses, or write 'and' or 'or'"
-          : "";
+  const char *advice = builtin.name == "//"  ? "; for floats, write floor(a / b)"
+                       : builtin.name == "%" ? "; for floats, write a - b * floor(a / b)"
+                       : builtin.name == "^" ? "; for a power, write pow(a, b)"
+                                             : "; i32(...) converts one";
   fail(loc, quote(builtin.name) + " takes integers, but is given a float" + advice);
 }
 

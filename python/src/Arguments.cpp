@@ -147,6 +147,8 @@ void Arguments::convert(size_t slot) {
     views[slot] = ScalarSpec{};
     if (PyIndex_Check(object))
       scalars[slot] = toInteger(object, nameAt(slot));
+    else if (std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy.bool"))
+      scalars[slot] = int64_t{PyObject_IsTrue(object)};
     else
       scalars[slot] = py::handle(object).cast<double>();
     return;

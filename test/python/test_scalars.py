@@ -163,7 +163,7 @@ def test_u8_saturates_and_bool_is_whether_a_value_is_not_0(jit):  # noqa: F811
       v[n] = bool(x[n]) + u8(u[n] - 100) }""")
     x, u = F32([-3, 0, 0.4, 1.5, 254.5, 300, NAN]), np.uint8([0, 1, 127, 128, 200, 255, 9])
     b = np.uint8([0, 1, 2, 255, 0, 1, 0]).view(bool)
-    y, z, w, v = op(x, u, b)
+    y, z, w, v = op(x, u, b, np.True_)
     assert y.tolist() == [0, 0, 0, 2, 254, 255, 0] and z.tolist() == [1, 0, 1, 1, 1, 1, 1]
     assert w.tolist() == [
         it * 1000 + bit + 255 for it, bit in zip(u.tolist(), [0, 1, 1, 1, 0, 1, 0], strict=True)
@@ -183,7 +183,12 @@ def test_results_have_the_frameworks_types(torch):
 
 @pytest.mark.parametrize(
     ("left", "right", "result", "unit"),
-    [(BF16, np.uint8, "f32", "mma"), (F16, bool, "f32", "mma"), (np.uint8, np.uint8, "i32", "fma")],
+    [
+        (BF16, np.uint8, "f32", "mma"),
+        (F16, bool, "f32", "mma"),
+        (np.uint8, np.uint8, "i32", "fma"),
+        (bool, bool, "i32", "mma"),
+    ],
 )
 def test_gemms_of_bytes(rng, left, right, result, unit):
     op = kgen.jit(
@@ -192,6 +197,25 @@ def test_gemms_of_bytes(rng, left, right, result, unit):
     a, b = (rng.integers(0, 2 if it is bool else 256, (40, 64)).astype(it) for it in (left, right))
     assert check(op, a, b, O=result).config.endswith(unit)
     assert_close(wide(op(a, b, O=result)), wide(a) @ wide(b).T)
+
+
+@pytest.mark.parametrize(
+    ("operand", "unit"),
+    [
+        ("a[m, k] - 128", "mma"),
+        ("(a[m, k] & 15) - 8", "mma"),
+        ("a[m, k] >> 1", "mma"),
+        ("clamp(a[m, k], 0, 127)", "mma"),
+        ("a[m, k] - 127", "fma"),
+        ("a[m, k] & 128", "fma"),
+    ],
+)
+def test_integers_that_fit_i8_reach_the_tensor_cores(rng, operand, unit):
+    op = kgen.jit(f"""op f(a: u8[M, K], b: i8[N, K]) -> (y: i32[M, N]) {{
+      y[m, n] = sum(k: ({operand}) * b[n, k]) }}""")
+    a, b = rng.integers(0, 256, (2, 40, 64)).astype(np.uint8)
+    plan = check(op, a, b.view(np.int8))
+    assert plan.config.endswith(unit) and ("only as i8" in plan.explain()) == (unit == "fma")
 
 
 def test_a_programs_own_names_hide_the_newer_built_in_ones(tmp_path):

@@ -115,6 +115,16 @@ def test_a_type_that_the_matrix_units_lack_is_computed_another_way(rng, chip, dt
     check(GEMM, a, b, O="f32", target=chip, options={"tf32": chip not in ("sm_80", "sm_89")})
 
 
+@pytest.mark.parametrize(
+    ("chip", "dtype", "result"), [("sm_89", "f8e4m3", "bf16"), ("gfx1100", "i32", "i32")]
+)
+def test_gemms_that_need_further_registers_do_not_spill(compiler_for, chip, dtype, result):
+    compiler_for(chip)
+    a, b = (kgen.spec((4096, 4096), dtype, strides) for strides in [(4096, 1), (1, 4096)])
+    (kernel,) = GEMM.with_options(target=chip).compile(a, b, O=result).kernels
+    assert kernel.registers and not kernel.spill_bytes
+
+
 def test_a_kind_that_the_chip_lacks_is_refused_by_name():
     for chip, dtype, config in [
         ("sm_75", "bf16", "mma"),
