@@ -373,8 +373,9 @@ private:
                   instruction.operandLayout(side).sizeOf(TileLayout::Register);
     // With several buffers, the next fragments are read while these are multiplied.
     double fragments = real(elements * bytes) / 4 * (shape.buffers > 1 ? 2 : 1);
+    int64_t promoted = shape.promotes ? shape.accumulators * shape.depth / instruction.k : 0;
     bool isIntegerFma = s.kind == Kind::Fma && isInteger(instruction.a);
-    return c.warpRegsFixed + (shape.promotes ? c.warpRegsPromotion : 0) +
+    return c.warpRegsFixed + c.warpRegsPromotion * real(promoted) +
            (isIntegerFma ? c.warpRegsIntegerSum * real(shape.accumulators) : 0) +
            c.warpRegsNest * real(std::ssize(problems) - 1) + real(shape.accumulators) + fragments +
            staged / 4 / real(s[Field::Warps] * target.lanes) +

@@ -121,7 +121,8 @@ def test_a_type_that_the_matrix_units_lack_is_computed_another_way(rng, chip, dt
 def test_gemms_that_need_further_registers_do_not_spill(compiler_for, chip, dtype, result):
     compiler_for(chip)
     a, b = (kgen.spec((4096, 4096), dtype, strides) for strides in [(4096, 1), (1, 4096)])
-    (kernel,) = GEMM.with_options(target=chip).compile(a, b, O=result).kernels
+    text = "op f(a: T[M, K], b: T[K, N]) -> (y: O[M, N]) { y[m, n] = sum(k: a[m, k] * b[k, n]) }"
+    (kernel,) = kgen.jit(text).with_options(target=chip).compile(a, b, O=result).kernels
     assert kernel.registers and not kernel.spill_bytes
 
 
