@@ -66,7 +66,8 @@ class Row:
                     word = "nS0" if name == "nS" else name
                     note(f"{word} is for AMD GPUs, and has no effect on {target}")
                     del fields[name]
-        elif "gfx9" not in target and fields.pop("mfma", None):
+        elif "gfx9" not in target and "mfma" in fields:
+            del fields["mfma"]
             note(f"mfma is for CDNA, and has no effect on {target}")
         return _spell(fields) or None
 
