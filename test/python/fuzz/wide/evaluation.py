@@ -182,7 +182,9 @@ class Variation(Evaluation):
         size = np.where(np.isfinite(terms), abs(terms), 0).sum(-1, dtype=np.float64)
         play = np.where(size > 0, 3 * F32.unit * size + F32.tiny, 0)
         total = total + self.nudges(total.shape) * play
-        return np.where(size > F32.top, np.nan, total).astype(np.float32)
+        # A sum with no room may end as any of these, which a comparison would tell apart.
+        overflow = (np.nan, np.inf, -np.inf)[self.number % 3]
+        return np.where(size > F32.top, overflow, total).astype(np.float32)
 
     def function(self, name, *values):
         x = values[0].astype(np.float64)
