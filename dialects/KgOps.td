@@ -75,10 +75,11 @@ def Kg_LoadOp : Kg_Op<"load", [Pure, AttrSizedOperandSegments, InferTypeOpAdapto
   let summary = "An element, widened to the type that it computes in";
   let description = [{
     An `index` subscript is an axis or a constant, and is in range. An `i32` or `i64` subscript is a
-    gather: out of range, the result is NaN, or 0 for integers. It is pure, since no store of its
-    nest affects it. In a kernel, TMA may carry it out through `map`.
+    gather or a window: out of range, the result is NaN, or 0 for integers and if it is `padded`. It
+    is pure, since no store of its nest affects it. In a kernel, TMA may carry it out through `map`.
   }];
-  let arguments = (ins Kg_TensorType:$tensor, Variadic<Kg_Subscript>:$subscripts, Optional<Kg_TensorMapType>:$map);
+  let arguments = (ins Kg_TensorType:$tensor, Variadic<Kg_Subscript>:$subscripts, Optional<Kg_TensorMapType>:$map,
+                       UnitAttr:$padded);
   let builders = [OpBuilder<(ins "::mlir::Value":$tensor, "::mlir::ValueRange":$subscripts),
                             [{ build($_builder, $_state, tensor, subscripts, ::mlir::Value()); }]>];
   let results = (outs Kg_Number:$result);
@@ -94,9 +95,12 @@ def Kg_StoreOp : Kg_Op<"store", [AttrSizedOperandSegments]> {
   let description = [{
     Subscripts and `map` are as for `kg.load`. A store that is out of range is skipped. Stores that
     share a map interleave their columns in one box.
+
+    One that `sums` is a scatter: it is the only store to its temporary, and each element becomes the
+    sum of the values that go to it, or 0. `kgen-lower-scatters` removes these.
   }];
   let arguments = (ins Kg_Number:$value, Arg<Kg_TensorType, "", [MemWrite]>:$tensor,
-                       Variadic<Kg_Subscript>:$subscripts, Optional<Kg_TensorMapType>:$map);
+                       Variadic<Kg_Subscript>:$subscripts, Optional<Kg_TensorMapType>:$map, UnitAttr:$sums);
   let builders = [OpBuilder<(ins "::mlir::Value":$value, "::mlir::Value":$tensor, "::mlir::ValueRange":$subscripts),
                             [{ build($_builder, $_state, value, tensor, subscripts, ::mlir::Value()); }]>];
   let assemblyFormat = [{
@@ -129,16 +133,17 @@ def Kg_SigmoidOp : Kg_Op<"sigmoid", [Pure]> {
 def Kg_ReduceOp : Kg_Op<"reduce", [Pure, AttrSizedOperandSegments, InferTypeOpAdaptor]> {
   let summary = "Reduces a value over axes; the result no longer depends on them";
   let description = [{
-    `bounds` is empty or has one integer per axis, at which that axis stops early. A bound does not
-    depend on the axes reduced here. `mean` and `var` take `f32`. `argmax` counts in row-major order
+    `bounds` is empty or has one integer per axis, at which that axis stops early. With bounds,
+    `starts` may likewise say where each begins. Neither depends on the axes reduced here. `mean` and `var` take `f32`. `argmax` counts in row-major order
     of the axes' extents. Over no elements, `sum` and `argmax` are 0, `mean` and `var` NaN, and `max`
     and `min` the type's lowest and highest value.
   }];
   let arguments = (ins Kg_Reduction:$kind, Kg_Number:$value, Variadic<Index>:$axes,
-                       Variadic<I64>:$bounds);
+                       Variadic<I64>:$bounds, Variadic<I64>:$starts);
   let results = (outs Kg_Number:$result);
   let assemblyFormat = [{
-    $kind $value `over` `[` $axes `]` (`below` `[` $bounds^ `]`)? attr-dict `:` type($value)
+    $kind $value `over` `[` $axes `]` (`from` `[` $starts^ `]`)? (`below` `[` $bounds^ `]`)?
+    attr-dict `:` type($value)
   }];
   let hasVerifier = 1;
 }

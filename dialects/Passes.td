@@ -19,6 +19,20 @@ def Differentiate : Kgen_Pass<"differentiate"> {
   }];
 }
 
+def LowerScatters : Kgen_Pass<"lower-scatters"> {
+  let summary = "Turns each store that `sums` into statements in which every element gathers its own terms";
+  let description = [{
+    No atomics are needed, and the order of each sum is fixed. There are three ways:
+
+    - A subscript such as `2 * p + r - 1` or `p // 2` is inverted: the terms are stored, and an element
+      reads those at `p = (row + 1 - r) / 2`.
+    - Otherwise an element compares its own position with the subscripts of every term.
+    - Where that would take long, the terms are merge-sorted by the element that they go to, and an
+      element sums its range of them. Whole chunks of one element's terms are summed beforehand, so many
+      equal subscripts are not left to one block.
+  }];
+}
+
 def ForwardStores : Kgen_Pass<"forward-stores"> {
   let summary = "Joins statements into one graph of values, over axes named across the function";
   let description = [{
@@ -29,6 +43,14 @@ def ForwardStores : Kgen_Pass<"forward-stores"> {
     A new nest starts wherever memory is needed: at a gather from a temporary, a load through other
     axes than the store's, or an access that depends on a partial write to an `inout` tensor. Whether
     a value is worth computing again is left to `kgen-fuse`.
+  }];
+}
+
+def PadLoads : Kgen_Pass<"pad-loads"> {
+  let summary = "Marks a load `padded` if its computed subscripts are never out of range";
+  let description = [{
+    `x[n, p + r, c]` then needs no NaN, so cp.async can copy it as a GEMM's operand. The sizes are those of
+    this call. A load with no computed subscript loses the mark, so that CSE sees it as any other.
   }];
 }
 

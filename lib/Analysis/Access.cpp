@@ -1,5 +1,7 @@
 #include "kgen/Analysis/Access.h"
 
+#include "kgen/Analysis/Subscripts.h"
+
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 #include <numeric>
@@ -59,6 +61,36 @@ Axes Access::memoryOrder() const {
     return std::tuple(size == 0 ? INT64_MAX : size, stride.getSymbols().size(), stride.getFactor());
   };
   llvm::stable_sort(order, [&](Value a, Value b) { return rank(a) > rank(b); });
+  return order;
+}
+
+Axes Access::walkingOrder() const {
+  Axes order = memoryOrder();
+  if (!isIrregular())
+    return order;
+  FreeAxes free;
+  kg::Symbols symbols(op);
+  llvm::MapVector<Value, double> distances;
+  auto lengthOf = [&](kg::SizeAttr stride) {
+    int64_t size = std::abs(symbols.valueOf(stride));
+    return static_cast<double>(size == 0 && !stride.isStatic() ? INT64_MAX : size);
+  };
+  for (Value axis : order)
+    distances[axis] = lengthOf(strideAlong(axis));
+  for (auto [subscript, stride] : llvm::zip(subscripts, type().getStrides()))
+    for (Value axis : free.of(subscript))
+      if (int64_t step = stepAlong(subscript, axis, free).value_or(0);
+          step != 0 && !stride.is(0) && !extentOf(axis).is(1))
+        distances.try_emplace(axis, lengthOf(stride) * static_cast<double>(std::abs(step)));
+  if (distances.size() == order.size())
+    return order;
+  order = Axes(distances.keys());
+  // Of two that move one subscript alike, the longer goes inside.
+  auto rank = [&](Value axis) {
+    kg::SizeAttr extent = extentOf(axis);
+    return std::pair(-distances[axis], extent.isStatic() ? extent.getFactor() : INT64_MAX);
+  };
+  llvm::stable_sort(order, [&](Value a, Value b) { return rank(a) < rank(b); });
   return order;
 }
 
@@ -126,7 +158,7 @@ SmallVector<Run> runsOf(const Access &access, ArrayRef<Value> axes) {
 }
 
 Axes sortLike(const Access &access, ArrayRef<Value> axes) {
-  Axes moving = intersect(access.memoryOrder(), axes);
+  Axes moving = intersect(access.walkingOrder(), axes);
   return unite(subtract(axes, moving), moving);
 }
 

@@ -103,10 +103,19 @@ SmallVector<Operation *> storesOf(kg::NestOp nest) {
                                 llvm::IsaPred<kg::StoreOp, kg::PartialOp>);
 }
 
+Value startAlong(kg::ReduceOp reduce, Value axis) {
+  for (auto [reduced, start] : llvm::zip(reduce.getAxes(), reduce.getStarts()))
+    if (reduced == axis && !matchPattern(start, m_Zero()))
+      return start;
+  return {};
+}
+
 Value boundAlong(kg::ReduceOp reduce, Value axis) {
   for (auto [reduced, bound] : llvm::zip(reduce.getAxes(), reduce.getBounds())) {
     if (reduced != axis)
       continue;
+    if (startAlong(reduce, axis))
+      return bound;
     Value size = bound;
     while (isa_and_present<arith::IndexCastOp, arith::ExtSIOp>(size.getDefiningOp()))
       size = size.getDefiningOp()->getOperand(0);

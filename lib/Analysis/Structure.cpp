@@ -83,7 +83,8 @@ bool ridesAlong(Operation *op, Operation *host, FreeAxes &free) {
   Axes fewer(free.of(small.getResult())), more(free.of(large.getResult())), swept(small.getAxes());
   if (fewer.size() >= more.size() || !subtract(fewer, more).empty() ||
       !sameSet(swept, Axes(large.getAxes())) || llvm::any_of(swept, [&](Value axis) {
-        return boundAlong(small, axis) != boundAlong(large, axis);
+        return boundAlong(small, axis) != boundAlong(large, axis) ||
+               startAlong(small, axis) != startAlong(large, axis);
       }))
     return false;
   SmallVector<Operation *> needed = sliceOf(op),
@@ -190,6 +191,11 @@ Value Sweep::boundAlong(Value axis) const {
   return reduce ? kgen::boundAlong(reduce, axis) : Value();
 }
 
+Value Sweep::startAlong(Value axis) const {
+  auto reduce = dyn_cast<kg::ReduceOp>(ops.front());
+  return reduce ? kgen::startAlong(reduce, axis) : Value();
+}
+
 Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
   Structure result;
   result.stores = storesOf(nest);
@@ -244,7 +250,8 @@ SmallVector<Sweep> Structure::sweeps(FreeAxes &free) const {
       return other.level == sweep.level && other.isStacked == sweep.isStacked &&
              other.merges() == sweep.merges() && sameSet(other.axes, sweep.axes) &&
              llvm::all_of(sweep.axes, [&](Value axis) {
-               return other.boundAlong(axis) == sweep.boundAlong(axis);
+               return other.boundAlong(axis) == sweep.boundAlong(axis) &&
+                      other.startAlong(axis) == sweep.startAlong(axis);
              });
     });
     if (same == found.end())

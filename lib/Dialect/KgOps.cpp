@@ -109,6 +109,14 @@ LogicalResult StoreOp::verify() {
   if (Type computed = computeType(getTensor().getType().getElementType());
       getValue().getType() != computed)
     return emitOpError() << "needs a value of type " << computed;
+  if (getSums() && (!getTensor().getDefiningOp<AllocOp>() || (*this)->getParentOfType<GroupOp>() ||
+                    getValue().getType() != getTensor().getType().getElementType()))
+    return emitOpError("can sum only into a temporary of its value's type, and only until fusion");
+  if (getSums() && llvm::any_of(getSubscripts(), [&](Value subscript) {
+        return subscript.getType().isIndex() &&
+               (!subscript.getDefiningOp<AxisOp>() || llvm::count(getSubscripts(), subscript) > 1);
+      }))
+    return emitOpError("sums, so its index subscripts must be different axes");
   return verifyAccess(*this, getTensor().getType(), getSubscripts());
 }
 
@@ -183,6 +191,8 @@ LogicalResult ReduceOp::verify() {
       return emitOpError("can only reduce over axes");
   if (!getBounds().empty() && getBounds().size() != getAxes().size())
     return emitOpError("needs no bounds or one for each axis");
+  if (!getStarts().empty() && getStarts().size() != getBounds().size())
+    return emitOpError("needs no starts or one for each bound");
   if ((getKind() == Reduction::Mean || getKind() == Reduction::Var) && !getType().isF32())
     return emitOpError("takes the mean and variance of f32 only");
   return success();

@@ -60,7 +60,8 @@ template <class Op> kg::LoadOp plainLoadOf(Op op) {
   auto load = op.getValue().template getDefiningOp<kg::LoadOp>();
   Shape buffer(op.getBuffer());
   return load && buffer.layout && load.getTensor().getType().getElementType() == buffer.element &&
-                 llvm::all_of(load.getSubscripts().getTypes(), llvm::IsaPred<IndexType>)
+                 ((std::is_same_v<Op, CopyOp> && load.getPadded()) ||
+                  llvm::all_of(load.getSubscripts().getTypes(), llvm::IsaPred<IndexType>))
              ? load
              : kg::LoadOp();
 }
@@ -148,7 +149,8 @@ LogicalResult CopyOp::verify() {
   const TileLayout &layout = getLayout().getValue();
   Shape buffer(getBuffer());
   if (!plainLoadOf(*this) || getPiece() >= getPieces())
-    return emitOpError("needs a load of the buffer's type with no gather, and one of its pieces");
+    return emitOpError(
+        "needs a load of the buffer's type that cannot read NaN, and one of its pieces");
   if (!layout.covers(rowsOf(*this, getSide()), buffer.columns) ||
       layout.runAlong(contiguousDimensionOf(getBuffer())) * buffer.bytes() != 16)
     return emitOpError("needs a layout that covers its tile in runs of 16 bytes");

@@ -178,6 +178,14 @@ void refuseFloat(const Builtin &builtin, Loc loc) {
   fail(loc, quote(builtin.name) + " takes integers, but is given a float" + advice);
 }
 
+const Expr *Expr::lowerBound() const {
+  return !operands.empty() && operands.front().name[0] == '>' ? &operands.front() : nullptr;
+}
+
+const Expr *Expr::upperBound() const {
+  return !operands.empty() && operands.back().name[0] == '<' ? &operands.back() : nullptr;
+}
+
 size_t Function::arity() const { return builtin ? builtin->arity : defined->arguments.size(); }
 
 const Declaration *Op::findInput(const std::string &wanted) const {

@@ -105,14 +105,17 @@ struct Expr {
     FnArgument,
     /// `name.segment[operands]`
     Element,
-    /// A function or operator. The checker turns some into one of the next two.
+    /// A function or operator. The checker turns some into one of the next three.
     Apply,
     ApplyParameter,
     Cast,
+    Pad,
     /// The operands are a Binder for each variable, then the body.
     Reduce,
-    /// Its operand, if any, is its bound.
-    Binder
+    /// Its operands are its Bounds, the lower one first.
+    Binder,
+    /// `variable name operand`, where the name is one of `< <= > >=`.
+    Bound
   };
   Kind kind = Kind::Integer;
   Loc loc;
@@ -126,6 +129,10 @@ struct Expr {
   size_t id = 0;
   /// Checker.
   Function function;
+
+  /// Of a Binder; null if it has none.
+  const Expr *lowerBound() const;
+  const Expr *upperBound() const;
 };
 
 /// A parameter or result.
@@ -151,10 +158,15 @@ struct Variable {
   };
   Name name;
   std::vector<Use> uses;
+  /// Bounds made of sizes, if those and not its uses give its extent. It starts at 0 unless `lower`
+  /// is set.
+  std::optional<Expr> lower, upper;
 };
 
 struct Assignment {
   Expr target, value;
+  /// Whether it is `+=`.
+  bool adds = false;
   /// Checker: those of the target come first.
   std::vector<Variable> variables;
   size_t targetVariables = 0;
@@ -199,6 +211,14 @@ struct Fn : Definition {
   Expr body;
 };
 
+/// An item of `sizes(...)`.
+struct DefinedSize {
+  Name name;
+  Expr value;
+  /// Checker: the sizes that `value` names.
+  std::vector<std::string> sources;
+};
+
 struct Op : Definition {
   struct Field {
     Name name;
@@ -206,6 +226,7 @@ struct Op : Definition {
   };
   std::vector<Declaration> inputs, results;
   std::vector<Name> dynamic;
+  std::vector<DefinedSize> definedSizes;
   std::vector<Field> schedule;
   Loc scheduleLoc;
   std::vector<std::variant<Assignment, CallStatement>> body;
@@ -216,6 +237,9 @@ struct Op : Definition {
   /// that must be integers.
   std::map<std::string, bool> sizes;
   std::set<std::string> types, integerTypes;
+
+  /// Checker: the first statement, here or in a callee, that is valid but seldom what was meant.
+  std::string warning;
 
   /// Checker: what the public `kgen::Op` shows.
   std::vector<Parameter> parameters;

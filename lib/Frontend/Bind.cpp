@@ -229,7 +229,7 @@ private:
   const Call &call;
   Binding binding;
   SymbolTable table;
-  SizeSolver solver{table, ""};
+  SizeSolver solver{op, table, ""};
   std::map<std::string, std::string> typeOrigins;
 };
 
@@ -240,15 +240,17 @@ Binding Op::bind(const Call &call) const { return Binder(*node, call).run(); }
 Call Op::exampleCall(const std::map<std::string, std::vector<int64_t>> &sizes,
                      const std::map<std::string, DType> &types) const {
   Call call{.types = types};
-  SizeValues known;
+  SymbolTable table;
+  SizeSolver solver(*node, table, "");
   for (const auto &[name, values] : sizes) {
     checkKeyword(*node, name, values.empty() ? 0 : std::ranges::min(values));
     if (!node->sizes.at(name) && values.size() != 1)
       throw ValueError("size " + name + " takes one number, not " + std::to_string(values.size()));
     if (values.size() == 1)
       call.sizes[name] = values[0];
-    known[name] = {values.begin(), values.end()};
+    solver.addKeyword(name, {values.begin(), values.end()});
   }
+  SizeValues known = solver.solve();
   for (const std::string &variable : node->types)
     call.types.emplace(variable, node->integerTypes.contains(variable) ? DType::I32 : DType::F16);
 

@@ -42,6 +42,8 @@ void Checker::checkStatement(CallStatement &call) {
     fail(loc, "unknown op " + quote(name));
   depend(*callee, loc);
   call.op = callee;
+  if (op->warning.empty())
+    op->warning = callee->warning;
   if (call.targets.size() != callee->results.size())
     fail(loc, quote(name) + " has " + count(callee->results.size(), "result") + ", not " +
                   std::to_string(call.targets.size()));

@@ -83,7 +83,8 @@ const Dim &Checker::extentOf(size_t variable) const {
   const Name &name = assignment->variables[variable].name;
   const std::optional<Dim> &extent = extents[variable];
   if (!extent)
-    fail(name.loc, quote(name.text) + " subscripts no tensor that could give its extent");
+    fail(name.loc, quote(name.text) + " subscripts no tensor that could give its extent; " +
+                       "give it one, as in '" + name.text + " < 3'");
   return *extent;
 }
 
@@ -150,6 +151,12 @@ Checker::Number Checker::checkApply(Expr &value) {
   if ((parseDType(value.name) && !isHidden) || (op && op->types.contains(value.name))) {
     file.builtins.insert(value.name);
     value.kind = Kind::Cast;
+  } else if (value.name == "pad" && !isHidden) {
+    file.builtins.insert(value.name);
+    value.kind = Kind::Pad;
+    arity = 2;
+    if (given > 0 && value.operands[0].kind != Kind::Element)
+      fail(value.loc, "'pad' takes an element of a tensor, as in pad(x[i - 1], 0)");
   } else if (Declaration *parameter = findInput(value.name, Parameter::Kind::Function)) {
     value.kind = Kind::ApplyParameter;
     requireArity(*parameter, arity = given, value.loc);
@@ -170,6 +177,8 @@ Checker::Number Checker::checkApply(Expr &value) {
   }
   if (value.kind == Kind::Cast)
     return numberOf(value.name);
+  if (value.kind == Kind::Pad)
+    return joined;
   const Builtin *builtin = value.function.builtin;
   if (!builtin)
     return Number::Either;
@@ -180,6 +189,29 @@ Checker::Number Checker::checkApply(Expr &value) {
   return builtin->result == Builtin::Result::Float ? Number::Float : Number::Integer;
 }
 
+bool Checker::isValue(const std::string &name) const {
+  return op->sizes.contains(name) || findInput(name, Parameter::Kind::Scalar) ||
+         std::ranges::any_of(
+             visible, [&](size_t id) { return assignment->variables[id].name.text == name; });
+}
+
+/// In `a <= b`, the variable is `b` if only that can be one, or if only that is a new name.
+void Checker::findVariable(Expr &binder) const {
+  if (binder.operands.size() != 1 || !binder.upperBound() || !isValue(binder.name))
+    return;
+  Expr &bound = binder.operands[0], &other = bound.operands[0];
+  auto isFixed = [&](const std::string &name) {
+    return op->sizes.contains(name) || op->findInput(name) || tensors.contains(name);
+  };
+  if (other.kind != Kind::Name || other.segment >= 0 || isFixed(other.name) ||
+      (isValue(other.name) && !op->sizes.contains(binder.name) &&
+       !findInput(binder.name, Parameter::Kind::Scalar)))
+    return;
+  std::swap(binder.name, other.name);
+  std::swap(binder.loc, other.loc);
+  bound.name[0] = '>';
+}
+
 Checker::Number Checker::checkReduce(Expr &value) {
   if (!assignment)
     fail(value.loc, "a reduction can only be in an assignment to a tensor's elements");
@@ -187,6 +219,8 @@ Checker::Number Checker::checkReduce(Expr &value) {
   size_t outer = visible.size();
   std::set<size_t> outerReduced = reducedHere;
   std::set<std::string> seen;
+  for (Expr &binder : binders)
+    findVariable(binder);
   for (Expr &binder : binders) {
     if (!seen.insert(binder.name).second)
       fail(binder.loc, quote(binder.name) + " is listed twice");
@@ -195,14 +229,17 @@ Checker::Number Checker::checkReduce(Expr &value) {
   }
   for (Expr &binder : binders)
     for (Expr &bound : binder.operands)
-      if (checkValue(bound) == Number::Float)
-        fail(bound.loc, "the bound of " + quote(binder.name) + " must be an integer");
+      if (checkValue(bound.operands[0]) == Number::Float)
+        fail(bound.operands[0].loc, "the bound of " + quote(binder.name) + " must be an integer");
   reducedHere = outerReduced;
 
   Number number = checkValue(value.operands.back());
-  for (Expr &binder : binders)
+  for (Expr &binder : binders) {
+    if (const Expr *upper = binder.upperBound(); upper && !extents[binder.id])
+      takeExtent(binder.id, binder.lowerBound(), *upper);
     if (extentOf(binder.id).star && !binder.operands.empty())
       fail(binder.loc, quote(binder.name) + " runs over a '*' axis, so it cannot have a bound");
+  }
   visible.resize(outer);
   if (value.name == "mean" || value.name == "var" || value.name == "logsumexp")
     return Number::Float;
@@ -219,11 +256,13 @@ Checker::Number Checker::checkLoad(Expr &access) {
   return numberOf(tensor.type);
 }
 
-void Checker::checkGather(Expr &subscript) {
-  const std::string &type = findTensor(subscript).type;
-  if (checkLoad(subscript) == Number::Float)
-    fail(subscript.loc,
-         "a subscript must be an integer, but " + quote(subscript.name) + " holds " + type);
+void Checker::checkComputed(Expr &subscript) {
+  bool isGather = subscript.kind == Kind::Element;
+  std::string type = isGather ? findTensor(subscript).type : "";
+  if (checkValue(subscript) == Number::Float)
+    fail(subscript.loc, "a subscript must be an integer, but " +
+                            (isGather ? quote(subscript.name) + " holds " + type
+                                      : "this is a float; '//' divides integers"));
   if (op->types.contains(type))
     op->integerTypes.insert(type);
 }
@@ -239,8 +278,13 @@ void Checker::checkSubscripts(Expr &access, const Tensor &tensor) {
     const Dim &axis = axes[i];
     if (subscript.kind == Kind::Name)
       checkName(subscript);
+    else if (subscript.kind != Kind::Integer && subscript.kind != Kind::Variable)
+      checkComputed(subscript);
     if (subscript.kind == Kind::Variable) {
       Variable &variable = assignment->variables[subscript.id];
+      // One that was given its extent may run over more or less than a load's axis.
+      if (variable.upper && &access != &assignment->target && !axis.star)
+        continue;
       std::optional<Dim> &extent = extents[subscript.id];
       bool open = !extent || extent->first().name == Derived;
       if (extent &&
@@ -252,16 +296,17 @@ void Checker::checkSubscripts(Expr &access, const Tensor &tensor) {
       variable.uses.push_back({access.name, access.segment, i, subscript.loc});
       continue;
     }
-    if (subscript.kind != Kind::Integer && subscript.kind != Kind::Element)
-      fail(subscript.loc, "a subscript must be an index variable, an integer constant or an "
-                          "element of an integer tensor; there is no index arithmetic");
     if (axis.star)
       fail(subscript.loc, "only an index variable can subscript a '*' axis");
-    if (subscript.kind == Kind::Element)
-      checkGather(subscript);
-    else if (subscript.integer < 0)
+    if (subscript.kind == Kind::Scalar &&
+        numberOf(op->findInput(subscript.name)->type.text) == Number::Float)
+      fail(subscript.loc,
+           "a subscript must be an integer, but " + quote(subscript.name) + " is a float");
+    if (subscript.kind != Kind::Integer)
+      continue;
+    if (subscript.integer < 0)
       fail(subscript.loc, "a subscript cannot be negative");
-    else if (axis.first().name.empty() && subscript.integer >= axis.first().constant)
+    if (axis.first().name.empty() && subscript.integer >= axis.first().constant)
       fail(subscript.loc, "subscript " + std::to_string(subscript.integer) +
                               " is out of range for an axis of extent " + spell(axis));
   }

@@ -7,6 +7,32 @@ namespace kgen::ast {
 
 using Kind = Expr::Kind;
 
+namespace {
+
+bool areAlike(const Expr &a, const Expr &b) {
+  return a.kind == b.kind && a.name == b.name && a.segment == b.segment && a.integer == b.integer &&
+         std::ranges::equal(a.operands, b.operands, areAlike);
+}
+
+/// Whether `value` is `element` with terms added or taken away.
+bool addsTo(const Expr &value, const Expr &element) {
+  if (value.kind != Kind::Apply || (value.name != "+" && value.name != "-"))
+    return areAlike(value, element);
+  return addsTo(value.operands[0], element) ||
+         (value.name == "+" && addsTo(value.operands[1], element));
+}
+
+/// Whether a variable of a target is only in subscripts that are read from tensors.
+bool mayRepeat(const Assignment &statement) {
+  std::set<size_t> plain;
+  for (const Expr &subscript : statement.target.operands)
+    if (subscript.kind == Kind::Variable)
+      plain.insert(subscript.id);
+  return plain.size() < statement.targetVariables;
+}
+
+} // namespace
+
 void check(File &file) {
   std::vector<Definition *> chain;
   for (Fn &fn : file.fns)
@@ -30,6 +56,7 @@ void Checker::check(Op &node) {
   for (const auto *list : {&op->inputs, &op->results})
     for (const Declaration &declaration : *list)
       checkShape(declaration);
+  checkDefinedSizes();
   std::set<std::string> seen;
   for (auto *list : {&op->inputs, &op->results})
     for (Declaration &declaration : *list) {
@@ -149,6 +176,12 @@ void Checker::checkClauses() {
       fail(size.loc, quote(size.text) + " is listed twice");
     op->dynamicSizes.push_back(size.text);
   }
+  auto isDynamic = [&](const std::string &size) {
+    return std::ranges::count(op->dynamicSizes, size) > 0;
+  };
+  for (const DefinedSize &size : op->definedSizes)
+    if (!isDynamic(size.name.text) && std::ranges::any_of(size.sources, isDynamic))
+      op->dynamicSizes.push_back(size.name.text);
   std::set<std::string> seen;
   for (const Op::Field &field : op->schedule)
     if (!seen.insert(field.name.text).second)
@@ -177,39 +210,59 @@ Checker::Tensor &Checker::declare(const Name &name, Tensor::Role role, const std
   return tensor;
 }
 
+/// Every name among a target's subscripts, those of an indexed store too, is a variable.
+void Checker::bindTarget(Expr &access, bool exactlyOnce) {
+  for (Expr &subscript : access.operands) {
+    if (subscript.kind == Kind::Element && exactlyOnce)
+      fail(subscript.loc, "only an inout tensor can be written at subscripts read from a tensor; "
+                          "any other can be written whole, and then added to with '+='");
+    if (subscript.kind == Kind::Element)
+      bindTarget(subscript, false);
+    bool givesExtent = subscript.kind == Kind::Apply && subscript.name == "<" &&
+                       subscript.operands[0].kind == Kind::Name && &access == &assignment->target;
+    if (!givesExtent && subscript.kind != Kind::Name) {
+      if (subscript.kind != Kind::Element && subscript.kind != Kind::Integer)
+        fail(subscript.loc, "a subscript on the left must be an index variable, an integer "
+                            "constant or an element of an integer tensor; only loads take "
+                            "index arithmetic");
+      continue;
+    }
+    const std::string &name = (givesExtent ? subscript.operands[0] : subscript).name;
+    auto same = [&](const Variable &other) { return other.name.text == name; };
+    if (std::ranges::none_of(assignment->variables, same))
+      givesExtent ? bindWithExtent(subscript) : bindVariable(subscript);
+    else if (exactlyOnce || givesExtent)
+      fail(subscript.loc, quote(name) + " is repeated, so only a diagonal of " +
+                              quote(assignment->target.name) + " would be written");
+  }
+}
+
 void Checker::checkStatement(Assignment &statement) {
   assignment = &statement;
   extents.clear();
   Expr &target = statement.target;
   auto known = tensors.find(target.name);
   bool isNew = known == tensors.end() && target.segment < 0;
+  if (isNew && statement.adds)
+    fail(target.loc, quote(target.name) + " must be written with '=' before '+=' can add to it");
   if (!isNew && findTensor(target).role == Tensor::Role::Input)
     fail(target.loc, quote(target.name) + " is an input; declare it inout to write to it");
-  bool exactlyOnce = isNew || known->second.role != Tensor::Role::Inout;
+  bool exactlyOnce = !statement.adds && (isNew || known->second.role != Tensor::Role::Inout);
+  if (statement.adds)
+    for (const Coverage &segment : known->second.coverage)
+      segment.read({}, target.loc);
 
-  // Every name among the target's subscripts, those of an indexed store too, is a variable.
-  auto bindAll = [&](auto &self, Expr &access) -> void {
-    for (Expr &subscript : access.operands) {
-      if (subscript.kind == Kind::Element && exactlyOnce)
-        fail(subscript.loc, "only an inout tensor can be written at subscripts read from a tensor");
-      if (subscript.kind == Kind::Element)
-        self(self, subscript);
-      if (subscript.kind != Kind::Name)
-        continue;
-      auto same = [&](const Variable &other) { return other.name.text == subscript.name; };
-      if (std::ranges::none_of(statement.variables, same))
-        bindVariable(subscript);
-      else if (exactlyOnce)
-        fail(subscript.loc, quote(subscript.name) + " is repeated, so only a diagonal of " +
-                                quote(target.name) + " would be written");
-    }
-  };
-  bindAll(bindAll, target);
+  bindTarget(target, exactlyOnce);
   statement.targetVariables = statement.variables.size();
 
   if (!isNew)
     checkSubscripts(target, known->second);
   Number number = checkValue(statement.value);
+  if (!isNew && !statement.adds && op->warning.empty() && mayRepeat(statement) &&
+      addsTo(statement.value, target))
+    op->warning = op->name.text + ", line " + std::to_string(target.loc.line) +
+                  ": where subscripts repeat, only one update of " + quote(target.name) +
+                  " is kept. To add them all, write '+='";
   if (isNew)
     declareTemporary(statement, number);
   else if (known->second.role == Tensor::Role::Temporary && number != numberOf(known->second.type))
@@ -235,8 +288,8 @@ void Checker::declareTemporary(Assignment &statement, Number number) {
   Shape shape;
   for (size_t i = 0; i < implied.size(); ++i) {
     const Expr &subscript = target.operands[i];
-    shape.push_back(subscript.kind == Kind::Name ? extentOf(subscript.id)
-                                                 : Dim{{{Factor{"", implied[i]}}}});
+    shape.push_back(subscript.kind != Kind::Integer ? extentOf(subscript.id)
+                                                    : Dim{{{Factor{"", implied[i]}}}});
   }
   statement.declares = true;
   statement.impliedExtents = implied;

@@ -9,7 +9,7 @@ namespace kgen::ast {
 void check(File &file);
 
 /// Checks one definition. Checker.cpp has signatures and statements, CheckValue.cpp expressions,
-/// and CheckCall.cpp calls of ops.
+/// CheckSizes.cpp those that are made of sizes, and CheckCall.cpp calls of ops.
 class Checker {
 public:
   /// Checks `definition` unless that has been done. `chain` holds those that are waiting for it.
@@ -44,17 +44,28 @@ private:
   void checkFallback(const Declaration &declaration);
   void checkClauses();
   void checkStatement(Assignment &statement);
+  void bindTarget(Expr &access, bool exactlyOnce);
   void declareTemporary(Assignment &statement, Number number);
   Tensor &declare(const Name &name, Tensor::Role role, const std::string &type, const Shape &shape);
   void requireFreeName(const Name &name) const;
+
+  void checkDefinedSizes();
+  /// The first part of `value` that is not sizes and constants under `+ - * //`; null if none is.
+  const Expr *findNonSize(const Expr &value) const;
+  /// Gives a variable the extent that its bounds say.
+  void takeExtent(size_t variable, const Expr *lower, const Expr &upper);
+  /// Checks a subscript `t < L` of a temporary that is written.
+  void bindWithExtent(Expr &subscript);
 
   Number checkValue(Expr &value);
   Number checkName(Expr &value);
   Number checkApply(Expr &value);
   Number checkReduce(Expr &value);
+  void findVariable(Expr &binder) const;
+  bool isValue(const std::string &name) const;
   Number checkLoad(Expr &access);
   void checkSubscripts(Expr &access, const Tensor &tensor);
-  void checkGather(Expr &subscript);
+  void checkComputed(Expr &subscript);
   void bindVariable(Expr &binder);
   const Dim &extentOf(size_t variable) const;
   /// The tensor that `access` names, after checking its segment.

@@ -15,6 +15,8 @@ std::vector<const ast::Declaration *> slotsOf(const Op &op) {
 
 } // namespace
 
+const std::string &warningAbout(const Op &op) { return op.definition().warning; }
+
 std::vector<std::string> declaredTypes(const Op &op) {
   std::vector<std::string> types;
   for (const ast::Declaration *declared : slotsOf(op))

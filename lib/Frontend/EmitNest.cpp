@@ -1,6 +1,8 @@
 // Turns an assignment into a nest.
 #include "Instantiator.h"
 
+#include "kgen/Support/Error.h"
+
 using namespace mlir;
 
 namespace kgen {
@@ -52,6 +54,14 @@ Value Instantiator::newAxis(const std::string &name, const Size &extent, ast::Lo
   return kg::AxisOp::create(builder, locate(loc), unique, attributeOf(extent));
 }
 
+SmallVector<Value> Instantiator::newAxes(const TensorView &view, ast::Loc loc) {
+  SmallVector<Value> made;
+  for (const std::vector<Axis> &group : subscriptsOf(view))
+    for (const Axis &axis : group)
+      made.push_back(newAxis("i" + std::to_string(made.size()), axis.extent, loc));
+  return made;
+}
+
 std::vector<Size> Instantiator::extentsOf(const Frame &frame, const ast::Variable &variable) {
   auto spell = [](const std::vector<Size> &sizes) {
     std::string text;
@@ -60,6 +70,17 @@ std::vector<Size> Instantiator::extentsOf(const Frame &frame, const ast::Variabl
     return text.empty() ? "no axes" : text;
   };
   std::optional<std::vector<Size>> agreed;
+  if (variable.upper)
+    try {
+      const std::string &name = variable.name.text;
+      Size extent = evaluate(*variable.upper, frame.sizes, table, name);
+      if (variable.lower)
+        extent =
+            table.combine(name, {extent, evaluate(*variable.lower, frame.sizes, table, name) * -1});
+      agreed = {extent.value < 0 ? 0 : extent};
+    } catch (const ValueError &error) {
+      ast::fail(variable.name.loc, error.what());
+    }
   ast::Name open;
   for (const ast::Variable::Use &use : variable.uses) {
     const TensorView &view = frame.tensors.at(use.tensor);
@@ -85,9 +106,10 @@ std::vector<Size> Instantiator::extentsOf(const Frame &frame, const ast::Variabl
   return agreed ? *agreed : frame.requireSize(open);
 }
 
-void Instantiator::bindVariable(const Frame &frame, size_t id) {
+void Instantiator::bindVariable(Frame &frame, size_t id) {
   const ast::Variable &variable = assignment->variables[id];
   extents[id] = extentsOf(frame, variable);
+  origins[id] = variable.lower ? emitValue(frame, *variable.lower) : Value();
   axes[id].clear();
   for (const Size &extent : extents[id]) {
     std::string suffix = extents[id].size() > 1 ? std::to_string(axes[id].size()) : "";
@@ -101,10 +123,13 @@ void Instantiator::emit(Frame &frame, const ast::Assignment &statement) {
   assignment = &statement;
   axes.assign(statement.variables.size(), {});
   extents.assign(statement.variables.size(), {});
+  origins.assign(statement.variables.size(), {});
   for (size_t id = 0; id < statement.targetVariables; ++id)
     bindVariable(frame, id);
 
   Value value = scalar.toNumber(emitValue(frame, statement.value));
+  if (statement.adds)
+    return emitAddition(frame, target, value);
   auto isTarget = [&](const ast::Declaration &result) { return result.name.text == target.name; };
   if (statement.declares)
     declareTemporary(frame, statement, value.getType());
@@ -166,14 +191,20 @@ SmallVector<Value> Instantiator::emitSubscripts(Frame &frame, const ast::Expr &a
                                                 const TensorView &view) {
   SmallVector<Value> subscripts;
   for (auto [subscript, group] : llvm::zip(access.operands, subscriptsOf(view))) {
-    if (subscript.kind == ExprKind::Variable) {
+    // A variable that was given its extent may run over more or less than a load's axis.
+    if (subscript.kind == ExprKind::Variable &&
+        (!assignment->variables[subscript.id].upper || &access == &assignment->target ||
+         extents[subscript.id][0] == group[0].extent)) {
       llvm::append_range(subscripts, axes[subscript.id]);
-    } else if (subscript.kind == ExprKind::Element) {
+    } else if (subscript.kind != ExprKind::Integer) {
       subscripts.push_back(scalar.toNumber(emitValue(frame, subscript)));
       if (subscripts.back().getType().isF32())
-        ast::fail(subscript.loc, "a subscript must be an integer, but " + quote(subscript.name) +
-                                     " holds " +
-                                     std::string(nameOf(frame.tensors.at(subscript.name).type)));
+        ast::fail(subscript.loc,
+                  "a subscript must be an integer, but " +
+                      (subscript.kind == ExprKind::Element
+                           ? quote(subscript.name) + " holds " +
+                                 std::string(nameOf(frame.tensors.at(subscript.name).type))
+                           : "this is a float"));
     } else if (subscript.integer >= group[0].extent.value) {
       ast::fail(subscript.loc, "subscript " + std::to_string(subscript.integer) +
                                    " is out of range for an axis of extent " +
@@ -227,6 +258,8 @@ Value Instantiator::emitOperation(Frame &frame, const ast::Expr &value, ValueRan
     return arguments[value.id];
   case ExprKind::Element:
     return emitLoad(frame, value);
+  case ExprKind::Pad:
+    return emitLoad(frame, value.operands[0], &value.operands[1]);
   case ExprKind::Reduce:
     return emitReduction(frame, value);
   default:
@@ -277,90 +310,52 @@ Value Instantiator::emitPosition(size_t variable, Location loc) {
                            loc);
     position = digit;
   }
+  if (origins[variable])
+    return scalar.apply("+", {position, origins[variable]}, loc);
   return position ? position : scalar.integer(0, loc);
 }
 
-Value Instantiator::emitLoad(Frame &frame, const ast::Expr &access) {
+Value Instantiator::emitLoad(Frame &frame, const ast::Expr &access, const ast::Expr *padding) {
   TensorView view = frame.tensors.at(access.name).segment(access.segment);
   Location loc = locate(access.loc);
+  SmallVector<Value> subscripts;
+  if (view.root || (padding && !view.shapeIsOpen))
+    subscripts = emitSubscripts(frame, access, view);
+  Value value;
   if (const ast::Expr *constant = view.constant) {
-    Value value = constant->kind == ExprKind::Float ? scalar.real(constant->real, loc)
-                                                    : scalar.integer(constant->integer, loc);
-    if (view.typeIsOpen)
-      return value;
-    return scalar.convert(scalar.asStored(value, view.type),
-                          kg::computeType(kg::toType(builder.getContext(), view.type)));
+    value = constant->kind == ExprKind::Float ? scalar.real(constant->real, loc)
+                                              : scalar.integer(constant->integer, loc);
+    if (!view.typeIsOpen)
+      value = scalar.convert(scalar.asStored(value, view.type),
+                             kg::computeType(kg::toType(builder.getContext(), view.type)));
+  } else {
+    if (auto tracked = frame.coverage.find(access.name); tracked != frame.coverage.end())
+      tracked->second[std::max(access.segment, 0)].read(ast::Coverage::regionOf(access),
+                                                        access.loc);
+    auto load = kg::LoadOp::create(builder, loc, valueOf(view, access.loc), subscripts);
+    load.setPadded(padding != nullptr);
+    markTwins(load, view);
+    value = scalar.asStored(load, view.type);
   }
-  SmallVector<Value> subscripts = emitSubscripts(frame, access, view);
-  if (auto tracked = frame.coverage.find(access.name); tracked != frame.coverage.end())
-    tracked->second[std::max(access.segment, 0)].read(ast::Coverage::regionOf(access), access.loc);
-  auto load = kg::LoadOp::create(builder, loc, valueOf(view, access.loc), subscripts);
-  markTwins(load, view);
-  return scalar.asStored(load, view.type);
-}
+  if (!padding)
+    return value;
 
-Value Instantiator::emitReduction(Frame &frame, const ast::Expr &value) {
-  Location loc = locate(value.loc);
-  auto apply = [&](std::string_view name, ArrayRef<Value> operands) {
-    return scalar.apply(name, operands, loc);
-  };
-  auto toFloat = [&](Value term) { return scalar.convert(term, builder.getF32Type()); };
-  // Both turn the order round, and the second never overflows.
-  if (value.name == "argmin")
-    return emitReduce(frame, value, kg::Reduction::ArgMax, [&](Value term) {
-      return term.getType().isF32() ? apply("u-", term)
-                                    : apply("^", {term, scalar.integer(-1, loc)});
-    });
-  if (value.name == "logsumexp") {
-    Value largest = emitReduce(frame, value, kg::Reduction::Max, toFloat);
-    Value isFinite = apply("<", {apply("abs", largest), scalar.real(INFINITY, loc)});
-    Value shift = apply("where", {isFinite, largest, scalar.real(0, loc)});
-    Value total = emitReduce(frame, value, kg::Reduction::Sum,
-                             [&](Value term) { return apply("exp", apply("-", {term, shift})); });
-    return apply("+", {apply("log", total), shift});
-  }
-  kg::Reduction kind = kg::symbolizeReduction(value.name).value_or(kg::Reduction::Sum);
-  bool isMoment = kind == kg::Reduction::Mean || kind == kg::Reduction::Var;
-  return emitReduce(frame, value, kind,
-                    [&](Value term) { return isMoment ? toFloat(term) : term; });
-}
-
-Value Instantiator::emitReduce(Frame &frame, const ast::Expr &value, kg::Reduction kind,
-                               function_ref<Value(Value)> toTerm) {
-  Location loc = locate(value.loc);
-  ArrayRef<ast::Expr> binders = ArrayRef(value.operands).drop_back();
-  bool bounded = llvm::any_of(binders, [](const ast::Expr &b) { return !b.operands.empty(); });
-  SmallVector<Value> over, bounds;
-  Size total;
-  for (const ast::Expr &binder : binders) {
-    bindVariable(frame, binder.id);
-    llvm::append_range(over, axes[binder.id]);
-    total = total * product(extents[binder.id]);
-    for (const Size &extent : extents[binder.id]) {
-      if (!bounded)
-        break;
-      Value bound = binder.operands.empty() ? emitSize(extent, loc)
-                                            : scalar.toNumber(emitValue(frame, binder.operands[0]));
-      if (bound.getType().isF32())
-        ast::fail(binder.operands[0].loc,
-                  "the bound of " + quote(binder.name) + " must be an integer");
-      bounds.push_back(scalar.convert(bound, builder.getI64Type()));
-    }
-  }
-  // A `*` size with no axes leaves nothing to reduce over but the one element.
-  if (over.empty())
-    over.push_back(newAxis(binders[0].name, 1, binders[0].loc));
-
-  if (kind == kg::Reduction::ArgMax && total.value - 1 > INT32_MAX)
-    ast::fail(value.loc, value.name + " is i32, so it cannot run over " +
-                             std::to_string(total.value) + " elements");
-  bool isExtreme = kind == kg::Reduction::Max || kind == kg::Reduction::Min;
-  if (isGradient && isExtreme && total.value - 1 > INT32_MAX)
-    ast::fail(value.loc, "the gradient of " + value.name +
-                             " needs an argmax, which cannot run over " +
-                             std::to_string(total.value) + " elements");
-  Value body = toTerm(scalar.toNumber(emitValue(frame, value.operands.back())));
-  return kg::ReduceOp::create(builder, loc, kind, body, over, bounds);
+  // A load that stays bare can be a GEMM's operand, and be copied with no arithmetic.
+  bool isZero = padding->kind == ExprKind::Integer
+                    ? padding->integer == 0
+                    : padding->kind == ExprKind::Float && value.getType().isF32() &&
+                          padding->real == 0 && !std::signbit(padding->real);
+  if (isZero && view.root)
+    return value;
+  Value inside = scalar.integer(1, loc);
+  auto *subscript = subscripts.begin();
+  for (const std::vector<Axis> &group : subscriptsOf(view))
+    for (const Axis &axis : group)
+      if (Value at = *subscript++; !at.getType().isIndex())
+        for (Value test : {scalar.apply(">=", {at, scalar.integer(0, loc)}, loc),
+                           scalar.apply("<", {at, emitSize(axis.extent, loc)}, loc)})
+          inside = scalar.apply("and", {inside, test}, loc);
+  return scalar.apply("where", {inside, value, emitValue(frame, *padding)}, loc);
 }
 
 } // namespace kgen

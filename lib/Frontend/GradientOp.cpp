@@ -55,6 +55,7 @@ Op Op::gradient(const std::vector<std::string> &wrt, const std::vector<std::stri
   op.dynamic = node->dynamic;
   op.dynamicSizes = node->dynamicSizes;
   op.sizes = node->sizes;
+  op.definedSizes = node->definedSizes;
   op.types = node->types;
   op.integerTypes = node->integerTypes;
 

@@ -100,7 +100,7 @@ TensorView Instantiator::reinterpret(const Frame &callee, const ast::Declaration
 
 void Instantiator::bindSignature(Frame &callee, Frame &frame, const ast::CallStatement &call) {
   const ast::Op &op = callee.op;
-  SizeSolver solver(table, op.name.text + ".");
+  SizeSolver solver(op, table, op.name.text + ".");
   for (const Argument &size : call.sizes)
     solver.addKeyword(size.keyword.text,
                       size.value.name.empty()
@@ -215,16 +215,10 @@ void Instantiator::emit(Frame &frame, const ast::CallStatement &call) {
 
 void Instantiator::copy(const Frame &frame, const TensorView &from, const TensorView &to,
                         ast::Loc loc) {
-  size_t segments = 1;
-  for (const Span &span : from.spans())
-    segments = std::max(segments, span.segments.size());
-  for (int segment = 0; std::cmp_less(segment, segments); ++segment) {
+  for (int segment = 0; std::cmp_less(segment, from.segmentCount()); ++segment) {
     TensorView source = from.segment(segment), target = to.segment(segment);
     beginNest(frame, loc);
-    SmallVector<Value> subscripts;
-    for (const std::vector<Axis> &group : subscriptsOf(source))
-      for (const Axis &axis : group)
-        subscripts.push_back(newAxis("i" + std::to_string(subscripts.size()), axis.extent, loc));
+    SmallVector<Value> subscripts = newAxes(source, loc);
     Value element = kg::LoadOp::create(builder, locate(loc), valueOf(source, loc), subscripts);
     store(scalar.asStored(element, source.type), target, subscripts, loc);
     endNest(target);

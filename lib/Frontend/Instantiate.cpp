@@ -27,6 +27,13 @@ TensorView TensorView::segment(int index) const {
   return part;
 }
 
+size_t TensorView::segmentCount() const {
+  size_t segments = 1;
+  for (const Span &span : spans())
+    segments = std::max(segments, span.segments.size());
+  return segments;
+}
+
 std::vector<Span> TensorView::spans() const {
   std::vector<Span> all;
   for (const Dim &dim : dims)
@@ -164,9 +171,7 @@ void Instantiator::allocate(TensorView &view, const ast::Name &name) {
 
 void Instantiator::track(Frame &frame, const std::string &name) {
   const TensorView &view = frame.tensors.at(name);
-  size_t segments = 1;
-  for (const Span &span : view.spans())
-    segments = std::max(segments, span.segments.size());
+  size_t segments = view.segmentCount();
   for (size_t segment = 0; segment < segments; ++segment) {
     std::vector<int64_t> known;
     for (const std::vector<Axis> &group : subscriptsOf(view.segment(static_cast<int>(segment))))
@@ -254,10 +259,22 @@ void Instantiator::declareSymbols() {
 }
 
 void Instantiator::emitBody(Frame &frame) {
-  for (const ast::Declaration &result : frame.op.results)
+  // A result is written once, so one that is added to is made in temporaries and then copied.
+  std::vector<std::pair<ast::Name, TensorView>> homes;
+  for (const ast::Declaration &result : frame.op.results) {
     track(frame, result.name.text);
+    TensorView &view = frame.tensors.at(result.name.text);
+    if (llvm::any_of(frame.op.body, [&](const auto &statement) {
+          const auto *write = std::get_if<ast::Assignment>(&statement);
+          return write && write->adds && write->target.name == result.name.text;
+        }))
+      homes.emplace_back(result.name,
+                         std::exchange(view, allocateLike(view, view.type, result.name)));
+  }
   for (const auto &statement : frame.op.body)
     std::visit([&](const auto &kind) { emit(frame, kind); }, statement);
+  for (const auto &[name, home] : homes)
+    copy(frame, frame.tensors.at(name.text), home, name.loc);
   for (const auto &[name, segments] : frame.coverage) {
     auto result = llvm::find_if(frame.op.results,
                                 [&](const ast::Declaration &r) { return r.name.text == name; });

@@ -1,5 +1,6 @@
 // The state shared by the files that turn a bound op into IR. Instantiate.cpp makes the function
-// and its tensors, InlineCall.cpp inlines calls, and EmitNest.cpp emits assignments.
+// and its tensors, InlineCall.cpp inlines calls, EmitNest.cpp emits assignments, EmitAddition.cpp
+// those with `+=`, and EmitReduction.cpp reductions.
 #pragma once
 
 #include "Coverage.h"
@@ -21,6 +22,7 @@ struct TensorView {
 
   /// The part that is one segment; the whole if `index` is negative.
   TensorView segment(int index) const;
+  size_t segmentCount() const;
   std::vector<Span> spans() const;
 
   mlir::Value root;
@@ -111,7 +113,12 @@ private:
   void endNest(const TensorView &target);
   mlir::Value newAxis(const std::string &name, const Size &extent, ast::Loc loc);
   std::vector<Size> extentsOf(const Frame &frame, const ast::Variable &variable);
-  void bindVariable(const Frame &frame, size_t id);
+  void bindVariable(Frame &frame, size_t id);
+  /// Emits the second half of a `+=`, whose nest has been begun and whose value is `added`.
+  void emitAddition(Frame &frame, const ast::Expr &target, mlir::Value added);
+  /// A temporary with the axes of `like`, and no twins.
+  TensorView allocateLike(const TensorView &like, DType type, const ast::Name &name);
+  llvm::SmallVector<mlir::Value> newAxes(const TensorView &view, ast::Loc loc);
   void declareTemporary(Frame &frame, const ast::Assignment &statement, mlir::Type type);
   void widenTemporary(TensorView &view, mlir::Type type, const ast::Expr &target);
   void store(mlir::Value value, const TensorView &target, mlir::ValueRange subscripts,
@@ -121,7 +128,10 @@ private:
   mlir::Value emitScalar(const Frame::Scalar &parameter, const ast::Expr &use);
   mlir::Value emitSize(const Size &size, mlir::Location loc);
   mlir::Value emitPosition(size_t variable, mlir::Location loc);
-  mlir::Value emitLoad(Frame &frame, const ast::Expr &access);
+  /// `padding`, if any, is its value out of range.
+  mlir::Value emitLoad(Frame &frame, const ast::Expr &access, const ast::Expr *padding = nullptr);
+  /// An i64: the first position past an upper bound, or the first within a lower one.
+  mlir::Value emitBound(Frame &frame, const ast::Expr &binder, const ast::Expr &bound);
   mlir::Value emitReduction(Frame &frame, const ast::Expr &value);
   /// One `kg.reduce` over the variables of `value`, whose terms `toTerm` makes from its body.
   mlir::Value emitReduce(Frame &frame, const ast::Expr &value, kg::Reduction kind,
@@ -148,6 +158,8 @@ private:
   const ast::Assignment *assignment = nullptr;
   std::vector<llvm::SmallVector<mlir::Value>> axes;
   std::vector<std::vector<Size>> extents;
+  /// What each variable is where its axis is 0; null for 0.
+  std::vector<mlir::Value> origins;
   /// For each name that an axis has, how many axes have asked for it.
   std::map<std::string, int> axisNames;
   llvm::DenseMap<mlir::Value, size_t> heights;

@@ -72,7 +72,7 @@ private:
     if (pair == "&&" || pair == "||")
       fail(loc, "there is no " + quote(pair) + "; write " + (c == '&' ? "'and'" : "'or'"));
     if (pair == "->" || pair == "<=" || pair == ">=" || pair == "==" || pair == "!=" ||
-        pair == "//" || pair == "<<" || pair == ">>")
+        pair == "+=" || pair == "//" || pair == "<<" || pair == ">>")
       advance();
     else if (std::string_view("()[]{},:;=+-*/<>%&|^").find(c) == std::string_view::npos)
       refuseCharacter();

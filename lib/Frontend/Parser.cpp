@@ -162,7 +162,7 @@ private:
     }
     parseClauses(op);
     if (!accept("{"))
-      expected("'dynamic', 'schedule' or '{'");
+      expected("'sizes', 'dynamic', 'schedule' or '{'");
     linesMatter = true;
     for (statementStart = at; !accept("}"); statementStart = at) {
       if (accept(";"))
@@ -178,11 +178,19 @@ private:
 
   void parseClauses(Op &op) {
     std::set<std::string_view> seen;
-    while (is("dynamic") || is("schedule")) {
+    while (is("sizes") || is("dynamic") || is("schedule")) {
       const Token &word = tokens[at++];
       if (!seen.insert(word.text).second)
         fail(word.loc, "an op may have only one " + quote(word.text) + " clause");
       expect("(");
+      if (word.text == "sizes") {
+        list(")", [&] {
+          Name size = name("a size's name");
+          expect("=");
+          op.definedSizes.push_back({size, expression()});
+        });
+        continue;
+      }
       if (word.text == "dynamic") {
         list(")", [&] {
           accept("*");
@@ -248,10 +256,14 @@ private:
     if (peek(1).text != "(") {
       Expr target = reference();
       if (target.kind == Kind::Element) {
-        expect("=");
-        op.body.emplace_back(Assignment{std::move(target), expression()});
+        bool adds = accept("+=");
+        if (!adds)
+          expect("=");
+        op.body.emplace_back(Assignment{std::move(target), expression(), adds});
         return;
       }
+      if (is("+="))
+        fail(target.loc, "'+=' adds to elements; give " + quote(target.name) + " subscripts");
       call.targets.push_back({{}, std::move(target)});
       while (accept(","))
         call.targets.push_back({{}, wholeTensor()});
@@ -384,26 +396,50 @@ private:
     return false;
   }
 
+  [[noreturn]] static void refuseReduction(const Expr &call) {
+    bool pairwise = call.name == "max" || call.name == "min";
+    fail(call.loc, quote(call.name) + " is a reduction, written " + call.name +
+                       "(i, j < bound: value)" +
+                       (pairwise ? "; for two values, use " + call.name + "imum(a, b)" : ""));
+  }
+
+  /// `i`, `i < end`, `start <= i` or `start <= i < end`. Of two bare names the first is taken for
+  /// the variable, until the checker knows better.
+  Expr binder(const Expr &call) {
+    if (is(":") || is(")"))
+      refuseReduction(call);
+    std::vector<Expr> parts = {expression(BitOr)};
+    std::vector<const Token *> signs;
+    while (signs.size() < 2 && (is("<") || is("<="))) {
+      signs.push_back(&tokens[at++]);
+      parts.push_back(expression(BitOr));
+    }
+    auto isBare = [](const Expr &part) { return part.kind == Kind::Name && part.segment < 0; };
+    if ((is(">") || is(">=")) && isBare(parts.back()))
+      fail(peek().loc, "a lower bound goes before its variable, as in 'start <= i < end'");
+    size_t place = parts.size() == 3 || (parts.size() == 2 && !isBare(parts[0]));
+    if (!isBare(parts[place]))
+      refuseReduction(call);
+    Expr result{Kind::Binder, parts[place].loc, parts[place].name};
+    for (size_t i = 0; i < signs.size(); ++i) {
+      Expr bound{Kind::Bound, signs[i]->loc, std::string(signs[i]->text)};
+      bound.name[0] = i < place ? '>' : '<';
+      append(bound, std::move(parts[i < place ? i : i + 1]));
+      // The two count as one level.
+      --bound.height;
+      append(result, std::move(bound));
+    }
+    return result;
+  }
+
   Expr reduction(Expr result) {
-    auto refuse = [&] {
-      bool pairwise = result.name == "max" || result.name == "min";
-      fail(result.loc, quote(result.name) + " is a reduction, written " + result.name +
-                           "(i, j < bound: value)" +
-                           (pairwise ? "; for two values, use " + result.name + "imum(a, b)" : ""));
-    };
     result.kind = Kind::Reduce;
     do {
-      if (!is(Token::Kind::Name))
-        refuse();
       checkLength(result.operands.size() + 1);
-      Name variable = name("an index variable");
-      Expr binder{Kind::Binder, variable.loc, variable.text};
-      if (accept("<"))
-        append(binder, expression(BitOr));
-      append(result, std::move(binder));
+      append(result, binder(result));
     } while (accept(","));
     if (!accept(":"))
-      refuse();
+      refuseReduction(result);
     append(result, expression());
     expect(")");
     return result;

@@ -96,7 +96,8 @@ private:
       Step step{.results = row, .varies = owner.axesOf(value).contains(inner)};
       if (auto load = dyn_cast<kg::LoadOp>(op)) {
         operands = load.getSubscripts();
-        step.function = loadFrom(owner.arrayOf(load.getTensor()), value.getType());
+        step.function =
+            loadFrom(owner.arrayOf(load.getTensor()), value.getType(), load.getPadded());
       } else if (isa<kg::ReduceOp>(op)) {
         operands = owner.axesOf(value).getArrayRef();
         std::vector<int64_t> shape = owner.extentsOf(operands);
@@ -136,8 +137,8 @@ private:
       bool varies;
     };
 
-    static RowFunction loadFrom(Array array, Type type) {
-      Cell missing = type.isF32() ? Cell{.real = std::nan("")} : Cell{.integer = 0};
+    static RowFunction loadFrom(Array array, Type type, bool padded = false) {
+      Cell missing = type.isF32() ? Cell{.real = padded ? 0 : std::nan("")} : Cell{.integer = 0};
       return
           [array = std::move(array), missing](Cell *results, const Cell *const *at, size_t count) {
             for (size_t i = 0; i < count; ++i) {
@@ -188,13 +189,18 @@ private:
     return array;
   }
 
-  /// Computes every row of a box, and calls `visit` with its first point and its length.
+  /// Computes every row of the box from `starts` to `ends`, and calls `visit` with its first point
+  /// and its length.
   template <typename Visit>
-  static void sweep(Rows &rows, ArrayRef<Value> axes, std::vector<int64_t> extents, size_t inner,
-                    Visit visit) {
-    int64_t length = std::exchange(extents[inner], 1);
-    forEachPoint(extents, [&](ArrayRef<int64_t> start) {
-      SmallVector<int64_t> point(start);
+  static void sweep(Rows &rows, ArrayRef<Value> axes, ArrayRef<int64_t> starts,
+                    std::vector<int64_t> ends, size_t inner, Visit visit) {
+    int64_t length = std::exchange(ends[inner], starts[inner] + 1);
+    for (auto [end, start] : llvm::zip(ends, starts))
+      end -= start;
+    forEachPoint(ends, [&](ArrayRef<int64_t> offsets) {
+      SmallVector<int64_t> point(offsets);
+      for (auto [position, start] : llvm::zip(point, starts))
+        position += start;
       rows.set(axes, point);
       for (; point[inner] < length; point[inner] += RowLength) {
         int64_t count = std::min(RowLength, length - point[inner]);
@@ -212,18 +218,21 @@ private:
     Rows body(*this, over[inner]), limits(*this, {});
     const Cell *values = body.need(reduce.getValue());
     auto bounds = llvm::map_to_vector(reduce.getBounds(), [&](Value b) { return limits.need(b); });
+    auto starts = llvm::map_to_vector(reduce.getStarts(), [&](Value s) { return limits.need(s); });
 
     std::vector<Cell> &table = cellsOf(reduce);
     table.reserve(volumeOf(extentsOf(kept)));
     forEachPoint(extentsOf(kept), [&](ArrayRef<int64_t> outer) {
       limits.set(kept, outer);
       limits.compute(0, 1);
-      std::vector<int64_t> box = extents;
+      std::vector<int64_t> box = extents, first(extents.size());
       for (auto [extent, bound] : llvm::zip(box, bounds))
-        extent = std::min(extent, bound->integer);
+        extent = std::clamp<int64_t>(bound->integer, 0, extent);
+      for (auto [position, start, end] : llvm::zip(first, starts, box))
+        position = std::clamp<int64_t>(start->integer, 0, end);
       body.set(kept, outer);
       Accumulator total(reduce);
-      sweep(body, over, std::move(box), inner, [&](ArrayRef<int64_t> point, int64_t count) {
+      sweep(body, over, first, std::move(box), inner, [&](ArrayRef<int64_t> point, int64_t count) {
         int64_t position = 0;
         for (auto [subscript, stride] : llvm::zip(point, strides))
           position += subscript * stride;
@@ -252,11 +261,21 @@ private:
                             [&](Value subscript) -> const Cell * { return rows.need(subscript); });
     Type storage = store.getTensor().getType().getElementType();
     bool saturates = storage.isInteger();
-    sweep(rows, axes, extents, inner, [&](ArrayRef<int64_t>, int64_t count) {
-      for (int64_t i = 0; i < count; ++i)
-        if (Cell *cell = target.find(subscripts.data(), i))
-          *cell = saturates ? Cell{.integer = saturate(values[i].integer, storage)} : values[i];
-    });
+    auto write = [&](Cell &cell, Cell value) {
+      if (!store.getSums())
+        cell = saturates ? Cell{.integer = saturate(value.integer, storage)} : value;
+      else if (saturates)
+        cell.integer = llvm::SignExtend64(static_cast<uint64_t>(cell.integer) + value.integer,
+                                          storage.getIntOrFloatBitWidth());
+      else
+        cell.real += value.real;
+    };
+    sweep(rows, axes, std::vector<int64_t>(axes.size()), extents, inner,
+          [&](ArrayRef<int64_t>, int64_t count) {
+            for (int64_t i = 0; i < count; ++i)
+              if (Cell *cell = target.find(subscripts.data(), i))
+                write(*cell, values[i]);
+          });
     cellsOf(kg::rootOf(store.getTensor())) = std::move(updated);
   }
 

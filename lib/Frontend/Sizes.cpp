@@ -2,6 +2,8 @@
 
 #include "kgen/Support/Error.h"
 
+#include "llvm/Support/MathExtras.h"
+
 #include <algorithm>
 
 namespace kgen {
@@ -104,10 +106,55 @@ Size SymbolTable::combine(const std::string &hint, const std::vector<Size> &term
   return entry->second;
 }
 
+Size SymbolTable::floorDivide(const std::string &hint, const Size &a, const Size &b) {
+  int64_t value = llvm::divideFloorSigned(a.value, b.value);
+  if (a.isStatic() && b.isStatic())
+    return value;
+  if (b.isStatic() && a.factor % b.factor == 0)
+    return combine(hint, {a}, {b});
+  auto [entry, isNew] = quotients.try_emplace({a, b});
+  if (isNew)
+    entry->second = fresh(hint, value);
+  return entry->second;
+}
+
+Size evaluate(const ast::Expr &value, const SizeValues &sizes, SymbolTable &table,
+              const std::string &hint) {
+  if (value.kind == ast::Expr::Kind::Integer)
+    return checkedSum(value.integer, 0);
+  if (value.kind == ast::Expr::Kind::Size) {
+    if (!sizes.contains(value.name))
+      throw ValueError(leftOpen("size", value.name));
+    return product(sizes.at(value.name));
+  }
+  Size a = evaluate(value.operands[0], sizes, table, hint);
+  if (value.name == "u-")
+    return a * -1;
+  Size b = evaluate(value.operands[1], sizes, table, hint);
+  if (value.name == "*")
+    return a * b;
+  if (value.name != "//")
+    return table.combine(hint, {a, value.name == "+" ? b : b * -1});
+  if (b.value == 0)
+    throw ValueError("size " + hint + " divides by 0");
+  return table.floorDivide(hint, a, b);
+}
+
 std::vector<Size> Span::lengths() const {
   std::vector<Size> result;
   std::ranges::transform(segments, std::back_inserter(result), product);
   return result;
+}
+
+SizeSolver::SizeSolver(const ast::Op &op, SymbolTable &table, std::string prefix)
+    : table(table), prefix(std::move(prefix)) {
+  for (const ast::DefinedSize &size : op.definedSizes)
+    undefined.push_back(&size);
+}
+
+std::string SizeSolver::describe(const std::string &size) const {
+  return "; " + size + " is " + std::to_string(product(sizes.at(size)).value) + " from " +
+         origins.at(size);
 }
 
 void SizeSolver::define(const std::string &size, std::vector<Size> value,
@@ -168,8 +215,7 @@ void SizeSolver::refuse(const Equation &equation, const std::string &problem) co
   for (const auto &segment : equation.dim->segments)
     for (const ast::Factor &factor : segment)
       if (sizes.contains(factor.name) && seen.insert(factor.name).second)
-        message += "; " + factor.name + " is " + std::to_string(sizes.at(factor.name)[0].value) +
-                   " from " + origins.at(factor.name);
+        message += describe(factor.name);
   throw ValueError(message);
 }
 
@@ -231,12 +277,39 @@ bool SizeSolver::settle(const Equation &equation) {
   return true;
 }
 
+bool SizeSolver::settle(const ast::DefinedSize &size) {
+  const std::string &name = size.name.text;
+  std::string sources;
+  for (const std::string &source : size.sources) {
+    if (!sizes.contains(source))
+      return false;
+    sources += describe(source);
+  }
+  try {
+    Size value = evaluate(size.value, sizes, table, prefix + name);
+    if (value.value < 0)
+      throw ValueError("size " + name + " is negative (" + std::to_string(value.value) + ")");
+    define(name, {value}, "its definition");
+    if (sizes.at(name)[0].value != value.value)
+      throw ValueError("size " + name + " is defined as " + std::to_string(value.value) +
+                       describe(name));
+  } catch (const ValueError &error) {
+    throw ValueError(error.what() + sources);
+  }
+  return true;
+}
+
 SizeValues SizeSolver::solve() {
-  while (!pending.empty()) {
-    if (std::erase_if(pending, [&](const Equation &equation) { return settle(equation); }))
+  while (!pending.empty() || !undefined.empty()) {
+    if (std::erase_if(undefined, [&](const ast::DefinedSize *size) { return settle(*size); }) ||
+        std::erase_if(pending, [&](const Equation &equation) { return settle(equation); }))
       continue;
     if (std::ranges::any_of(pending, [&](const Equation &stuck) { return copyFactors(stuck); }))
       continue;
+    if (!undefined.empty())
+      for (const std::string &source : undefined.front()->sources)
+        if (!sizes.contains(source))
+          throw ValueError(leftOpen("size", source));
     const Equation &stuck = pending.front();
     throw ValueError(leftOpen("size", unknownsOf(*stuck.dim).front()) + " (axis " +
                      std::to_string(stuck.axis) + " of " + quote(stuck.tensor) + " is " +

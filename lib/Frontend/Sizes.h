@@ -32,11 +32,14 @@ public:
   /// same size.
   Size combine(const std::string &hint, const std::vector<Size> &terms,
                const std::vector<Size> &divisor = {1});
+  /// `a // b`, for any `b` but 0.
+  Size floorDivide(const std::string &hint, const Size &a, const Size &b);
   const std::map<std::string, int64_t> &values() const { return symbols; }
 
 private:
   std::map<std::string, int64_t> symbols;
   std::map<std::pair<std::vector<Size>, std::vector<Size>>, Size> derived;
+  std::map<std::pair<Size, Size>, Size> quotients;
 };
 
 /// One axis of a tensor as it is passed, and how it is split.
@@ -50,12 +53,17 @@ struct Span {
 /// A `*` size has one entry per axis, and any other size one.
 using SizeValues = std::map<std::string, std::vector<Size>>;
 
+/// The value of an expression made of sizes, all of which are known. It may be negative. Throws
+/// ValueError, and `hint` names what is being worked out.
+Size evaluate(const ast::Expr &value, const SizeValues &sizes, SymbolTable &table,
+              const std::string &hint);
+
 /// Works out a signature's sizes from the tensors passed. `Op::bind` gives it constants, and the
 /// inliner symbols. Throws ValueError.
 class SizeSolver {
 public:
   /// The names of new symbols start with `prefix`.
-  SizeSolver(SymbolTable &table, std::string prefix) : table(table), prefix(std::move(prefix)) {}
+  SizeSolver(const ast::Op &op, SymbolTable &table, std::string prefix);
 
   void addKeyword(const std::string &size, std::vector<Size> value);
   void addTensor(const ast::Declaration &declared, const std::vector<Span> &given);
@@ -75,6 +83,8 @@ private:
   bool copyFactors(const Equation &equation);
   /// Returns false if the equation must wait for other sizes.
   bool settle(const Equation &equation);
+  bool settle(const ast::DefinedSize &size);
+  std::string describe(const std::string &size) const;
   [[noreturn]] void refuse(const Equation &equation, const std::string &problem) const;
 
   SymbolTable &table;
@@ -82,6 +92,7 @@ private:
   SizeValues sizes;
   std::map<std::string, std::string> origins;
   std::vector<Equation> pending;
+  std::vector<const ast::DefinedSize *> undefined;
 };
 
 /// The first size of `shape` that `sizes` lacks.

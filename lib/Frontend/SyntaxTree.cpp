@@ -81,12 +81,17 @@ private:
     case Kind::ApplyParameter:
       return Array{"apply", Array{expr.name}, values(expr.operands)};
     case Kind::Cast:
+    case Kind::Pad:
       return Array{"apply", expr.name, values(expr.operands)};
     case Kind::Reduce:
       return Array{"reduce", expr.name, values(expr.operands)};
     case Kind::Binder:
       return Array{"binder", expr.name, values(expr.operands)};
+    case Kind::Bound:
+      return Array{"bound", expr.name, value(expr.operands[0])};
     default:
+      if (const ast::Expr *extent = expr.upperBound())
+        return Array{"apply", "<", Array{Array{"name", expr.name}, value(extent->operands[0])}};
       return Array{"name", expr.name};
     }
   }
@@ -110,7 +115,9 @@ private:
   }
 
   Value statement(const ast::Assignment &assignment, const ast::Op &) {
-    return Object{{"target", value(assignment.target)}, {"value", value(assignment.value)}};
+    return Object{{"target", value(assignment.target)},
+                  {"value", value(assignment.value)},
+                  {"adds", assignment.adds}};
   }
 
   Value statement(const ast::CallStatement &call, const ast::Op &caller) {
@@ -134,12 +141,16 @@ private:
 
   Value op(const ast::Op &op) {
     auto declare = [&](const ast::Declaration &each) { return declaration(each); };
+    auto define = [&](const ast::DefinedSize &each) {
+      return Array{each.name.text, value(each.value)};
+    };
     auto write = [&](const auto &either) {
       return std::visit([&](const auto &each) { return statement(each, op); }, either);
     };
     return Object{{"name", op.name.text},
                   {"parameters", arrayOf(op.inputs, declare)},
                   {"results", arrayOf(op.results, declare)},
+                  {"sizes", arrayOf(op.definedSizes, define)},
                   {"dynamic", Array(op.dynamicSizes)},
                   {"body", arrayOf(op.body, write)}};
   }

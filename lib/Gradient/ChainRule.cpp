@@ -281,6 +281,9 @@ private:
     for (auto [axis, bound] : llvm::zip(reduce.getAxes(), reduce.getBounds())) {
       Value length =
           b.make<arith::MinSIOp>(b.make<arith::MaxSIOp>(bound, zero), b.lengthOf(axis, 64));
+      if (Value start = startAlong(reduce, axis))
+        length = b.make<arith::SubIOp>(
+            length, b.make<arith::MinSIOp>(b.make<arith::MaxSIOp>(start, zero), length));
       count = count ? b.make<arith::MulIOp>(count, length) : length;
     }
     return b.make<kg::RoundOp>(count, reduce.getType());
@@ -302,16 +305,20 @@ private:
 
   Value reduceLike(kg::ReduceOp reduce, kg::Reduction kind, Value value) {
     return b.make<kg::ReduceOp>(kind, value, ValueRange(reduce.getAxes()),
-                                ValueRange(reduce.getBounds()));
+                                ValueRange(reduce.getBounds()), ValueRange(reduce.getStarts()));
   }
 
   void visitReduce(kg::ReduceOp reduce, Adjoint g) {
     Value body = reduce.getValue();
     points = unite(points, Axes(reduce.getAxes()));
-    for (Value axis : reduce.getAxes())
+    for (Value axis : reduce.getAxes()) {
+      if (Value start = startAlong(reduce, axis))
+        g = g.when(b.make<arith::CmpIOp>(arith::CmpIPredicate::sge, b.toInteger(axis, 64), start),
+                   Guard::Mask);
       if (Value bound = boundAlong(reduce, axis))
         g = g.when(b.make<arith::CmpIOp>(arith::CmpIPredicate::slt, b.toInteger(axis, 64), bound),
                    Guard::Mask);
+    }
     auto share = [&](double total) { return times(g, b.divide(b.real(total), termsOf(reduce))); };
     switch (reduce.getKind()) {
     case kg::Reduction::Sum:

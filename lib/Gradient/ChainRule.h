@@ -1,7 +1,7 @@
 // The derivative of each op, within one statement.
 #pragma once
 
-#include "NestBuilder.h"
+#include "kgen/Gradient/NestBuilder.h"
 
 #include "kgen/Gradient/Gradient.h"
 

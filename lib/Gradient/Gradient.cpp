@@ -114,9 +114,12 @@ private:
     auto subscripts =
         llvm::map_to_vector(store.getSubscripts(), [&](Value v) { return copies.lookup(v); });
 
+    // What a scatter sends out of range is dropped.
+    Gradient element = store.getSums()
+                           ? Gradient{nest.loadPadded(seed.value, subscripts), Guard::Mask}
+                           : Gradient{nest.load(seed.value, subscripts), seed.guard};
     bool onlyInputs = true;
-    for (auto [load, gradient] : applyChainRule(nest, copies.lookup(store.getValue()),
-                                                {nest.load(seed.value, subscripts), seed.guard},
+    for (auto [load, gradient] : applyChainRule(nest, copies.lookup(store.getValue()), element,
                                                 nest.free.of(subscripts), active, precision)) {
       Value input = inputGradientOf(load);
       onlyInputs &= input != nullptr;

@@ -1,4 +1,4 @@
-#include "NestBuilder.h"
+#include "kgen/Gradient/NestBuilder.h"
 
 #include "kgen/Gradient/Gradient.h"
 
@@ -22,7 +22,10 @@ Value NestBuilder::equal(Value a, Value b) {
 }
 
 Value NestBuilder::onlyIf(Value condition, Value value) {
-  return make<arith::SelectOp>(condition, value, real(0));
+  Type type = value.getType();
+  return make<arith::SelectOp>(condition, value,
+                               type.isF32() ? real(0)
+                                            : make<arith::ConstantOp>(builder.getZeroAttr(type)));
 }
 
 Value NestBuilder::axis(StringRef hint, kg::SizeAttr extent) {
@@ -55,17 +58,25 @@ Value NestBuilder::volumeOf(ArrayRef<Value> axes) {
 Value NestBuilder::sum(Value value, ArrayRef<Value> axes) {
   Axes varying = intersect(axes, free.of(value)), repeated = kgen::subtract(axes, varying);
   if (!varying.empty()) {
-    value = make<kg::ReduceOp>(kg::Reduction::Sum, value, ValueRange(varying), ValueRange());
+    value = make<kg::ReduceOp>(kg::Reduction::Sum, value, ValueRange(varying), ValueRange(),
+                               ValueRange());
     value.getDefiningOp()->setAttr(DerivedKey, builder.getUnitAttr());
   }
   return repeated.empty() ? value : multiply(value, volumeOf(repeated));
 }
 
-void NestBuilder::store(Value value, Value tensor, ValueRange subscripts) {
+Value NestBuilder::loadPadded(Value tensor, ValueRange subscripts) {
+  auto op = kg::LoadOp::create(builder, loc, tensor, subscripts);
+  op.setPadded(true);
+  return op;
+}
+
+kg::StoreOp NestBuilder::store(Value value, Value tensor, ValueRange subscripts) {
   // Like the front end, leave out what can never write anything.
-  if (llvm::none_of(cast<kg::TensorType>(tensor.getType()).getShape(),
-                    [](kg::SizeAttr extent) { return extent.is(0); }))
-    kg::StoreOp::create(builder, loc, value, tensor, subscripts);
+  if (llvm::any_of(cast<kg::TensorType>(tensor.getType()).getShape(),
+                   [](kg::SizeAttr extent) { return extent.is(0); }))
+    return {};
+  return kg::StoreOp::create(builder, loc, value, tensor, subscripts);
 }
 
 } // namespace kgen::gradient

@@ -71,7 +71,9 @@ Value read(NestBuilder &nest, const Term &term, ArrayRef<Value> subscripts) {
 } // namespace
 
 SmallVector<Place> placesOf(ValueRange subscripts) {
-  return llvm::map_to_vector(subscripts, [](Value each) { return getConstantIntValue(each); });
+  return llvm::map_to_vector(subscripts, [](Value each) {
+    return each.getType().isIndex() ? getConstantIntValue(each) : Place();
+  });
 }
 
 Guard guardOf(ArrayRef<Term> terms, Value view, ArrayRef<Place> places) {
@@ -88,27 +90,25 @@ Guard guardOf(ArrayRef<Term> terms, Value view, ArrayRef<Place> places) {
 void Terms::add(NestBuilder &nest, Value view, ValueRange subscripts, Gradient added) {
   auto [gradient, guard] = added;
   SmallVector<Place> places = placesOf(subscripts);
-  Axes axes;
+  SmallVector<Value> own;
+  SmallVector<kg::SizeAttr> shape;
+  bool scatters = false;
   for (auto [place, subscript, extent] : llvm::zip(places, subscripts, shapeOf(view))) {
     if (place)
       continue;
-    if (subscript.getDefiningOp<kg::AxisOp>() && !llvm::is_contained(axes, subscript)) {
-      axes.push_back(subscript);
-      continue;
-    }
-    // A gather or a diagonal. Each element sums what was read from it, which needs no atomics.
-    Value row = axes.emplace_back(nest.axis("row", extent));
-    guard = Guard::Mask;
-    bool wide = subscript.getType().isInteger(64) || countOf(row) > INT32_MAX;
-    unsigned bits = wide ? 64 : 32;
-    Value position = nest.toInteger(row, bits);
-    gradient = nest.onlyIf(nest.equal(position, nest.toInteger(subscript, bits)), gradient);
+    bool isAxis = subscript.getType().isIndex(), isDiagonal = llvm::is_contained(own, subscript);
+    own.push_back(isAxis && isDiagonal
+                      ? nest.toInteger(subscript, countOf(subscript) > INT32_MAX ? 64 : 32)
+                      : subscript);
+    shape.push_back(isAxis && !isDiagonal ? extentOf(subscript) : extent);
+    scatters |= !isAxis || isDiagonal;
   }
-  gradient = nest.sum(gradient, subtract(nest.free.of(subscripts), axes));
-  Value temporary = views.allocate(
-      nameOfTensor(view) + ".term", gradient.getType(),
-      llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); }), nest.loc);
-  nest.store(gradient, temporary, axes);
+  Value temporary =
+      views.allocate(nameOfTensor(view) + ".term", gradient.getType(), shape, nest.loc);
+  // After a gather, a window or a diagonal, each element sums what was read from it.
+  if (kg::StoreOp store = nest.store(gradient, temporary, own))
+    store.setSums(scatters);
+  guard = scatters ? Guard::Mask : guard;
   byRoot[kg::rootOf(view)][view].push_back({temporary, places, guard});
 }
 

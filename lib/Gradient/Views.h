@@ -1,7 +1,7 @@
 // Makes the temporaries, views and nests of a gradient, and compares views.
 #pragma once
 
-#include "NestBuilder.h"
+#include "kgen/Gradient/NestBuilder.h"
 
 namespace kgen::gradient {
 

@@ -159,7 +159,7 @@ Value Evaluator::load(kg::LoadOp op, const Point &point) {
   if (forgotten.contains(op) && element.getType().getIntOrFloatBitWidth() < 32)
     element = b.pure<simt::OpaqueOp>(element);
   Value value = widen(b, element);
-  if (!value.getType().isF32())
+  if (!value.getType().isF32() || op.getPadded())
     return value;
   return b.select(place.found, value,
                   b.number(value.getType(), std::numeric_limits<double>::quiet_NaN()));
@@ -275,11 +275,23 @@ Index Evaluator::limitOf(kg::ReduceOp reduce, ArrayRef<Value> axes, const Point 
                : kernel.extent(axes);
 }
 
+Index Evaluator::beginningOf(kg::ReduceOp reduce, ArrayRef<Value> axes, const Point &point) {
+  Value start = axes.empty() ? Value() : startAlong(reduce, axes.front());
+  if (!start)
+    return b.index(0);
+  return minimum(clampedBound(start, axes.front(), point),
+                 clampedBound(boundAlong(reduce, axes.front()), axes.front(), point)) *
+         kernel.extent(axes.drop_front());
+}
+
 void Evaluator::applyBounds(kg::ReduceOp reduce, Point &point, size_t coordinate) {
   Value live = point[coordinate].live;
-  for (auto [place, axis] : llvm::enumerate(point[coordinate].axes))
+  for (auto [place, axis] : llvm::enumerate(point[coordinate].axes)) {
     if (Value bound = boundAlong(reduce, axis); bound && place > 0)
       live = b.both(live, isBelow(bound, axis, point));
+    if (Value start = startAlong(reduce, axis); start && place > 0)
+      live = b.both(live, clampedBound(start, axis, point) < positionAlong(axis, point) + 1);
+  }
   point[coordinate].live = live;
 }
 
@@ -328,13 +340,14 @@ Value Evaluator::reduceSerially(kg::ReduceOp op, const Point &point) {
                         [&](Value axis) { return boundAlong(op, axis) != nullptr; });
   evaluate(invariantsOf(op.getValue(), axes), point);
   Reducer reducer = reducerOf(op);
-  State state =
-      fold(reducer, limitOf(op, axes, point), b.index(0), 1, [&](Index position, Value &live) {
-        Point inner = extend(point, {axes, position, live, true});
-        applyBounds(op, inner, point.size());
-        live = inner.back().live;
-        return elementOf(op, reducer, inner);
-      });
+  Index beginning = beginningOf(op, axes, point);
+  State state = fold(reducer, limitOf(op, axes, point) - beginning, b.index(0), 1,
+                     [&](Index position, Value &live) {
+                       Point inner = extend(point, {axes, position + beginning, live, true});
+                       applyBounds(op, inner, point.size());
+                       live = inner.back().live;
+                       return elementOf(op, reducer, inner);
+                     });
   return reducer.result(state, op.getKind());
 }
 

@@ -103,7 +103,10 @@ private:
   }
 
   Index startOf(const Sweep &sweep) {
-    return dimOf(sweep).blocks > 1 ? split * dimOf(sweep).tile() : b.index(0);
+    auto reduce = dyn_cast<kg::ReduceOp>(sweep.ops.front());
+    return (dimOf(sweep).blocks > 1 ? split * dimOf(sweep).tile() : b.index(0)) +
+           (reduce ? evaluator.beginningOf(reduce, dimOf(sweep).axes, origins.front())
+                   : b.index(0));
   }
 
   Index limitOf(const Sweep &sweep) {
@@ -115,7 +118,8 @@ private:
   /// The thread's points in the step that begins at `start`, with the slab's positions innermost.
   SmallVector<Point> pointsOf(const Sweep &sweep, Index start, Index limit) {
     const Dim &dim = dimOf(sweep);
-    bool whole = !takesOneStep(sweep) && b.multipleOf(limit) % dim.tile() == 0;
+    bool whole = !takesOneStep(sweep) && b.multipleOf(limit) % dim.tile() == 0 &&
+                 llvm::none_of(dim.axes, [&](Value axis) { return sweep.startAlong(axis); });
     SmallVector<Point> points;
     for (int64_t u = 0; u < dim.unroll; ++u)
       for (int64_t v = 0; v < dim.vector; ++v)

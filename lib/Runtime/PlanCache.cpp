@@ -4,6 +4,7 @@
 #include "KernelCache.h"
 #include "Warnings.h"
 
+#include "kgen/Frontend/Declared.h"
 #include "kgen/Runtime/CacheEntries.h"
 #include "kgen/Runtime/Environment.h"
 #include "kgen/Support/Error.h"
@@ -195,6 +196,8 @@ private:
   }
 
   std::shared_ptr<const Plan> planFrom(PlanDraft draft) const {
+    if (const std::string &warning = warningAbout(op); !warning.empty())
+      warnOnce("doubtful " + op.text(), warning);
     return std::make_shared<Plan>(op, binding, std::move(draft), site.target, *compiler, device);
   }
 

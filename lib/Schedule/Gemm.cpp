@@ -76,16 +76,30 @@ const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settin
 
 bool runsAlong(Value operand, ArrayRef<Value> rows) {
   SmallVector<Access> loads = accessesOf(sliceOf(operand.getDefiningOp()));
-  Axes order = loads.empty() ? Axes() : largestOf(loads).memoryOrder();
+  Axes order = loads.empty() ? Axes() : largestOf(loads).walkingOrder();
   return !order.empty() && llvm::is_contained(rows, order.back());
 }
 
 bool isCopyable(Value operand, Type element, ArrayRef<Value> axes) {
-  if (!operand.getDefiningOp<kg::LoadOp>())
+  auto op = operand.getDefiningOp<kg::LoadOp>();
+  if (!op)
     return false;
   Access load = *Access::of(operand);
-  return !load.isIrregular() && load.type().getElementType() == element &&
-         vectorWidth(load, axes) * load.type().getElementBytes() == 16;
+  if (load.type().getElementType() != element ||
+      vectorWidth(load, axes) * load.type().getElementBytes() != 16)
+    return false;
+  if (!load.isIrregular())
+    return true;
+  // cp.async fills a vector that is out of range with zeros, so all of it must be in or out.
+  FreeAxes free;
+  kg::SizeAttr run = runsOf(load, axes).front().extent;
+  Axes inner;
+  while (extentOf(op.getContext(), inner) != run)
+    inner.push_back(axes[axes.size() - inner.size() - 1]);
+  return op.getPadded() && llvm::all_of(load.subscripts, [&](Value subscript) {
+           return subscript.getType().isIndex() ? llvm::count(load.subscripts, subscript) == 1
+                                                : intersect(free.of(subscript), inner).empty();
+         });
 }
 
 bool hasInstruction(DType a, DType b, const Target &target) {

@@ -93,9 +93,11 @@ void ReduceShape::findSlab(Problem &problem, Axes axes) {
         bool optional = sweep.merges() || sweep.stores() || sweep.isStacked;
         return (inside == slabReduced.size() || (optional && inside == 0)) &&
                llvm::all_of(sweep.axes, [&](Value axis) {
-                 Value bound = sweep.boundAlong(axis);
-                 return !bound || (!llvm::is_contained(slabReduced, axis) &&
-                                   intersect(problem.free.of(bound), slabKept).empty());
+                 return llvm::all_of(
+                     std::array{sweep.boundAlong(axis), sweep.startAlong(axis)}, [&](Value bound) {
+                       return !bound || (!llvm::is_contained(slabReduced, axis) &&
+                                         intersect(problem.free.of(bound), slabKept).empty());
+                     });
                });
       });
   if (!fits ||

@@ -48,7 +48,7 @@ LogicalResult verifyOp(Operation *op, FreeAxes &free) {
   if (auto reduce = dyn_cast<kg::ReduceOp>(op)) {
     Axes axes(reduce.getAxes());
     if (llvm::any_of(axes, [&](Value axis) { return llvm::count(axes, axis) > 1; }) ||
-        !intersect(axes, free.of(reduce.getBounds())).empty())
+        !intersect(axes, unite(free.of(reduce.getBounds()), free.of(reduce.getStarts()))).empty())
       return op->emitOpError("must run over different axes, on which its bounds do not depend");
   }
   if (auto needed = dyn_cast<kg::NeededOp>(op))

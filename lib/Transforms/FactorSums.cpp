@@ -125,7 +125,7 @@ private:
   }
 
   Value reduce(Value value, ArrayRef<Value> axes) {
-    auto sum = kg::ReduceOp::create(b, kg::Reduction::Sum, value, axes, ValueRange());
+    auto sum = kg::ReduceOp::create(b, kg::Reduction::Sum, value, axes, ValueRange(), ValueRange());
     sum->setDiscardableAttrs(current->getDiscardableAttrDictionary());
     return sum;
   }
@@ -269,7 +269,7 @@ private:
     constexpr double Tiny = 0x1p-48, Lift = 0x1p16;
     size = math::AbsFOp::create(b, size);
     if (Axes swept = intersect(axes, free.of(size)); !swept.empty())
-      size = kg::ReduceOp::create(b, kg::Reduction::Max, size, swept, ValueRange());
+      size = kg::ReduceOp::create(b, kg::Reduction::Max, size, swept, ValueRange(), ValueRange());
     Value isTiny = arith::CmpFOp::create(b, arith::CmpFPredicate::OLT, size, number(Tiny));
     return {arith::SelectOp::create(b, isTiny, number(Lift), number(1)),
             arith::SelectOp::create(b, isTiny, number(1 / Lift), number(1))};

@@ -22,11 +22,12 @@ class Case:
         self.named = dict(zip(op._slots.parameters, call.values, strict=True))
         self.arrays = {name: it for name, it in self.named.items() if hasattr(it, "shape")}
         self.sizes = Sizes({name: it for name, it in self.keywords.items() if type(it) is int})
-        self.sizes.solve(
+        tensors = (
             (it.shape, [[[extent]] for extent in self.arrays[it.name].shape])
             for it in self.definition.signature.parameters
             if it.name in self.arrays
         )
+        self.sizes.solve(tensors, self.definition.signature.defined)
 
     def results(self, **changes):
         return as_tuple(self.op.reference(**self.named | changes, **self.keywords))

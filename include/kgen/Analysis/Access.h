@@ -20,6 +20,8 @@ struct Access {
   kg::SizeAttr strideAlong(Value axis) const;
   /// The axes along which the address moves, from the largest stride in this call to the smallest.
   Axes memoryOrder() const;
+  /// The same, with the axes that move a computed subscript by a constant step, as a window's do.
+  Axes walkingOrder() const;
   /// The elements that the constant subscripts skip, if that is a constant.
   std::optional<int64_t> constantOffset() const;
   /// Bytes touched in this call.

@@ -52,7 +52,9 @@ SmallVector<Operation *> sliceOf(ArrayRef<Operation *> roots,
 /// The `kg.store` and `kg.partial` ops of a nest.
 SmallVector<Operation *> storesOf(kg::NestOp nest);
 
-/// The bound at which `reduce` stops along `axis`, or null if it runs to the end.
+/// Where `reduce` begins along `axis`, or null if at 0.
+Value startAlong(kg::ReduceOp reduce, Value axis);
+/// The bound at which `reduce` stops along `axis`, or null if it runs over the whole axis.
 Value boundAlong(kg::ReduceOp reduce, Value axis);
 
 /// Erases the ops of a nest that no store depends on.

@@ -69,8 +69,9 @@ struct Sweep {
 
   bool stores() const { return mlir::isa<kg::StoreOp>(ops.front()); }
   bool merges() const { return mlir::isa<kg::MergeOp>(ops.front()); }
-  /// Null along an axis that runs to its end.
+  /// Null along an axis that is swept whole.
   Value boundAlong(Value axis) const;
+  Value startAlong(Value axis) const;
 };
 
 struct Structure {

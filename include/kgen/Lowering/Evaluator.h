@@ -74,6 +74,8 @@ public:
   }
   /// Where a sweep of `reduce` over flattened `axes` ends, given a bound on the outermost.
   Index limitOf(kg::ReduceOp reduce, ArrayRef<Value> axes, const Point &point);
+  /// Where that sweep begins, which is never past its end.
+  Index beginningOf(kg::ReduceOp reduce, ArrayRef<Value> axes, const Point &point);
   /// Masks a swept coordinate of a point with the bounds on its inner axes.
   void applyBounds(kg::ReduceOp reduce, Point &point, size_t coordinate);
   /// The reducer for a `kg.reduce` or `kg.merge`.

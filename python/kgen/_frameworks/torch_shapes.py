@@ -45,11 +45,12 @@ def sizes_of(op: Op, values: Sequence[Any], keywords: dict[str, Any]) -> Sizes:
     stars = {axis.segments[0][0] for axis in axes if axis.star}
     given = {name: it for name, it in keywords.items() if isinstance(it, int)}
     sizes = Sizes({name: [it] if name in stars else it for name, it in given.items()})
-    sizes.solve(
+    tensors = (
         (declared, [[[extent]] for extent in value.shape])
         for name, value in zip(op._slots.parameters, values, strict=True)
         if isinstance(value, torch.Tensor) and value.ndim >= len(declared := _axes_of(op, name)) - 1
     )
+    sizes.solve(tensors, signature.defined)
     return sizes
 
 

@@ -12,6 +12,7 @@ from .tree import (
     Apply,
     Assignment,
     Axis,
+    Binder,
     Call,
     Declaration,
     Definition,
@@ -51,7 +52,9 @@ class _Values:
             case ["element", name, segment, subscripts]:
                 return Access(name, None if segment < 0 else segment, self._all(subscripts))
             case ["binder", name, bounds]:
-                return name, self.of(bounds[0]) if bounds else None
+                return Binder(name, self._all(bounds))
+            case ["bound", sign, bound]:
+                return sign, self.of(bound)
             case ["reduce", name, [*binders, body]]:
                 return Reduce(name, self._all(binders), self.of(body))
         _, function, operands = node
@@ -87,7 +90,8 @@ class _Program:
         parameters, results = (
             tuple(declare(*it) for it in op[part]) for part in ("parameters", "results")
         )
-        return Signature(op["name"], parameters, results, tuple(op["dynamic"]))
+        defined = tuple((name, _Values([], {}).of(value)) for name, value in op["sizes"])
+        return Signature(op["name"], parameters, results, tuple(op["dynamic"]), defined)
 
     def definition(self, index: int, given: dict[str, _Function]) -> Definition:
         key = index, frozenset(given.items())
@@ -102,7 +106,8 @@ class _Program:
 
     def _statement(self, node: dict[str, Any], values: _Values) -> Assignment | Call:
         if "callee" not in node:
-            return Assignment(values.of(node["target"]), values.of(node["value"]))
+            sign = "+=" if node["adds"] else "="
+            return Assignment(values.of(node["target"]), values.of(node["value"]), sign)
         functions = {name: values.function(it) for name, it in node["functions"]}
         return Call(
             tuple(map(values.of, node["targets"])),

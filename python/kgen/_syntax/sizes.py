@@ -4,11 +4,12 @@ It only does arithmetic on them. What must be equal is handed back, for the call
 """
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .tree import Axis
+from .tree import Apply, Axis, Value
 
 # An axis of a call: for each segment, the extent of each factor.
 Span = list[list[Any]]
@@ -19,6 +20,9 @@ def length(span: Span) -> Any:
     return functools.reduce(operator.add, (functools.reduce(operator.mul, it) for it in span))
 
 
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
+
+
 class Sizes:
     def __init__(self, given: Mapping[str, Any]) -> None:
         # A `*` size has a list of extents.
@@ -26,8 +30,24 @@ class Sizes:
         # Pairs of an axis as it was passed and as it is declared.
         self.equal: list[tuple[Span, Span]] = []
 
-    def solve(self, tensors: Iterable[tuple[Sequence[Axis], Sequence[Span]]]) -> None:
-        """Takes the declared and the passed axes of each tensor."""
+    def evaluate(self, value: Value) -> Any:
+        """None unless it is made of known sizes, and divides by none that is 0."""
+        if isinstance(value, str):
+            found = int(value) if value.lstrip("-").isdigit() else self.values.get(value)
+            return math.prod(found) if isinstance(found, list) else found
+        if not isinstance(value, Apply) or value.name not in _OPERATORS:
+            return None
+        a, b = [0, *map(self.evaluate, value.operands)][-2:]
+        if a is None or b is None or (value.name == "//" and isinstance(b, int) and b == 0):
+            return None
+        return _OPERATORS[value.name](a, b)
+
+    def solve(
+        self,
+        tensors: Iterable[tuple[Sequence[Axis], Sequence[Span]]],
+        defined: Iterable[tuple[str, Value]],
+    ) -> None:
+        """Takes the declared and the passed axes of each tensor, and the `sizes` clause."""
         pending = []
         for declared, passed in tensors:
             count, spans = len(passed) - len(declared) + 1, iter(passed)
@@ -40,11 +60,18 @@ class Sizes:
                 self.equal += [(span, [[it]]) for span, it in zip(taken, known, strict=False)]
         # Plain axes go first, so that nothing is divided out that an extent gives as it is.
         pending.sort(key=lambda it: sum(map(len, it[0].segments)))
-        while pending:
-            left = [it for it in pending if not self._settle(*it)]
-            if len(left) == len(pending):
+        undefined = list(defined)
+        while count := len(pending) + len(undefined):
+            pending = [it for it in pending if not self._settle(*it)]
+            undefined = [it for it in undefined if not self._define(*it)]
+            if len(pending) + len(undefined) == count:
                 return
-            pending = left
+
+    def _define(self, name: str, value: Value) -> bool:
+        if (found := self.evaluate(value)) is None:
+            return False
+        self.equal.append(([[found]], [[self.values.setdefault(name, found)]]))
+        return True
 
     def spans(self, declared: Sequence[Axis]) -> list[Span] | None:
         """None if a size is open."""

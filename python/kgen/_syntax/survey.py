@@ -13,11 +13,13 @@ from .tree import (
     Apply,
     Assignment,
     Axis,
+    Binder,
     Call,
     Definition,
     Reduce,
     Value,
     accesses,
+    names,
 )
 
 # The extents that each variable runs over. Only that of a `*` axis has more or fewer than one.
@@ -99,11 +101,14 @@ class _Frame:
             for it in (*op.signature.parameters, *op.signature.results)
             if it.shape is not None and (spans := sizes.spans(it.shape)) is not None
         }
+        for name, value in op.signature.defined:
+            self._visit(name, {})
+            self._visit(value, {})
         for statement in op.body:
             if isinstance(statement, Call):
                 self._call(statement)
             else:
-                self._assign(*statement)
+                self._assign(statement.target, statement.value)
 
     def _wants(self, value: Value) -> bool:
         return any(it.tensor in self.wanted for it in accesses(value))
@@ -111,6 +116,10 @@ class _Frame:
     def _assign(self, target: Access, value: Value) -> None:
         variables: _Variables = {}
         stars: set[str] = set()
+        for subscript in target.subscripts or ():
+            if isinstance(subscript, Apply):
+                name, end = subscript.operands
+                variables[str(name)] = self._extent(Binder(str(name), (("<", end),)))
         for each in (target, value):
             self._bind(each, variables, stars)
         if target.tensor not in self.tensors:
@@ -123,6 +132,15 @@ class _Frame:
         if self._wants(value):
             self.wanted.add(target.tensor)
 
+    def _extent(self, binder: Binder) -> list[Any]:
+        """That of a variable which takes it from its bounds."""
+        ends = {"<": 0, ">": 0}
+        for sign, bound in binder.bounds:
+            self._visit(bound, {})
+            if (value := self._sizes.evaluate(bound)) is not None:
+                ends[sign[0]] = value + (sign in ("<=", ">"))
+        return [ends["<"] - ends[">"]]
+
     def _temporary(self, target: Access, variables: _Variables, stars: set[str]) -> _Tensor:
         writes = [
             it.target.subscripts or ()
@@ -132,7 +150,7 @@ class _Frame:
         spans: list[Span] = []
         star = None
         for subscripts in zip(*writes, strict=True):
-            first = str(subscripts[0])
+            first = next(names(subscripts[0]))
             star = len(spans) if first in stars else star
             constants = [int(it) for it in map(str, subscripts) if it.isdigit()]
             spans += [[[it]] for it in variables.get(first, [max(constants, default=0) + 1])]
@@ -146,6 +164,10 @@ class _Frame:
         tensor = self.tensors[access.tensor].segment(access.segment)
         return list(zip(given, tensor.by_subscript(len(given)), strict=True))
 
+    def _is_variable(self, name: str) -> bool:
+        scalars = (it.name for it in self._op.signature.parameters if it.shape is None)
+        return name.isidentifier() and name not in self._sizes.values and name not in scalars
+
     def _bind(self, value: Value | None, variables: _Variables, stars: set[str]) -> None:
         """Gives extents to the variables that are free in `value`."""
         if isinstance(value, Apply):
@@ -153,7 +175,7 @@ class _Frame:
                 self._bind(operand, variables, stars)
         elif isinstance(value, Reduce):
             own, inner = dict(value.binders), dict[str, list[Any]]()
-            for each in (value.body, *own.values()):
+            for each in (value.body, *(bound for it in own.values() for _, bound in it)):
                 self._bind(each, inner, stars)
             for name in inner.keys() - own.keys():
                 self._findings.tie(variables.setdefault(name, inner[name]), inner[name])
@@ -161,7 +183,7 @@ class _Frame:
             tensor = self.tensors[value.tensor].segment(value.segment)
             star = tensor.star if tensor.star is None else len(_flat(tensor.spans[: tensor.star]))
             for place, (subscript, extents) in enumerate(subscripts):
-                if isinstance(subscript, str) and subscript.isidentifier():
+                if isinstance(subscript, str) and self._is_variable(subscript):
                     self._findings.tie(variables.setdefault(subscript, extents), extents)
                     stars.update([subscript] * (place == star))
                 else:
@@ -189,18 +211,27 @@ class _Frame:
 
     def _reduce(self, value: Reduce, outer: _Variables) -> None:
         used = self._free(value.body)
-        own = {name: used.get(name, []) for name, _ in value.binders}
-        for name, bound in value.binders:
+        own = {
+            it.name: used[it.name] if it.name in used else self._extent(it) for it in value.binders
+        }
+        for name, bounds in value.binders:
             self._findings.pin(own[name])
-            self._visit(bound, outer)
-        self._visit(value.body, outer | own)
+            for _, bound in bounds:
+                self._visit(bound, outer)
+        scope = outer | own
+        self._visit(value.body, scope)
+
+        def moved_by(part: Value) -> _Variables:
+            windows = (name for access in accesses(part) for name in names(access))
+            return {it: scope[it] for it in windows if it in scope} | self._free(part)
+
         body = value.body
         while isinstance(body, Apply) and body.name == ANCHORED:
             body = body.operands[0]
         if value.name == "sum" and isinstance(body, Apply) and body.name == "*":
-            left, right = (self._free(it).keys() for it in body.operands)
+            left, right = (moved_by(it).keys() for it in body.operands)
             if left != right and own.keys() & left & right:
-                work = math.prod(it for extents in used.values() for it in extents)
+                work = math.prod(it for extents in moved_by(value.body).values() for it in extents)
                 self._findings.gemms.append((work, sum(map(self._wants, body.operands))))
 
     def _call(self, call: Call) -> None:
@@ -223,7 +254,7 @@ class _Frame:
         for name in stars & keywords.keys():
             keywords[name] = keywords[name] if type(keywords[name]) is list else [keywords[name]]
         sizes = Sizes(keywords)
-        sizes.solve(_paired(shape, tensor.spans) for shape, tensor in passed)
+        sizes.solve((_paired(shape, tensor.spans) for shape, tensor in passed), signature.defined)
         for one, other in sizes.equal:
             self._findings.tie(_flat([one]), _flat([other]))
             if len(_flat([one])) > 1:

@@ -116,11 +116,11 @@ class _Tangents:
     def twin(self, access: Access) -> str:
         return str(access._replace(tensor=access.tensor + self.suffix))
 
-    def assignment(self, target: Access, value: Value) -> str:
+    def assignment(self, target: Access, value: Value, sign: str) -> str:
         tangent = self.of(value)
         if tangent and target.tensor in self._types:
             tangent = self._as(self._types[target.tensor], tangent)
-        return f"{self.twin(target)} = {ANCHORED}({tangent or '0.0'}, {target})"
+        return f"{self.twin(target)} {sign} {ANCHORED}({tangent or '0.0'}, {target})"
 
     def _as(self, kind: str, tangent: str) -> str | None:
         return tangent if kind in self._floats else _converted(kind, tangent)
@@ -137,6 +137,8 @@ class _Tangents:
             return self._reduced(value)
         if isinstance(value, str) or value.name in _STEPS:
             return []
+        if value.name == "pad":
+            return self._padded(*value.operands)
         if value.name == "clamp":
             x, low, high = value.operands
             return self._terms(Apply("minimum", (high, Apply("maximum", (low, x)))))
@@ -152,6 +154,13 @@ class _Tangents:
             for form, operand in zip(forms, value.operands, strict=True)
             if form and (tangent := self.of(operand))
         ]
+
+    def _padded(self, load: Value, padding: Value) -> list[str]:
+        terms = [f"pad({it}, 0.0)" for it in self._terms(load)]
+        if tangent := self.of(padding):
+            # No element is both numbers.
+            terms += [f"where(pad({load}, 1) == 1 and pad({load}, 2) == 2, {tangent}, 0.0)"]
+        return terms
 
     def _reduced(self, value: Reduce) -> list[str]:
         name, binders, body = value
@@ -171,7 +180,7 @@ class _Tangents:
             return ["2 * " + over("mean", f"({body} - {value._replace(name='mean')}) * {tangent}")]
         if name in ("max", "min"):
             first = Reduce("argmax", binders, body if name == "max" else Apply("-", (body,)))
-            return [over("sum", f"where({binders[0][0]} == {first}, {tangent}, 0.0)")]
+            return [over("sum", f"where({binders[0].name} == {first}, {tangent}, 0.0)")]
         return [over(name, tangent)]
 
 
@@ -188,7 +197,7 @@ class _Program:
         """Writes the op, with tangents unless `varied` is None. Gives its name and their suffix."""
         if (op, varied) in self._names:
             return self._names[op, varied]
-        name, parameters, results, dynamic = op.signature
+        name, parameters, results, dynamic, defined = op.signature
         tangents = _Tangents(op, varied or ())
         if varied is None:
             tangents.active.clear()
@@ -198,8 +207,8 @@ class _Program:
             if isinstance(statement, Call):
                 lines.append(self._call(statement, tangents, written))
                 continue
-            lines.append(f"{statement.target} = {statement.value}")
-            lines += [tangents.assignment(it, statement.value) for it in written]
+            lines.append(f"{statement.target} {statement.sign} {statement.value}")
+            lines += [tangents.assignment(it, *statement[1:]) for it in written]
 
         def declare(declarations: tuple[Declaration, ...]) -> str:
             twins = (
@@ -211,6 +220,8 @@ class _Program:
 
         name = f"{name}_tangent{len(self._names)}"
         clause = f" dynamic({', '.join(dynamic)})" if dynamic else ""
+        if defined:
+            clause += f" sizes({', '.join(f'{size} = {value}' for size, value in defined)})"
         head = f"op {name}({declare(parameters)}) -> ({declare(results)}){clause} {{"
         self.parts.append("\n  ".join([head, *lines]) + "\n}")
         self._names[op, varied] = name, tangents.suffix

@@ -37,15 +37,27 @@ class Apply(NamedTuple):
         return f"({applied})" if self.name == "not" else applied
 
 
+class Binder(NamedTuple):
+    """A reduction's variable. Each bound is `< <= > >=`, with the variable on its left."""
+
+    name: str
+    bounds: tuple[tuple[str, Value], ...]
+
+    def __str__(self) -> str:
+        text = self.name
+        for sign, bound in self.bounds:
+            # A bare name in front could be taken for the variable.
+            text = f"{text} {sign} {bound}" if "<" in sign else f"0 + {bound} <{sign[1:]} {text}"
+        return text
+
+
 class Reduce(NamedTuple):
     name: str
-    # Each variable, and its bound if it has one.
-    binders: tuple[tuple[str, Value | None], ...]
+    binders: tuple[Binder, ...]
     body: Value
 
     def __str__(self) -> str:
-        binders = (name if bound is None else f"{name} < {bound}" for name, bound in self.binders)
-        return f"{self.name}({', '.join(binders)}: {self.body})"
+        return f"{self.name}({', '.join(map(str, self.binders))}: {self.body})"
 
 
 # A string is a number, a variable, a size or a scalar.
@@ -61,6 +73,15 @@ def accesses(value: Value) -> Iterator[Access]:
     elif isinstance(value, Apply):
         for operand in value.operands[: 1 if value.name == ANCHORED else None]:
             yield from accesses(operand)
+
+
+def names(value: Value) -> Iterator[str]:
+    """The numbers, variables, sizes and scalars of `value`, but for those in reductions."""
+    if isinstance(value, str):
+        yield value
+    elif not isinstance(value, Reduce):
+        for part in value.operands if isinstance(value, Apply) else value.subscripts or ():
+            yield from names(part)
 
 
 class Axis(NamedTuple):
@@ -93,11 +114,15 @@ class Signature(NamedTuple):
     parameters: tuple[Declaration, ...]
     results: tuple[Declaration, ...]
     dynamic: tuple[str, ...]
+    # The `sizes` clause.
+    defined: tuple[tuple[str, Value], ...]
 
 
 class Assignment(NamedTuple):
     target: Access
     value: Value
+    # "=" or "+=".
+    sign: str
 
 
 class Call(NamedTuple):

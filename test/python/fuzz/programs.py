@@ -13,6 +13,11 @@ from .values import Value
 
 EXTENTS = [1, 2, 3, 4, 5, 8, 8, 9, 12, 16, 16, 17, 24, 32, 40, 64, 72, 130]
 TESTS = ["{} < {}", "{} >= {}", "{} == {}", "not {} != 1 or {} > 0", "{} and {} <= 1"]
+SUBSCRIPTS = [
+    *("({a} + 1)", "({a} - 2)", "({a} + {b} - 1)", "(2 * {a} + {b})", "(7 - {a})", "({a} // 2)"),
+    *("(({a} - {b}) // 3)", "(({a} + 3) % 5)", "({a} * {b})", "({a} * 1073741824 + {b})"),
+    *("({a} * 4294967296 - {b})", "({a} + 2147483647)", "(minimum({a}, 3))"),
+]
 
 
 @dataclass
@@ -79,7 +84,7 @@ class Program:
             self.kinds, self.names = ["f32"], self.names[:2] + ["J"] * self.chance(0.3)
             self.sizes[self.names[0]] = pick.choice([12, 40, 130, 300])
         forms = [self.define] * 4 + [self.update] * (8 if crowded else 2) + [self.call]
-        forms += [self.ride, self.score]
+        forms += [self.ride, self.score, self.add, self.slide]
         for _ in range(pick.randrange(9 if crowded else 6)):
             pick.choice(forms)()
         pick.choice([lambda: self.define("output")] * 3 + [self.update])()
@@ -156,10 +161,17 @@ class Program:
     # Values.
 
     def read(self, tensor, name, subscripts, scope):
-        bound = {v for v in scope if any(v in each for each in subscripts)}
-        return replace(
-            tensor.content, text=f"{name}[{', '.join(subscripts)}]", bound=frozenset(bound)
-        )
+        plain = [each for each in subscripts if each[0] != "("]
+        bound = {v for v in scope if any(v in each for each in plain)}
+        text, size = f"{name}[{', '.join(subscripts)}]", tensor.content.size
+        if plain != subscripts and self.chance(0.85):
+            text, size = f"pad({text}, {self.random.choice('001')})", max(size, 1)
+        return replace(tensor.content, text=text, size=size, bound=frozenset(bound))
+
+    def computed(self, scope):
+        """A subscript in parentheses. Some run out of range, and some wrap round."""
+        a, b = (self.random.choice([*scope, "1"]) for _ in "ab")
+        return self.random.choice(SUBSCRIPTS).format(a=a, b=b)
 
     def pointer(self, size, scope):
         """An element of a new tensor of different subscripts, some of them out of range."""
@@ -177,7 +189,21 @@ class Program:
             return f"{earlier[0].name}[]"
         return self.pointer(size, scope if self.chance(0.5) else []).text
 
+    def header(self, variable, scope):
+        def bound():
+            if scope and self.chance(0.3):
+                return self.computed(scope)
+            return self.bound(size_of(variable), scope)
+
+        lower, upper = (self.random.choice(["<", "<="]) for _ in "lu")
+        if self.chance(0.4):
+            variable_text = f"{bound()} {lower} {variable}"
+            return variable_text + (f" {upper} {bound()}" if self.chance(0.7) else "")
+        return f"{variable} {upper} {bound()}"
+
     def subscript(self, size, scope, gathers):
+        if gathers and size != "S" and self.chance(0.4):
+            return self.computed(scope)
         fitting = [each for each in scope if size_of(each) == size]
         if fitting and (size == "S" or self.chance(0.88)):
             return self.random.choice(fitting)
@@ -280,10 +306,7 @@ class Program:
             kept + own, own, self.random.randrange(depth), exact or name.startswith("arg")
         )
         header = [
-            f"{v} < {self.bound(size_of(v), kept)}"
-            if v[0] != "s" and self.chance(self.bounded)
-            else v
-            for v in own
+            self.header(v, kept) if v[0] != "s" and self.chance(self.bounded) else v for v in own
         ]
         text, count = ", ".join(header), self.count(own)
         return values.reduce(name, text, own, count, count == 0 or "<" in text, x)
@@ -415,6 +438,52 @@ class Program:
         x = values.stored(tensor.kind, x)
         self.lines.append(f"{name}[{', '.join(subscripts)}] = {x.text}")
         tensor.content = worst([tensor.content, x])
+
+    def add(self):
+        """`+=`, at subscripts that may repeat."""
+        pick = self.random
+        written = [t for t in self.having("inout", "output") if t.kind in ("f32", "i32", "i64")]
+        if not written or self.chance(0.2):
+            written = [self.declare("f32", self.group(self.next_domain()), "inout")]
+        tensor = pick.choice(written)
+        name, sizes = pick.choice(tensor.views())
+        subscripts = self.variables(sizes)
+        scope, count = list(subscripts), 1
+        for place, size in enumerate(sizes):
+            if size != "S" and self.chance(0.4):
+                scope.remove(subscripts[place])
+                if self.sizes[size] and self.chance(0.3):
+                    subscripts[place] = str(pick.randrange(self.sizes[size]))
+                    continue
+                own = [f"{each.lower()}9" for each in self.pick_sizes(1, scope).replace("S", "")]
+                used = list(dict.fromkeys(own + [v for v in scope if self.chance(0.3)]))
+                at = self.declare("i32", [[size_of(v)] for v in used], "input", points_into=size)
+                subscripts[place] = f"{at.name}[{', '.join(used)}]"
+                scope += [v for v in own if v not in scope]
+                count *= self.count(own, 1)
+        x = values.cast("i8", values.clamp(self.value(scope, pick.randrange(3), True), 20))
+        if tensor.content.exact and tensor.content.size < 2**20 and count < 2**14:
+            self.lines.append(f"{name}[{', '.join(subscripts)}] += {x.text}")
+            tensor.content = replace(tensor.content, size=tensor.content.size + count * 20)
+
+    def slide(self):
+        """A window along some axes, as in pooling or, with a weight, convolution."""
+        pick, scope = self.random, self.variables(self.next_domain())
+        kind = self.factor if self.matrices else pick.choice(self.floats)
+        own = self.variables(self.pick_sizes(1, scope).replace("S", ""), scope)
+        weighted = own and scope and "s0" not in scope[-1:] and self.chance(0.6)
+        rows = scope[:-1] if weighted else scope
+        x = self.declare(kind, [[size_of(v)] for v in rows + own], "input")
+        step, start = pick.choice([1, 1, 2, 3]), pick.choice([0, -1, 2])
+        moved = [v if v == "s0" or self.chance(0.4) else f"({step} * {v} + r)" for v in rows]
+        term = self.read(x, x.name, moved + own, rows + own)
+        if weighted:
+            weight = self.declare(kind, [[size_of(v)] for v in scope[-1:] + own], "input")
+            term = values.binary("*", term, self.read(weight, weight.name, scope[-1:] + own, scope))
+        header = ", ".join([f"{start} <= r < {start + 3}", *own])
+        name = "sum" if weighted else pick.choice(["sum", "max", "min"])
+        count = 3 * self.count(own)
+        self.assign("output", scope, values.reduce(name, header, own, count, count == 0, term))
 
     def call(self):
         """The callee sees each axis whole, and the target splits it another way."""

@@ -39,7 +39,10 @@ public:
   Value sum(Value value, ArrayRef<Value> axes);
 
   Value load(Value tensor, ValueRange subscripts) { return make<kg::LoadOp>(tensor, subscripts); }
-  void store(Value value, Value tensor, ValueRange subscripts);
+  /// Reads 0 out of range.
+  Value loadPadded(Value tensor, ValueRange subscripts);
+  /// Null if the tensor is always empty.
+  kg::StoreOp store(Value value, Value tensor, ValueRange subscripts);
 
   kg::NestOp nest;
   mlir::Location loc;

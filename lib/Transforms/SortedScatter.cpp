@@ -1,0 +1,250 @@
+// Sums a scatter's terms in the order of the elements that they go to.
+//
+// Each term gets a record: its element's number above its own position, less 2^62. No two are
+// equal, so a record's place in sorted order is the number of smaller ones. All are negative, so
+// the 0 that is read past the end counts as larger than any.
+#include "Scatter.h"
+
+using namespace mlir;
+
+namespace kgen {
+namespace {
+
+using gradient::NestBuilder;
+
+constexpr int64_t PositionBits = 31, Nowhere = int64_t{1} << 30, Bias = -(int64_t{1} << 62);
+/// The first pass sorts runs of 2^8 records, and each later one merges 2^4 runs.
+constexpr int64_t FirstBits = 8, MergeBits = 4;
+/// A chunk is 2^5 neighbours in sorted order.
+constexpr int64_t ChunkBits = 5;
+
+/// An i64 in a nest.
+struct Number {
+  template <typename Op> Number with(Number other) const {
+    return {nest, nest->make<Op>(value, other.value)};
+  }
+  Number constant(int64_t number) const {
+    return {nest, nest->make<arith::ConstantIntOp>(number, 64)};
+  }
+  Number operator+(Number other) const { return with<arith::AddIOp>(other); }
+  Number operator-(Number other) const { return with<arith::SubIOp>(other); }
+  Number operator*(Number other) const { return with<arith::MulIOp>(other); }
+  Number operator+(int64_t other) const { return *this + constant(other); }
+  Number operator<<(int64_t bits) const { return with<arith::ShLIOp>(constant(bits)); }
+  Number operator>>(int64_t bits) const { return with<arith::ShRSIOp>(constant(bits)); }
+  Value operator<(Number other) const {
+    return nest->make<arith::CmpIOp>(arith::CmpIPredicate::slt, value, other.value);
+  }
+  /// This where `condition` holds, and 0 elsewhere.
+  Number onlyIf(Value condition) const { return {nest, nest->onlyIf(condition, value)}; }
+  /// The element of `tensor` at this subscript.
+  Number in(Value tensor) const { return {nest, nest->load(tensor, value)}; }
+
+  NestBuilder *nest;
+  Value value;
+};
+
+Number numberOf(NestBuilder &nest, Value value) { return {&nest, nest.toInteger(value, 64)}; }
+
+/// The row-major position of `subscripts` in `shape`.
+Number flatten(NestBuilder &nest, ArrayRef<Value> subscripts, ArrayRef<kg::SizeAttr> shape) {
+  Number position = Number{&nest}.constant(0);
+  for (auto [subscript, extent] : llvm::zip(subscripts, shape))
+    position =
+        position * numberOf(nest, nest.make<kg::ExtentOp>(extent)) + numberOf(nest, subscript);
+  return position;
+}
+
+/// How many of the 2^bits sorted records from `first` on are below `record`, by binary search.
+Number countBelow(Number record, Value records, Number first, int64_t bits) {
+  Number count = first.constant(0);
+  for (int64_t bit = bits - 1; bit >= -1; --bit) {
+    int64_t step = int64_t{1} << std::max<int64_t>(bit, 0);
+    count = count + first.constant(step).onlyIf((first + count + (step - 1)).in(records) < record);
+  }
+  return count;
+}
+
+kg::SizeAttr productOf(ArrayRef<kg::SizeAttr> shape) {
+  kg::SizeAttr product = shape.front();
+  for (kg::SizeAttr extent : shape.drop_front())
+    product = product * extent;
+  return product;
+}
+
+SmallVector<kg::SizeAttr> shapeOf(ArrayRef<Value> axes) {
+  return llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); });
+}
+
+class Sorter {
+public:
+  explicit Sorter(const Scatter &scatter)
+      : scatter(scatter), store(scatter.store), symbols(store),
+        wide(IntegerType::get(store.getContext(), 64)) {
+    FreeAxes free;
+    for (size_t place : scatter.computed)
+      listed = unite(listed, free.of(store.getSubscripts()[place]));
+    listed = unite(listed, scatter.summed);
+    payload = subtract(scatter.kept, listed);
+    for (auto [place, subscript] : llvm::enumerate(store.getSubscripts()))
+      if (!llvm::is_contained(payload, subscript)) {
+        keyPlaces.push_back(place);
+        keyShape.push_back(store.getTensor().getType().getShape()[place]);
+      }
+    length = productOf(shapeOf(listed));
+  }
+
+  bool fits() const {
+    return countOf(listed) < Nowhere && symbols.valueOf(productOf(keyShape)) < Nowhere;
+  }
+
+  void run() {
+    terms = flattened(scatter.saveTerms(unite(listed, payload)), shapeOf(payload));
+    makeRecords();
+    while (sortedBits == 0 || (int64_t{1} << sortedBits) < countOf(listed))
+      merge(sortedBits == 0 ? FirstBits : MergeBits);
+    Value ends = findEnds();
+    sumRanges(ends, sumChunks());
+  }
+
+private:
+  kg::SizeAttr powerOfTwo(int64_t bits) const {
+    return kg::SizeAttr::get(wide.getContext(), int64_t{1} << bits);
+  }
+
+  /// A view in which the listed axes are one.
+  Value flattened(Value tensor, SmallVector<kg::SizeAttr> rest) const {
+    rest.insert(rest.begin(), length);
+    OpBuilder builder(tensor.getDefiningOp()->getNextNode());
+    Type element = cast<kg::TensorType>(tensor.getType()).getElementType();
+    return kg::ViewOp::create(builder, tensor.getLoc(), kg::TensorType::getDense(element, rest),
+                              tensor, builder.getArrayAttr({}));
+  }
+
+  SmallVector<Value> keyOf(ValueRange subscripts) const {
+    return llvm::map_to_vector(keyPlaces, [&](size_t place) { return subscripts[place]; });
+  }
+
+  void makeRecords() {
+    NestBuilder nest = scatter.here();
+    SmallVector<Value> subscripts = keyOf(store.getSubscripts());
+    Number key = flatten(nest, subscripts, keyShape), nowhere = key.constant(Nowhere);
+    for (auto [subscript, extent] : llvm::zip(subscripts, keyShape)) {
+      Number at = numberOf(nest, subscript);
+      for (Value inside :
+           {at.constant(-1) < at, at < numberOf(nest, nest.make<kg::ExtentOp>(extent))})
+        key.value = nest.make<arith::SelectOp>(inside, key.value, nowhere.value);
+    }
+    Value made = scatter.allocate("records", wide, shapeOf(listed));
+    nest.store(((key << PositionBits) + flatten(nest, listed, shapeOf(listed)) + Bias).value, made,
+               listed);
+    records = flattened(made, {});
+  }
+
+  /// Merges each 2^bits neighbouring runs into one.
+  void merge(int64_t bits) {
+    NestBuilder nest = scatter.next();
+    Value at = nest.axis("i", length), run = nest.axis("run", powerOfTwo(bits));
+    Number record{&nest, nest.load(records, at)};
+    Number first = numberOf(nest, at) >> (sortedBits + bits) << (sortedBits + bits);
+    Number below =
+        countBelow(record, records, first + (numberOf(nest, run) << sortedBits), sortedBits);
+    records = scatter.allocate("sorted", wide, length);
+    records.getDefiningOp()->setAttr(kg::InoutKey, nest.builder.getUnitAttr());
+    nest.store(record.value, records, (first + Number{&nest, nest.sum(below.value, run)}).value);
+    sortedBits += bits;
+  }
+
+  /// For each element, where its records end.
+  Value findEnds() {
+    NestBuilder nest = scatter.next();
+    Value ends = scatter.allocate("ends", wide, productOf(keyShape)), key = nest.axesOf(ends)[0];
+    Number next = ((numberOf(nest, key) + 1) << PositionBits) + Bias;
+    nest.store(countBelow(next, records, next.constant(0), sortedBits).value, ends, key);
+    return ends;
+  }
+
+  /// The term of the record at `place`.
+  Value termAt(Number place, ArrayRef<Value> others) const {
+    Number position =
+        place.in(records).with<arith::AndIOp>(place.constant((int64_t{1} << PositionBits) - 1));
+    return place.nest->loadPadded(terms, unite(position.value, others));
+  }
+
+  static Value sumOver(Value axis, Value term, Number bound, ValueRange start = {}) {
+    return bound.nest->make<kg::ReduceOp>(kg::Reduction::Sum, term, ValueRange(axis),
+                                          ValueRange(bound.value), start);
+  }
+
+  kg::SizeAttr countChunks() {
+    int64_t count = countOf(listed) >> ChunkBits;
+    if (length.isStatic())
+      return kg::SizeAttr::get(wide.getContext(), count);
+    auto function = store->getParentOfType<func::FuncOp>();
+    NamedAttrList table(function->getAttrOfType<DictionaryAttr>(kg::SymbolsKey));
+    auto name = StringAttr::get(wide.getContext(), "chunks." + Twine(table.getAttrs().size()));
+    table.set(name, kg::SymbolAttr::get(wide.getContext(), count, 1));
+    function->setAttr(kg::SymbolsKey, table.getDictionary(wide.getContext()));
+    return kg::SizeAttr::get(wide.getContext(), 1, name);
+  }
+
+  /// The sums of the chunks whose terms all go to one element. No other chunk reads any term.
+  Value sumChunks() {
+    SmallVector<kg::SizeAttr> shape = shapeOf(payload);
+    shape.insert(shape.begin(), countChunks());
+    Value sums = scatter.allocate("chunks", store.getValue().getType(), shape);
+    NestBuilder nest = scatter.next();
+    SmallVector<Value> axes = nest.axesOf(sums);
+    Value member = nest.axis("member", powerOfTwo(ChunkBits));
+    Number first = numberOf(nest, axes[0]) << ChunkBits, size = first.constant(1 << ChunkBits);
+    Value isUniform = nest.equal((first.in(records) >> PositionBits).value,
+                                 ((first + size + -1).in(records) >> PositionBits).value);
+    Value term = termAt(first + numberOf(nest, member), ArrayRef(axes).drop_front());
+    nest.store(sumOver(member, term, size.onlyIf(isUniform)), sums, axes);
+    return sums;
+  }
+
+  /// An element's range is some whole chunks, and less than one chunk on either side.
+  void sumRanges(Value ends, Value chunkSums) {
+    NestBuilder nest = scatter.next();
+    SmallVector<Value> axes = nest.axesOf(store.getTensor()), keys = keyOf(axes);
+    Axes others = subtract(axes, keys);
+    Number key = flatten(nest, keys, keyShape), begin = (key + -1).in(ends), end = key.in(ends);
+    Number firstChunk = (begin + ((1 << ChunkBits) - 1)) >> ChunkBits;
+    Number lastChunk = (end >> ChunkBits).with<arith::MaxSIOp>(firstChunk);
+    Number skipped = (lastChunk - firstChunk) << ChunkBits;
+
+    Value loose = nest.axis("loose", powerOfTwo(ChunkBits + 1));
+    Number place = begin + numberOf(nest, loose);
+    place = place + skipped.onlyIf((firstChunk << ChunkBits) < place + 1);
+    Value rest = sumOver(loose, termAt(place, others), end - begin - skipped);
+    Value chunk = nest.axis("chunk", cast<kg::TensorType>(chunkSums.getType()).getShape()[0]);
+    // By a computed subscript, so that the sums are read from memory.
+    Value sum = nest.loadPadded(chunkSums, unite(numberOf(nest, chunk).value, others));
+    Value whole = sumOver(chunk, sum, lastChunk, firstChunk.value);
+    nest.store(whole.getType().isF32() ? nest.add(whole, rest)
+                                       : nest.make<arith::AddIOp>(whole, rest),
+               store.getTensor(), axes);
+  }
+
+  Scatter scatter;
+  kg::StoreOp store;
+  kg::Symbols symbols;
+  Type wide;
+  /// The axes along which there are records, and those along which one record has many terms.
+  Axes listed, payload;
+  /// The subscripts that make up an element's number, and their extents.
+  SmallVector<size_t> keyPlaces;
+  SmallVector<kg::SizeAttr> keyShape;
+  kg::SizeAttr length;
+  Value terms, records;
+  /// The records are in sorted runs of 2 to this power.
+  int64_t sortedBits = 0;
+};
+
+} // namespace
+
+bool isSortable(const Scatter &scatter) { return Sorter(scatter).fits(); }
+void sumInSortedOrder(const Scatter &scatter) { Sorter(scatter).run(); }
+
+} // namespace kgen
