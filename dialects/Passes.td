@@ -24,12 +24,22 @@ def LowerScatters : Kgen_Pass<"lower-scatters"> {
   let description = [{
     No atomics are needed, and the order of each sum is fixed. There are three ways:
 
-    - A subscript such as `2 * p + r - 1` or `p // 2` is inverted: the terms are stored, and an element
-      reads those at `p = (row + 1 - r) / 2`.
+    - A subscript such as `2 * p + r - 1` or `p // 2` is inverted: an element sums over `r` the terms at
+      `p = (row + 1 - r) / 2`. Terms that are a GEMM become one over a window.
     - Otherwise an element compares its own position with the subscripts of every term.
     - Where that would take long, the terms are merge-sorted by the element that they go to, and an
       element sums its range of them. Whole chunks of one element's terms are summed beforehand, so many
       equal subscripts are not left to one block.
+  }];
+}
+
+def BlockPrefixes : Kgen_Pass<"block-prefixes"> {
+  let summary = "Makes the time for all prefixes or suffixes of a row linear in its length";
+  let description = [{
+    Takes a long sum, max or min along one axis, with one bound that varies along axes which the terms
+    lack. For a sum the bound may also be a mask, `where(s <= t, x[s], 0)`. New statements reduce blocks of
+    8 terms, then blocks of 16 of those, and so on. Each result combines one running total with the part
+    of one block, so nothing is ever subtracted.
   }];
 }
 
@@ -46,11 +56,12 @@ def ForwardStores : Kgen_Pass<"forward-stores"> {
   }];
 }
 
-def PadLoads : Kgen_Pass<"pad-loads"> {
-  let summary = "Marks a load `padded` if its computed subscripts are never out of range";
+def MarkWindows : Kgen_Pass<"mark-windows"> {
+  let summary = "Marks loads that are never out of range, and reductions over small windows";
   let description = [{
-    `x[n, p + r, c]` then needs no NaN, so cp.async can copy it as a GEMM's operand. The sizes are those of
-    this call. A load with no computed subscript loses the mark, so that CSE sees it as any other.
+    If the sizes of this call keep `x[n, p + r, c]` in range, it becomes `padded`. It then needs no NaN, so
+    cp.async can copy it as a GEMM's operand. A reduction over a window of up to 16 elements becomes
+    `kg.unrolled`: one thread does all of it, since its neighbours' loads find the same cache lines.
   }];
 }
 

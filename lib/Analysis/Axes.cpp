@@ -110,12 +110,10 @@ Value startAlong(kg::ReduceOp reduce, Value axis) {
   return {};
 }
 
-Value boundAlong(kg::ReduceOp reduce, Value axis) {
+Value endAlong(kg::ReduceOp reduce, Value axis) {
   for (auto [reduced, bound] : llvm::zip(reduce.getAxes(), reduce.getBounds())) {
     if (reduced != axis)
       continue;
-    if (startAlong(reduce, axis))
-      return bound;
     Value size = bound;
     while (isa_and_present<arith::IndexCastOp, arith::ExtSIOp>(size.getDefiningOp()))
       size = size.getDefiningOp()->getOperand(0);
@@ -129,6 +127,12 @@ Value boundAlong(kg::ReduceOp reduce, Value axis) {
     return bound;
   }
   return {};
+}
+
+Value boundAlong(kg::ReduceOp reduce, Value axis) {
+  if (!startAlong(reduce, axis))
+    return endAlong(reduce, axis);
+  return reduce.getBounds()[llvm::find(reduce.getAxes(), axis) - reduce.getAxes().begin()];
 }
 
 void eraseDeadOps(kg::NestOp nest) {

@@ -70,7 +70,7 @@ bool isMajor(Operation *op) {
   if (auto merge = dyn_cast<kg::MergeOp>(op))
     return cast<kg::TensorType>(merge.getFields()[0].getType()).getStrides().back().is(1);
   auto reduce = dyn_cast<kg::ReduceOp>(op);
-  if (!reduce)
+  if (!reduce || op->hasAttr(kg::UnrolledKey))
     return false;
   kg::SizeAttr extent = extentOf(op->getContext(), Axes(reduce.getAxes()));
   return !extent.isStatic() || extent.getFactor() > LongestUnrolled;
@@ -94,6 +94,15 @@ bool ridesAlong(Operation *op, Operation *host, FreeAxes &free) {
          (!isAwaited || servesOnly(op, host)) && llvm::all_of(needed, [&](Operation *each) {
            return !isa<kg::LoadOp>(each) || llvm::is_contained(present, each);
          });
+}
+
+int64_t segmentsOf(Operation *op, FreeAxes &free) {
+  Axes axes;
+  if (auto reduce = dyn_cast<kg::ReduceOp>(op))
+    for (Value start : reduce.getStarts())
+      if (start.getDefiningOp() && !accessesOf(sliceOf(start.getDefiningOp())).empty())
+        axes = unite(axes, free.of(start));
+  return std::max<int64_t>(countOf(axes), 1);
 }
 
 DenseMap<Operation *, int64_t> unrolledCopiesIn(ArrayRef<Operation *> slice, FreeAxes &free) {

@@ -7,9 +7,6 @@ using namespace mlir;
 namespace kgen {
 namespace {
 
-/// The lowest and the highest value. Both fit i32, so nothing on the way has wrapped.
-using Interval = std::optional<std::pair<int64_t, int64_t>>;
-
 Interval spanning(std::initializer_list<int64_t> values) {
   auto [low, high] = std::minmax(values);
   return llvm::isInt<32>(low) && llvm::isInt<32>(high) ? Interval({low, high}) : std::nullopt;
@@ -50,8 +47,8 @@ std::optional<int64_t> stepAlong(Value subscript, Value axis, FreeAxes &free) {
     std::optional<int64_t> step;
     // A sum that has wrapped in 32 bits does not go on evenly in 64.
     if (isa<kg::AxisOp, arith::IndexCastOp>(op) ||
-        (isa<arith::ExtSIOp>(op) && op->getOperand(0).getDefiningOp<arith::IndexCastOp>()))
-      step = 1;
+        (isa<arith::ExtSIOp>(op) && intervalOf(op->getOperand(0))))
+      step = isa<kg::AxisOp>(op) ? 1 : stepOf(0);
     else if (isa<arith::AddIOp, arith::SubIOp>(op))
       step = isa<arith::AddIOp>(op) ? stepOf(0) + stepOf(1) : stepOf(0) - stepOf(1);
     else if (isa<arith::MulIOp>(op))
@@ -66,22 +63,27 @@ std::optional<int64_t> stepAlong(Value subscript, Value axis, FreeAxes &free) {
   return steps[subscript];
 }
 
-bool staysInRange(kg::LoadOp load) {
+Interval intervalOf(Value value) {
   DenseMap<Value, Interval> known;
-  auto of = [&](Value value) {
-    std::optional<int64_t> constant = getConstantIntValue(value);
-    return constant ? spanning({*constant}) : known.lookup(value);
+  auto of = [&](Value each) {
+    std::optional<int64_t> constant = getConstantIntValue(each);
+    return constant ? spanning({*constant}) : known.lookup(each);
   };
-  for (Operation *op : sliceOf(load.getOperation()))
-    known[op->getResult(0)] = derive(op, of);
+  if (Operation *root = value.getDefiningOp())
+    for (Operation *op : sliceOf(root))
+      known[op->getResult(0)] = derive(op, of);
+  return of(value);
+}
+
+bool staysInRange(kg::LoadOp load) {
   kg::Symbols symbols(load);
-  return llvm::all_of(
-      llvm::zip(load.getSubscripts(), load.getTensor().getType().getShape()), [&](auto pair) {
-        auto [subscript, extent] = pair;
-        Interval range = of(subscript);
-        return subscript.getType().isIndex() ||
-               (range && range->first >= 0 && range->second < symbols.valueOf(extent));
-      });
+  for (auto [subscript, extent] :
+       llvm::zip(load.getSubscripts(), load.getTensor().getType().getShape()))
+    if (!subscript.getType().isIndex())
+      if (Interval range = intervalOf(subscript);
+          !range || range->first < 0 || range->second >= symbols.valueOf(extent))
+        return false;
+  return true;
 }
 
 } // namespace kgen

@@ -85,7 +85,8 @@ private:
           "this GEMM uses mma.sync, not the faster wgmma, since TMA cannot load " +
               (!load ? "an operand that is computed. With many rows, store it first"
                : load->isIrregular()
-                   ? name + " through a gather. With many rows, gather it in an op of its own"
+                   ? name + " at computed subscripts. If that is a gather of many rows, do it in "
+                            "an op of its own"
                    : name +
                          ". Pad its rows to a multiple of 16 bytes and align it so; unless it has "
                          "16 bits, it must also be contiguous along the sum"));
@@ -94,7 +95,7 @@ private:
 
   void onReduction(kg::ReduceOp reduce) {
     Axes swept(reduce.getAxes()), kept(free.of(reduce.getResult())), read;
-    int64_t terms = countOf(unite(kept, swept)), largest = countOf(kept);
+    int64_t terms = countOf(unite(kept, swept)) / segmentsOf(reduce, free), largest = countOf(kept);
     bool gathers = false;
     SmallVector<Axes> operands;
     for (const Access &load : accessesOf(sliceOf(
@@ -104,15 +105,20 @@ private:
       gathers |= load.isIrregular();
       operands.push_back(free.of(load.subscripts));
     }
-    if (terms / Intense < largest)
+    // Only a scatter's sort writes a temporary at computed subscripts.
+    bool sorts = llvm::any_of(accessesOf(problem.structure.stores), [](const Access &store) {
+      return store.tensor.getDefiningOp<kg::AllocOp>() && store.isIrregular();
+    });
+    if (terms / Intense < largest || sorts)
       return;
     bool isSevere = terms >= ManyTerms;
     if (Axes unread = subtract(kept, read); countOf(unread) >= Intense)
       return say(
           reduce, isSevere,
           formatv("the work is quadratic: this reduction reads its {0} terms again for each of "
-                  "{1} results, as a prefix sum or the gradient of a gather does. Work in "
-                  "blocks, or leave this step to a framework's cumsum or index_add",
+                  "{1} results. Linear time needs a sum, max or min along one axis with one bound, "
+                  "as in "
+                  "sum(s <= t: x[s]), or a scatter written with '+='",
                   countOf(swept), countOf(unread)));
     if (problem.structure.family == Family::Gemm)
       return;

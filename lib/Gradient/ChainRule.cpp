@@ -315,7 +315,7 @@ private:
       if (Value start = startAlong(reduce, axis))
         g = g.when(b.make<arith::CmpIOp>(arith::CmpIPredicate::sge, b.toInteger(axis, 64), start),
                    Guard::Mask);
-      if (Value bound = boundAlong(reduce, axis))
+      if (Value bound = endAlong(reduce, axis))
         g = g.when(b.make<arith::CmpIOp>(arith::CmpIPredicate::slt, b.toInteger(axis, 64), bound),
                    Guard::Mask);
     }

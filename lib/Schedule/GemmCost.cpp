@@ -375,7 +375,13 @@ private:
     double fragments = real(elements * bytes) / 4 * (shape.buffers > 1 ? 2 : 1);
     int64_t promoted = shape.promotes ? shape.accumulators * shape.depth / instruction.k : 0;
     bool isIntegerFma = s.kind == Kind::Fma && isInteger(instruction.a);
-    return c.warpRegsFixed + c.warpRegsPromotion * real(promoted) +
+    double windowed = 0;
+    for (int side : {0, 1})
+      if (auto load = (side ? gemm.b[0] : gemm.a).getDefiningOp<kg::LoadOp>();
+          load && load.getPadded())
+        windowed += real(s[side ? Field::BN : Field::BM] * shape.depth * bytes) / 16;
+    return c.warpRegsWindow * windowed / real(s[Field::Warps] * target.lanes) + c.warpRegsFixed +
+           c.warpRegsPromotion * real(promoted) +
            (isIntegerFma ? c.warpRegsIntegerSum * real(shape.accumulators) : 0) +
            c.warpRegsNest * real(std::ssize(problems) - 1) + real(shape.accumulators) + fragments +
            staged / 4 / real(s[Field::Warps] * target.lanes) +

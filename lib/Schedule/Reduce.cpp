@@ -34,6 +34,11 @@ ReduceShape::ReduceShape(Problem &problem)
       })) {
   for (const Sweep &sweep : sweeps) {
     SmallVector<Access> accesses = accessesOf(sweep);
+    // The tensors that say where segments lie may be larger than a gathered row.
+    if (segmentsOf(sweep.ops.front(), problem.free) > 1)
+      llvm::erase_if(accesses, [&](const Access &access) {
+        return intersect(problem.free.of(access.subscripts), sweep.axes).empty();
+      });
     leaders.push_back(accesses.empty() ? std::nullopt : std::optional(leaderOf(accesses)));
     longest = std::max(longest, lengthOf(sweep));
   }
@@ -50,21 +55,21 @@ ReduceShape::ReduceShape(Problem &problem)
   order = orderOf(dominant);
   findSlab(problem, subtract(order, rows));
   if (slabKept.empty() && !rows.empty()) {
-    findSlab(problem, dominant.memoryOrder());
+    findSlab(problem, dominant.walkingOrder());
     slabHasRows = true;
   }
 }
 
 Axes ReduceShape::orderOf(const Access &access) const {
-  return unite(intersect(rows, access.axes()), access.memoryOrder());
+  return unite(intersect(rows, access.axes()), access.walkingOrder());
 }
 
 Access ReduceShape::leaderOf(ArrayRef<Access> accesses) const {
-  if (!isInvariant)
-    return largestOf(accesses);
   auto rank = [&](const Access &access) {
-    Axes axes = orderOf(access);
-    return std::tuple(axes.size(), countOf(subtract(axes, rows)) * access.type().getElementBytes(),
+    Axes axes = isInvariant ? orderOf(access) : access.walkingOrder();
+    return std::tuple(axes.size(),
+                      countOf(isInvariant ? subtract(axes, rows) : axes) *
+                          access.type().getElementBytes(),
                       access.writes());
   };
   return *llvm::max_element(accesses, [&](auto &a, auto &b) { return rank(a) < rank(b); });

@@ -59,9 +59,15 @@ ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
   columns = std::max<int64_t>(nominal(shape.slabKept), 1);
   slab = nominal(shape.slabKept) * countOf(shape.slabReduced);
   length = 1;
-  for (const Sweep &sweep : shape.sweeps)
-    length = std::max(length, nominal(sweep.axes, /*areKept=*/false) *
-                                  (sweep.isStacked ? shape.stacked : 1));
+  for (const Sweep &sweep : shape.sweeps) {
+    int64_t own = nominal(sweep.axes, /*areKept=*/false);
+    // Segments are uneven, so they are planned for the next power of four above their mean.
+    if (int64_t segments = segmentsOf(sweep.ops.front(), problem.free);
+        segments > 1 && !shape.isInvariant)
+      for (own = 4; own * segments < countOf(sweep.axes);)
+        own *= 4;
+    length = std::max(length, own * (sweep.isStacked ? shape.stacked : 1));
+  }
 
   for (const Access &access : accessesOf(problem.nest)) {
     Axes own = shape.orderOf(access), ownKept = intersect(own, problem.structure.kept);

@@ -34,8 +34,27 @@ bool isServed(kg::ReduceOp sum, const Gemm &gemm, const Settings &settings) {
   return hasNarrowInstruction(gemm, settings.target) && !(isShort && keepsFullPrecision(sum));
 }
 
+/// A temporary that is read at computed subscripts stays in memory. If all that it holds was
+/// rounded to one narrow type, it may as well have that type.
+void narrowTemporary(Value operand) {
+  auto load = operand.getDefiningOp<kg::LoadOp>();
+  auto temporary = load ? load.getTensor().getDefiningOp<kg::AllocOp>() : kg::AllocOp();
+  if (!temporary || !temporary.getType().getElementType().isF32())
+    return;
+  llvm::SmallSetVector<Type, 2> types;
+  for (Operation *user : temporary->getUsers())
+    if (!isa<kg::LoadOp>(user))
+      types.insert(isa<kg::StoreOp>(user) ? storageTypeOf(user->getOperand(0)) : Type());
+  kg::TensorType old = temporary.getType();
+  if (types.size() == 1 && types[0] && (types[0].isF16() || types[0].isBF16()))
+    temporary.getResult().setType(kg::TensorType::get(old.getContext(), types[0], old.getShape(),
+                                                      old.getStrides(), old.getAlignment()));
+}
+
 void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &ranges) {
   std::optional<Gemm> gemm = Gemm::match(sum, free);
+  if (gemm)
+    llvm::for_each(std::array{gemm->a, gemm->b[0]}, narrowTemporary);
   if (!gemm || isServed(sum, *gemm, settings))
     return;
   OpBuilder builder(sum);

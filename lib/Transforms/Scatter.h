@@ -8,14 +8,12 @@ namespace kgen {
 struct Scatter {
   explicit Scatter(kg::StoreOp store);
 
-  /// Appends to the store's own nest, just before the store.
-  gradient::NestBuilder here() const;
   /// A new nest, after the store's and those that this has already made.
   gradient::NestBuilder next();
   /// A dense temporary, named after the store's.
   Value allocate(llvm::StringRef suffix, Type element, ArrayRef<kg::SizeAttr> shape) const;
-  /// Stores the terms in a temporary with these axes.
-  Value saveTerms(ArrayRef<Value> axes) const;
+  /// Stores a value of the store's nest in a temporary with these axes.
+  Value save(Value value, ArrayRef<Value> axes) const;
 
   mutable kg::StoreOp store;
   kg::NestOp last;
@@ -24,6 +22,19 @@ struct Scatter {
   /// The places of the subscripts that are computed.
   SmallVector<size_t> computed;
 };
+
+/// A subscript that is `(step * axis + rest) // divisor`, where no other depends on `axis`.
+struct Window {
+  Value axis, numerator;
+  int64_t step, divisor;
+};
+
+/// Whether `subscript` names the element at `row`, which is an axis.
+Value isAt(gradient::NestBuilder &nest, Value row, Value subscript);
+
+/// Adds a statement in which each element works out which terms go to it. `windows` has an entry
+/// for each computed subscript; those that are none are compared with the element's position.
+void invertWindows(Scatter &scatter, ArrayRef<std::optional<Window>> windows);
 
 /// Whether the keys that `sumInSortedOrder` makes can hold this scatter's positions.
 bool isSortable(const Scatter &scatter);

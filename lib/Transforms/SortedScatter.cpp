@@ -4,6 +4,7 @@
 // equal, so a record's place in sorted order is the number of smaller ones. All are negative, so
 // the 0 that is read past the end counts as larger than any.
 #include "Scatter.h"
+#include "Statements.h"
 
 using namespace mlir;
 
@@ -18,37 +19,9 @@ constexpr int64_t FirstBits = 8, MergeBits = 4;
 /// A chunk is 2^5 neighbours in sorted order.
 constexpr int64_t ChunkBits = 5;
 
-/// An i64 in a nest.
-struct Number {
-  template <typename Op> Number with(Number other) const {
-    return {nest, nest->make<Op>(value, other.value)};
-  }
-  Number constant(int64_t number) const {
-    return {nest, nest->make<arith::ConstantIntOp>(number, 64)};
-  }
-  Number operator+(Number other) const { return with<arith::AddIOp>(other); }
-  Number operator-(Number other) const { return with<arith::SubIOp>(other); }
-  Number operator*(Number other) const { return with<arith::MulIOp>(other); }
-  Number operator+(int64_t other) const { return *this + constant(other); }
-  Number operator<<(int64_t bits) const { return with<arith::ShLIOp>(constant(bits)); }
-  Number operator>>(int64_t bits) const { return with<arith::ShRSIOp>(constant(bits)); }
-  Value operator<(Number other) const {
-    return nest->make<arith::CmpIOp>(arith::CmpIPredicate::slt, value, other.value);
-  }
-  /// This where `condition` holds, and 0 elsewhere.
-  Number onlyIf(Value condition) const { return {nest, nest->onlyIf(condition, value)}; }
-  /// The element of `tensor` at this subscript.
-  Number in(Value tensor) const { return {nest, nest->load(tensor, value)}; }
-
-  NestBuilder *nest;
-  Value value;
-};
-
-Number numberOf(NestBuilder &nest, Value value) { return {&nest, nest.toInteger(value, 64)}; }
-
 /// The row-major position of `subscripts` in `shape`.
 Number flatten(NestBuilder &nest, ArrayRef<Value> subscripts, ArrayRef<kg::SizeAttr> shape) {
-  Number position = Number{&nest}.constant(0);
+  Number position = {&nest, nest.make<arith::ConstantIntOp>(0, 64)};
   for (auto [subscript, extent] : llvm::zip(subscripts, shape))
     position =
         position * numberOf(nest, nest.make<kg::ExtentOp>(extent)) + numberOf(nest, subscript);
@@ -70,10 +43,6 @@ kg::SizeAttr productOf(ArrayRef<kg::SizeAttr> shape) {
   for (kg::SizeAttr extent : shape.drop_front())
     product = product * extent;
   return product;
-}
-
-SmallVector<kg::SizeAttr> shapeOf(ArrayRef<Value> axes) {
-  return llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); });
 }
 
 class Sorter {
@@ -99,7 +68,7 @@ public:
   }
 
   void run() {
-    terms = flattened(scatter.saveTerms(unite(listed, payload)), shapeOf(payload));
+    terms = flattened(scatter.save(store.getValue(), unite(listed, payload)), shapeOf(payload));
     makeRecords();
     while (sortedBits == 0 || (int64_t{1} << sortedBits) < countOf(listed))
       merge(sortedBits == 0 ? FirstBits : MergeBits);
@@ -126,7 +95,7 @@ private:
   }
 
   void makeRecords() {
-    NestBuilder nest = scatter.here();
+    NestBuilder nest = before(store);
     SmallVector<Value> subscripts = keyOf(store.getSubscripts());
     Number key = flatten(nest, subscripts, keyShape), nowhere = key.constant(Nowhere);
     for (auto [subscript, extent] : llvm::zip(subscripts, keyShape)) {
@@ -176,22 +145,10 @@ private:
                                           ValueRange(bound.value), start);
   }
 
-  kg::SizeAttr countChunks() {
-    int64_t count = countOf(listed) >> ChunkBits;
-    if (length.isStatic())
-      return kg::SizeAttr::get(wide.getContext(), count);
-    auto function = store->getParentOfType<func::FuncOp>();
-    NamedAttrList table(function->getAttrOfType<DictionaryAttr>(kg::SymbolsKey));
-    auto name = StringAttr::get(wide.getContext(), "chunks." + Twine(table.getAttrs().size()));
-    table.set(name, kg::SymbolAttr::get(wide.getContext(), count, 1));
-    function->setAttr(kg::SymbolsKey, table.getDictionary(wide.getContext()));
-    return kg::SizeAttr::get(wide.getContext(), 1, name);
-  }
-
   /// The sums of the chunks whose terms all go to one element. No other chunk reads any term.
   Value sumChunks() {
     SmallVector<kg::SizeAttr> shape = shapeOf(payload);
-    shape.insert(shape.begin(), countChunks());
+    shape.insert(shape.begin(), quotientOf(store, length, 1 << ChunkBits));
     Value sums = scatter.allocate("chunks", store.getValue().getType(), shape);
     NestBuilder nest = scatter.next();
     SmallVector<Value> axes = nest.axesOf(sums);
@@ -214,10 +171,10 @@ private:
     Number lastChunk = (end >> ChunkBits).with<arith::MaxSIOp>(firstChunk);
     Number skipped = (lastChunk - firstChunk) << ChunkBits;
 
-    Value loose = nest.axis("loose", powerOfTwo(ChunkBits + 1));
-    Number place = begin + numberOf(nest, loose);
+    Value loose = nest.axis("loose", length);
+    Number place = numberOf(nest, loose);
     place = place + skipped.onlyIf((firstChunk << ChunkBits) < place + 1);
-    Value rest = sumOver(loose, termAt(place, others), end - begin - skipped);
+    Value rest = sumOver(loose, termAt(place, others), end - skipped, begin.value);
     Value chunk = nest.axis("chunk", cast<kg::TensorType>(chunkSums.getType()).getShape()[0]);
     // By a computed subscript, so that the sums are read from memory.
     Value sum = nest.loadPadded(chunkSums, unite(numberOf(nest, chunk).value, others));

@@ -13,7 +13,9 @@ MLP = """op mlp(x: T[M, K], up: T[N, K], down: T[K, N]) -> (y: T[M, K]) dynamic(
   h[m, n] = relu(sum(k: x[m, k] * up[n, k]))
   y[m, k] = sum(n: T(h[m, n]) * down[k, n])
 }"""
-PREFIX = "op prefix(x: T[M, N]) -> (y: T[M, N]) dynamic(M) { y[m, n] = sum(k < n + 1: x[m, k]) }"
+QUADRATIC = """op spans(x: T[M, N]) -> (y: T[M, N]) dynamic(M) {
+  y[m, n] = sum(n // 2 <= k <= n: x[m, k])
+}"""
 
 
 def half(*shape):
@@ -99,7 +101,7 @@ def test_comparing_all_pairs_warns(term):
 
 
 def test_a_warning_points_at_the_callers_line():
-    op, x = kgen.jit(PREFIX), single(64, 4096)
+    op, x = kgen.jit(QUADRATIC), single(64, 4096)
     with pytest.warns(kgen.PerformanceWarning) as caught:
         op.compile(x)
         op.vjp.compile(x, x)
@@ -116,7 +118,7 @@ def test_a_workspace_far_above_the_arguments_warns():
 
 
 def test_an_op_warns_once_and_only_when_large():
-    op = kgen.jit(PREFIX)
+    op = kgen.jit(QUADRATIC)
     assert issubclass(kgen.PerformanceWarning, RuntimeWarning)
     assert not warnings_of(op.compile, single(4, 64))
     (message,) = warnings_of(op.compile, single(64, 4096))
@@ -127,16 +129,16 @@ def test_an_op_warns_once_and_only_when_large():
 
 def test_each_op_of_a_file_and_each_gradient_warns(tmp_path):
     path = tmp_path / "scans.kg"
-    path.write_text(f"{PREFIX}\n{PREFIX.replace('prefix', 'peak').replace('sum', 'max')}")
+    path.write_text(f"{QUADRATIC}\n{QUADRATIC.replace('spans', 'peak').replace('sum', 'max')}")
     ops, x = kgen.load(path), single(64, 4096)
-    assert len(warnings_of(ops.prefix.compile, x)) == 1
+    assert len(warnings_of(ops.spans.compile, x)) == 1
     assert len(warnings_of(ops.peak.compile, x)) == 1
-    assert len(warnings_of(ops.prefix.vjp.compile, x, x)) == 1
+    assert len(warnings_of(ops.spans.vjp.compile, x, x)) == 1
 
 
 def test_a_warm_disk_cache_warns_and_explains_too():
     def compile_():
-        plans.append(kgen.jit(PREFIX).compile(single(64, 4096)))
+        plans.append(kgen.jit(QUADRATIC).compile(single(64, 4096)))
 
     plans = []
     cold = warnings_of(compile_)

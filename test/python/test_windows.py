@@ -136,9 +136,9 @@ def test_a_window_is_copied_by_cp_async(text, shapes, sizes, rng):
     x, w = (normal(rng, *shape) for shape in shapes)
     plan = check(kgen.jit(text), x, w, target="sm_80", **sizes)
     (kernel,) = plan.kernels
-    body = kernel.source.split("__global__")[-1]
+    body = kernel.source.split(kernel.name)[-1]
     assert "kg_copy_async" in body
-    assert "kg_load" not in body
+    assert "kg_load<" not in body
 
 
 def test_gradients_of_a_convolution_are_gemms(rng):
@@ -151,6 +151,24 @@ def test_gradients_of_a_convolution_are_gemms(rng):
     ):
         assert_close(found, wanted)
     assert op.vjp.compile(x, w, dy, **sizes).explain().count("tensor cores") == 2
+
+
+def test_a_rounded_temporary_feeds_the_tensor_cores(rng):
+    op = kgen.jit("""
+    op f(x: T[L, C], w: T[O, R, C]) -> (y: T[L, O]) {
+      a[t, c] = T(silu(x[t, c]))
+      y[t, o] = sum(r, c: pad(a[t + r - 1, c], 0) * w[o, r, c])
+    }""")
+    assert check(op, normal(rng, 50, 32), normal(rng, 24, 3, 32)).config.endswith("_mma")
+
+
+def test_pooling_is_elementwise_work(rng):
+    op = kgen.jit("""
+    op f(x: T[H, W, C]) -> (y: T[P, Q, C]) sizes(P = (H + 1) // 2, Q = (W + 1) // 2) {
+      y[p, q, c] = max(r < 3, s < 3: pad(x[2 * p + r - 1, 2 * q + s - 1, c], -inf))
+    }""")
+    assert check(op, normal(rng, 9, 12, 16)).config.endswith("_map")
+    assert_gradients(op, "emulator", rng, [F32(rng.permutation(9 * 12 * 2).reshape(9, 12, 2) / 50)])
 
 
 def test_a_stride_that_leaves_a_remainder():

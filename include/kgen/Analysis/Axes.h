@@ -54,7 +54,9 @@ SmallVector<Operation *> storesOf(kg::NestOp nest);
 
 /// Where `reduce` begins along `axis`, or null if at 0.
 Value startAlong(kg::ReduceOp reduce, Value axis);
-/// The bound at which `reduce` stops along `axis`, or null if it runs over the whole axis.
+/// Where it stops, or null if at the end.
+Value endAlong(kg::ReduceOp reduce, Value axis);
+/// Where it stops, or null if it runs over the whole axis.
 Value boundAlong(kg::ReduceOp reduce, Value axis);
 
 /// Erases the ops of a nest that no store depends on.

@@ -5,6 +5,11 @@
 
 namespace kgen {
 
+/// The lowest and the highest value of an integer.
+using Interval = std::optional<std::pair<int64_t, int64_t>>;
+/// For the sizes of this call. Empty unless all on the way is known to fit i32, and so never wraps.
+Interval intervalOf(Value value);
+
 /// What one step along `axis` adds to `subscript`; empty unless that is the same constant
 /// everywhere.
 std::optional<int64_t> stepAlong(Value subscript, Value axis, FreeAxes &free);

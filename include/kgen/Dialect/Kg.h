@@ -36,6 +36,9 @@ constexpr llvm::StringLiteral SymbolsKey = "kg.symbols", NameKey = "kg.name", Sl
 /// batch-invariant op, unit: it may count the rows.
 constexpr llvm::StringLiteral ReasonKey = "kg.reason", RowsKey = "kg.rows";
 
+/// On a `kg.reduce`, unit: one thread does all of it, though it is not among the shortest.
+constexpr llvm::StringLiteral UnrolledKey = "kg.unrolled";
+
 /// The attributes of a statement's nest move to its store and reductions when nests are joined.
 constexpr llvm::StringLiteral ClauseKey = "kg.clause", ClauseLocKey = "kg.clause_loc";
 

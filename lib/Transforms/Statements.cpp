@@ -1,0 +1,55 @@
+#include "Statements.h"
+
+using namespace mlir;
+
+namespace kgen {
+
+gradient::NestBuilder before(Operation *op) {
+  gradient::NestBuilder nest(cast<kg::NestOp>(op->getParentOp()));
+  nest.builder.setInsertionPoint(op);
+  nest.loc = op->getLoc();
+  return nest;
+}
+
+SmallVector<kg::SizeAttr> shapeOf(ArrayRef<Value> axes) {
+  return llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); });
+}
+
+kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor) {
+  MLIRContext *context = op->getContext();
+  int64_t value = kg::Symbols(op).valueOf(size) / divisor;
+  if (size.isStatic())
+    return kg::SizeAttr::get(context, value);
+  auto function = op->getParentOfType<func::FuncOp>();
+  NamedAttrList table(function->getAttrOfType<DictionaryAttr>(kg::SymbolsKey));
+  std::string name = "blocks";
+  for (int number = 1; table.get(name); ++number)
+    name = "blocks." + std::to_string(number);
+  table.set(name, kg::SymbolAttr::get(context, value, 1));
+  function->setAttr(kg::SymbolsKey, table.getDictionary(context));
+  return kg::SizeAttr::get(context, 1, StringAttr::get(context, name));
+}
+
+Value copyInto(gradient::NestBuilder &nest, Value value, IRMapping &copies) {
+  if (Operation *root = value.getDefiningOp();
+      root && isa<kg::NestOp>(root->getParentOp()) && !copies.contains(value))
+    for (Operation *op : sliceOf(root, [&](Value each) { return copies.contains(each); }))
+      if (auto axis = dyn_cast<kg::AxisOp>(op))
+        copies.map(axis.getResult(), nest.axis(axis.getName(), axis.getExtent()));
+      else
+        nest.builder.clone(*op, copies);
+  return copies.lookupOrDefault(value);
+}
+
+void foldOperandsOf(Operation *op) {
+  for (Operation *each : sliceOf(op)) {
+    if (!isa<kg::RoundOp, kg::ExtentOp>(each) &&
+        (!isa<arith::ArithDialect>(each->getDialect()) || each->getResult(0).getType().isF32()))
+      continue;
+    OpBuilder builder(each);
+    if (SmallVector<Value> folded; succeeded(builder.tryFold(each, folded)) && !folded.empty())
+      each->replaceAllUsesWith(folded);
+  }
+}
+
+} // namespace kgen
