@@ -1,5 +1,7 @@
 #include "kgen/Analysis/Structure.h"
 
+#include "kgen/Analysis/Subscripts.h"
+
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
@@ -96,13 +98,24 @@ bool ridesAlong(Operation *op, Operation *host, FreeAxes &free) {
          });
 }
 
-int64_t segmentsOf(Operation *op, FreeAxes &free) {
-  Axes axes;
-  if (auto reduce = dyn_cast<kg::ReduceOp>(op))
-    for (Value start : reduce.getStarts())
-      if (start.getDefiningOp() && !accessesOf(sliceOf(start.getDefiningOp())).empty())
-        axes = unite(axes, free.of(start));
-  return std::max<int64_t>(countOf(axes), 1);
+std::optional<int64_t> typicalLengthOf(Operation *op, FreeAxes &free) {
+  auto reduce = dyn_cast<kg::ReduceOp>(op);
+  if (!reduce || reduce.getStarts().empty())
+    return std::nullopt;
+  int64_t terms = 1;
+  Axes segments;
+  for (auto [axis, start, end] :
+       llvm::zip(reduce.getAxes(), reduce.getStarts(), reduce.getBounds())) {
+    int64_t length = countOf(axis);
+    if (Interval from = intervalOf(start), to = intervalOf(end); from && to)
+      length = std::clamp<int64_t>(std::max(to->first - from->first, to->second - from->second), 0,
+                                   length);
+    else if (start.getDefiningOp() && !accessesOf(sliceOf(start.getDefiningOp())).empty())
+      segments = unite(segments, free.of(start));
+    if (llvm::MulOverflow(terms, length, terms))
+      return std::nullopt;
+  }
+  return terms / std::max<int64_t>(countOf(segments), 1);
 }
 
 DenseMap<Operation *, int64_t> unrolledCopiesIn(ArrayRef<Operation *> slice, FreeAxes &free) {

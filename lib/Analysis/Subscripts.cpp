@@ -19,7 +19,8 @@ Interval derive(Operation *op, function_ref<Interval(Value)> of) {
     return spanning({kg::Symbols(op).valueOf(extent.getSize())});
   if (isa<arith::IndexCastOp, arith::ExtSIOp>(op))
     return of(op->getOperand(0));
-  if (!isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::FloorDivSIOp>(op))
+  if (!isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::FloorDivSIOp, arith::MinSIOp,
+           arith::MaxSIOp>(op))
     return std::nullopt;
   Interval left = of(op->getOperand(0)), right = of(op->getOperand(1));
   if (!left || !right)
@@ -32,6 +33,10 @@ Interval derive(Operation *op, function_ref<Interval(Value)> of) {
     return spanning({a - d, b - c});
   if (isa<arith::MulIOp>(op))
     return spanning({a * c, a * d, b * c, b * d});
+  if (isa<arith::MinSIOp>(op))
+    return spanning({std::min(a, c), std::min(b, d)});
+  if (isa<arith::MaxSIOp>(op))
+    return spanning({std::max(a, c), std::max(b, d)});
   return a >= 0 && c > 0 ? spanning({a / d, b / c}) : std::nullopt;
 }
 

@@ -95,14 +95,23 @@ private:
 
   void onReduction(kg::ReduceOp reduce) {
     Axes swept(reduce.getAxes()), kept(free.of(reduce.getResult())), read;
-    int64_t terms = countOf(unite(kept, swept)) / segmentsOf(reduce, free), largest = countOf(kept);
-    bool gathers = false;
+    int64_t terms = countOf(unite(kept, swept)), largest = countOf(kept);
+    int64_t length = countOf(swept);
+    if (std::optional<int64_t> typical = typicalLengthOf(reduce, free); typical && length > 0)
+      terms = terms / length * *typical, length = *typical;
+    bool gathers = false, slides = false;
     SmallVector<Axes> operands;
     for (const Access &load : accessesOf(sliceOf(
              reduce.getValue().getDefiningOp() ? reduce.getValue().getDefiningOp() : reduce))) {
       largest = std::max(largest, std::min(elementsOf(load), countOf(free.of(load.subscripts))));
       read = unite(read, free.of(load.subscripts));
-      gathers |= load.isIrregular();
+      for (Value subscript : load.subscripts)
+        if (Operation *source = subscript.getDefiningOp();
+            source && !subscript.getType().isIndex()) {
+          bool isData = !accessesOf(sliceOf(source)).empty();
+          gathers |= isData;
+          slides |= !isData && !intersect(free.of(subscript), swept).empty();
+        }
       operands.push_back(free.of(load.subscripts));
     }
     // Only a scatter's sort writes a temporary at computed subscripts.
@@ -119,12 +128,14 @@ private:
                   "{1} results. Linear time needs a sum, max or min along one axis with one bound, "
                   "as in "
                   "sum(s <= t: x[s]), or a scatter written with '+='",
-                  countOf(swept), countOf(unread)));
+                  length, countOf(unread)));
     if (problem.structure.family == Family::Gemm)
       return;
     bool pairsMatrices = llvm::any_of(operands, [&](const Axes &a) {
       return llvm::any_of(operands, [&](const Axes &b) { return Gemm::fits(a, b, swept); });
     });
+    if (!pairsMatrices && slides)
+      return;
     if (!pairsMatrices && !gathers)
       return say(reduce, isSevere,
                  formatv("the work is quadratic: this reduction has {0} terms, though its largest "
@@ -200,8 +211,8 @@ std::optional<Advice> adviceOnScratch(func::FuncOp function) {
     return std::nullopt;
   return Advice{
       formatv("line {0}: {1} of this value go through memory; the plan needs {2} of "
-              "workspace for {3} of arguments and results. Call the op on slices, or cast "
-              "the value to 16 bits",
+              "workspace for {3} of arguments and results. Call the op on slices, or if the "
+              "text computes the value, cast it to 16 bits",
               lineOf(largest.getLoc()), describeBytes(bytesOf(largest)), describeBytes(scratch),
               describeBytes(arguments)),
       true};

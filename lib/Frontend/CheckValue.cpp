@@ -260,9 +260,10 @@ void Checker::checkComputed(Expr &subscript) {
   bool isGather = subscript.kind == Kind::Element;
   std::string type = isGather ? findTensor(subscript).type : "";
   if (checkValue(subscript) == Number::Float)
-    fail(subscript.loc, "a subscript must be an integer, but " +
-                            (isGather ? quote(subscript.name) + " holds " + type
-                                      : "this is a float; '//' divides integers"));
+    fail(subscript.loc,
+         "a subscript must be an integer, but " +
+             (isGather ? quote(subscript.name) + " holds " + type
+                       : "this is a float; '//' divides integers, and i32(...) converts"));
   if (op->types.contains(type))
     op->integerTypes.insert(type);
 }
@@ -290,7 +291,10 @@ void Checker::checkSubscripts(Expr &access, const Tensor &tensor) {
       if (extent &&
           (extent->star != axis.star || (!open && axis.first().name != Derived && *extent != axis)))
         fail(subscript.loc, quote(subscript.name) + " runs over " + spell(axis) +
-                                " here, but over " + spell(*extent) + " before");
+                                " here, but over " + spell(*extent) + " before" +
+                                (op->definedSizes.empty() ? ""
+                                                          : "; to read part of an axis, write '" +
+                                                                subscript.name + " + 0'"));
       if (open)
         extent = axis;
       variable.uses.push_back({access.name, access.segment, i, subscript.loc});

@@ -224,7 +224,7 @@ void Checker::bindTarget(Expr &access, bool exactlyOnce) {
       if (subscript.kind != Kind::Element && subscript.kind != Kind::Integer)
         fail(subscript.loc, "a subscript on the left must be an index variable, an integer "
                             "constant or an element of an integer tensor; only loads take "
-                            "index arithmetic");
+                            "index arithmetic, so compute it in a temporary first");
       continue;
     }
     const std::string &name = (givesExtent ? subscript.operands[0] : subscript).name;

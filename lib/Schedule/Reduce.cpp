@@ -35,7 +35,7 @@ ReduceShape::ReduceShape(Problem &problem)
   for (const Sweep &sweep : sweeps) {
     SmallVector<Access> accesses = accessesOf(sweep);
     // The tensors that say where segments lie may be larger than a gathered row.
-    if (segmentsOf(sweep.ops.front(), problem.free) > 1)
+    if (typicalLengthOf(sweep.ops.front(), problem.free))
       llvm::erase_if(accesses, [&](const Access &access) {
         return intersect(problem.free.of(access.subscripts), sweep.axes).empty();
       });

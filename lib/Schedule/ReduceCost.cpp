@@ -61,11 +61,14 @@ ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
   length = 1;
   for (const Sweep &sweep : shape.sweeps) {
     int64_t own = nominal(sweep.axes, /*areKept=*/false);
-    // Segments are uneven, so they are planned for the next power of four above their mean.
-    if (int64_t segments = segmentsOf(sweep.ops.front(), problem.free);
-        segments > 1 && !shape.isInvariant)
-      for (own = 4; own * segments < countOf(sweep.axes);)
-        own *= 4;
+    // Ranges are uneven, so they are planned for the next power of four.
+    if (std::optional<int64_t> typical = typicalLengthOf(sweep.ops.front(), problem.free);
+        typical && !shape.isInvariant) {
+      int64_t power = 4;
+      while (power < std::min(*typical, own))
+        power *= 4;
+      own = std::min(own, power);
+    }
     length = std::max(length, own * (sweep.isStacked ? shape.stacked : 1));
   }
 

@@ -85,18 +85,8 @@ public:
 
   Value run(NestBuilder &nest) {
     Value axis = reduce.getAxes().front();
-    Axes axes = unite(nest.free.of(prefix.term), axis);
-    if (Operation *source = prefix.term.getDefiningOp())
-      if (SmallVector<Access> loads = accessesOf(sliceOf(source)); !loads.empty())
-        axes = sortLike(largestOf(loads), axes);
+    Axes axes = findTerms(unite(nest.free.of(prefix.term), axis));
     place = llvm::find(axes, axis) - axes.begin();
-    terms = allocate(storageTypeOf(prefix.term), shapeOf(axes));
-    NestBuilder saver = newStatement();
-    IRMapping copies;
-    auto subscripts =
-        llvm::map_to_vector(axes, [&](Value each) { return copyInto(saver, each, copies); });
-    saver.store(copyInto(saver, prefix.term, copies), terms, subscripts);
-
     Number edge{&nest, prefix.edge}, length{&nest, nest.lengthOf(axis, 64)};
     edge = edge.with<arith::MinSIOp>(length).with<arith::MaxSIOp>(edge.constant(0));
     Value count = (prefix.isSuffix ? length - edge : edge).value;
@@ -109,6 +99,25 @@ private:
     return cast<kg::TensorType>(tensor.getType()).getShape();
   }
 
+  /// Sets `terms` to a tensor that holds them, and returns `axes` in the order of its own.
+  Axes findTerms(Axes axes) {
+    if (auto load = prefix.term.getDefiningOp<kg::LoadOp>())
+      if (Axes own(load.getSubscripts()); sameSet(axes, own)) {
+        terms = load.getTensor();
+        return own;
+      }
+    if (Operation *source = prefix.term.getDefiningOp())
+      if (SmallVector<Access> loads = accessesOf(sliceOf(source)); !loads.empty())
+        axes = sortLike(largestOf(loads), axes);
+    terms = allocate(storageTypeOf(prefix.term), shapeOf(axes));
+    NestBuilder saver = newStatement();
+    IRMapping copies;
+    auto subscripts =
+        llvm::map_to_vector(axes, [&](Value each) { return copyInto(saver, each, copies); });
+    saver.store(copyInto(saver, prefix.term, copies), terms, subscripts);
+    return axes;
+  }
+
   NestBuilder newStatement() {
     OpBuilder builder(statement);
     return NestBuilder(kg::NestOp::create(builder, reduce.getLoc()));
@@ -116,8 +125,11 @@ private:
 
   Value allocate(Type element, ArrayRef<kg::SizeAttr> shape) {
     OpBuilder builder(statement);
-    return kg::AllocOp::create(builder, reduce.getLoc(), kg::TensorType::getDense(element, shape),
-                               "prefix");
+    auto made = kg::AllocOp::create(builder, reduce.getLoc(),
+                                    kg::TensorType::getDense(element, shape), "prefix");
+    made->setAttr(kg::ReasonKey,
+                  builder.getStringAttr("prefixes are made from the totals of blocks"));
+    return made;
   }
 
   /// The element of `row` at `position`; the other subscripts are those of `axes`.

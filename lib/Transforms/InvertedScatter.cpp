@@ -88,7 +88,7 @@ private:
   Operation *productOfGemm(Value term) {
     auto sum = term.getDefiningOp<kg::ReduceOp>();
     if (!sum || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty() ||
-        !conditions.empty())
+        !conditions.empty() || !intersect(Axes(sum.getAxes()), scatter.domain).empty())
       return nullptr;
     Operation *product = sum.getValue().getDefiningOp<arith::MulFOp>();
     for (unsigned side = 0; product && side < 2; ++side)
@@ -96,7 +96,7 @@ private:
           subtract(solved, free.of(own)).empty() && !variesAlong(own, taps) &&
           !variesAlong(product->getOperand(1 - side), solved)) {
         if (!isPlainLoad(own))
-          copies.map(own, reload(own));
+          atPositions[own] = reload(own);
         return product;
       }
     return nullptr;
@@ -123,8 +123,10 @@ private:
 
   /// `value` at the solved positions.
   Value moved(Value value) {
-    if (copies.contains(value) || !variesAlong(value, solved))
+    if (!variesAlong(value, solved))
       return copyInto(nest, value, copies);
+    if (Value known = atPositions.lookup(value))
+      return known;
     Operation *op = value.getDefiningOp();
     Value result;
     if (isa<kg::AxisOp>(op)) {
@@ -142,8 +144,7 @@ private:
         cast<kg::LoadOp>(copy).setPadded(true);
       result = copy->getResult(0);
     }
-    copies.map(value, result);
-    return result;
+    return atPositions[value] = result;
   }
 
   Scatter &scatter;
@@ -155,7 +156,8 @@ private:
   /// The new nest's axes that an element sums over, and what must hold for a term to count.
   Axes summed;
   SmallVector<Value> conditions;
-  DenseMap<Value, Value> positions;
+  DenseMap<Value, Value> positions, atPositions;
+  /// Kept apart from `atPositions`, since a reduction in the term may run over a solved axis.
   IRMapping copies;
 };
 

@@ -34,8 +34,11 @@ NestBuilder Scatter::next() {
 Value Scatter::allocate(StringRef suffix, Type element, ArrayRef<kg::SizeAttr> shape) const {
   auto target = store.getTensor().getDefiningOp<kg::AllocOp>();
   OpBuilder builder(target);
-  return kg::AllocOp::create(builder, store.getLoc(), kg::TensorType::getDense(element, shape),
-                             (target.getName() + "." + suffix).str());
+  auto made = kg::AllocOp::create(builder, store.getLoc(), kg::TensorType::getDense(element, shape),
+                                  (target.getName() + "." + suffix).str());
+  made->setAttr(kg::ReasonKey,
+                builder.getStringAttr("a scatter needs it to find each element's terms"));
+  return made;
 }
 
 Value Scatter::save(Value value, ArrayRef<Value> axes) const {
@@ -86,27 +89,33 @@ void compareAll(Scatter &scatter) {
 }
 
 void lower(kg::StoreOp store) {
-  // Comparing fewer terms than this takes less time than the sort's launches.
-  constexpr double ManyTerms = 0x1p25;
-  constexpr int64_t FewRows = 32;
+  // Below this much work, the sort's launches take longer. A record takes about as long as trying
+  // 128 terms, which matters less if many terms share it.
+  constexpr double MuchWork = 0x1p25, TriesPerRecord = 128, TriesPerSharedRecord = 32;
   Scatter scatter(store);
   foldOperandsOf(store);
   FreeAxes free;
   SmallVector<std::optional<Window>> windows;
-  Axes compared;
-  double rows = 1;
+  auto count = [](ArrayRef<Value> axes) { return static_cast<double>(countOf(axes)); };
+  double elements = count(scatter.kept), parts = 1;
+  Axes tried = scatter.summed, payload = scatter.kept;
   for (size_t place : scatter.computed) {
-    if (windows.emplace_back(windowAt(scatter, place, free)))
-      continue;
-    compared = unite(compared, free.of(store.getSubscripts()[place]));
-    rows *= static_cast<double>(
+    elements *= static_cast<double>(
         kg::Symbols(store).valueOf(store.getTensor().getType().getShape()[place]));
+    payload = subtract(payload, free.of(store.getSubscripts()[place]));
+    if (const std::optional<Window> &window =
+            windows.emplace_back(windowAt(scatter, place, free))) {
+      tried = subtract(tried, window->axis);
+      parts *= static_cast<double>(window->divisor);
+    }
   }
+  double work = elements * count(tried) * parts;
   // In sorted order, the grouping of a row's terms depends on the other rows.
   auto module = store->getParentOfType<ModuleOp>();
   bool sorts = !module->hasAttr(kg::BatchInvariantKey) && !module->hasAttr(kg::LiteralPlanKey) &&
-               rows > FewRows && countOf(intersect(scatter.summed, compared)) > FewRows &&
-               rows * static_cast<double>(countOf(scatter.domain)) >= ManyTerms &&
+               work >= MuchWork &&
+               work > std::max(elements, count(scatter.domain)) *
+                          (payload.empty() ? TriesPerRecord : TriesPerSharedRecord) &&
                isSortable(scatter);
   if (sorts)
     sumInSortedOrder(scatter);

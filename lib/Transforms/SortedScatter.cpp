@@ -118,8 +118,12 @@ private:
     Number first = numberOf(nest, at) >> (sortedBits + bits) << (sortedBits + bits);
     Number below =
         countBelow(record, records, first + (numberOf(nest, run) << sortedBits), sortedBits);
-    records = scatter.allocate("sorted", wide, length);
-    records.getDefiningOp()->setAttr(kg::InoutKey, nest.builder.getUnitAttr());
+    std::swap(buffers[0], buffers[1]);
+    if (!buffers[0]) {
+      buffers[0] = scatter.allocate("sorted", wide, length);
+      buffers[0].getDefiningOp()->setAttr(kg::InoutKey, nest.builder.getUnitAttr());
+    }
+    records = buffers[0];
     nest.store(record.value, records, (first + Number{&nest, nest.sum(below.value, run)}).value);
     sortedBits += bits;
   }
@@ -127,9 +131,11 @@ private:
   /// For each element, where its records end.
   Value findEnds() {
     NestBuilder nest = scatter.next();
-    Value ends = scatter.allocate("ends", wide, productOf(keyShape)), key = nest.axesOf(ends)[0];
+    Type narrow = nest.builder.getI32Type();
+    Value ends = scatter.allocate("ends", narrow, productOf(keyShape)), key = nest.axesOf(ends)[0];
     Number next = ((numberOf(nest, key) + 1) << PositionBits) + Bias;
-    nest.store(countBelow(next, records, next.constant(0), sortedBits).value, ends, key);
+    Number end = countBelow(next, records, next.constant(0), sortedBits);
+    nest.store(nest.make<kg::RoundOp>(end.value, narrow), ends, key);
     return ends;
   }
 
@@ -195,6 +201,8 @@ private:
   SmallVector<kg::SizeAttr> keyShape;
   kg::SizeAttr length;
   Value terms, records;
+  /// The passes write to these in turn.
+  std::array<Value, 2> buffers;
   /// The records are in sorted runs of 2 to this power.
   int64_t sortedBits = 0;
 };

@@ -25,8 +25,8 @@ struct Number {
   }
   /// This where `condition` holds, and 0 elsewhere.
   Number onlyIf(Value condition) const { return {nest, nest->onlyIf(condition, value)}; }
-  /// The element of `tensor` at this subscript.
-  Number in(Value tensor) const { return {nest, nest->load(tensor, value)}; }
+  /// The element of `tensor` at this subscript, as an i64.
+  Number in(Value tensor) const { return {nest, nest->toInteger(nest->load(tensor, value), 64)}; }
 
   gradient::NestBuilder *nest;
   Value value;

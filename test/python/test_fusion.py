@@ -45,7 +45,8 @@ def test_a_small_update_of_reduced_rows_beside_a_large_kernel(rng):
 def test_an_indexed_update_reads_memory_as_it_was_even_where_subscripts_repeat():
     op = kgen.jit("op mark(c: inout i32[L], at: i32[N]) { c[at[n]] = c[at[n]] + 1 }")
     counts = np.zeros(4, np.int32)
-    op(counts, np.arange(5000, dtype=np.int32) % 3)
+    with pytest.warns(RuntimeWarning, match="only one update"):
+        op(counts, np.arange(5000, dtype=np.int32) % 3)
     assert counts.tolist() == [1, 1, 1, 0]
 
 

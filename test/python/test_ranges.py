@@ -146,6 +146,12 @@ def test_so_are_their_gradients(header, formula, rng):
     np.testing.assert_array_equal(vjp(dy, dy), formula(dy, 1))
 
 
+def test_a_prefix_may_update_its_own_row():
+    op = kgen.jit("op f(x: inout i32[L]) { x[t] = sum(s <= t: x[s]) }")
+    op(x := np.ones(5000, np.int32))
+    np.testing.assert_array_equal(x, np.arange(1, 5001))
+
+
 def test_a_nan_reaches_only_the_prefixes_that_hold_it():
     x = np.ones((1, 5000), F32)
     x[0, 1003] = np.nan

@@ -50,6 +50,18 @@ def test_gradient_of_an_embedding(rng):
     assert_close(op.vjp(w, at, dy), summed(at, dy, 2000))
 
 
+def test_a_gather_with_an_offset_is_sorted_too(rng):
+    op = kgen.jit("""
+    op f(x: T[L, C], at: i32[P]) -> (y: T[P, C]) { y[p, c] = sum(a < 2: x[at[p] + a, c]) }""")
+    x, at, dy = (
+        normal(rng, 2000, 8),
+        rng.integers(0, 2000, 40_000, np.int32),
+        normal(rng, 40_000, 8),
+    )
+    assert sorts(op.vjp.compile(x, at, dy))
+    assert_close(op.vjp(x, at, dy), summed(at, dy, 2000) + summed(at + 1, dy, 2000))
+
+
 def test_each_row_has_its_own_subscripts(rng):
     op = kgen.jit("""
     op count(at: i32[B, M, 2]) -> (y: i32[B, H, W]) dynamic(B) {

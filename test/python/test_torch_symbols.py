@@ -114,3 +114,12 @@ def test_a_counter_that_was_made_before_kgen_was_needed(torch, run_python):
         "print(counter.get_total_flops())"
     )
     assert int(printed) == 2 * 3 * 4 * 5
+
+
+def test_defined_sizes_stay_symbolic(torch, graphs):
+    pool = kgen.jit("""
+    op pool(x: T[M, L]) -> (y: T[M, P]) sizes(P = (L - 3) // Stride + 1) dynamic(M, L) {
+      y[m, p] = mean(r < 3: x[m, Stride * p + r])
+    }""")
+    calls = ([torch.randn(it, requires_grad=True)] for it in [(3, 20), (4, 33)])
+    assert graphs(lambda x: pool(x, Stride=2), *calls) == 1

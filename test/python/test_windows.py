@@ -1,10 +1,14 @@
 """Computed subscripts, `pad` and `sizes`, against NumPy."""
 
+import random
+
 import numpy as np
 import pytest
 from checking import F16, F32, check, normal
 from evaluators import assert_close
+from fuzz.programs import SUBSCRIPTS
 from gradients import assert_gradients
+from machine_code import disassemble, main_loop, mnemonics
 from numpy.lib.stride_tricks import sliding_window_view
 
 import kgen
@@ -132,13 +136,12 @@ def test_convolution_runs_on_tensor_cores(target, down, across, pad, rng):
         (CONV1D, [(2, 99, 64), (64, 3, 64)], {"Stride": 2}),
     ],
 )
-def test_a_window_is_copied_by_cp_async(text, shapes, sizes, rng):
+def test_a_window_is_copied_by_cp_async(text, shapes, sizes, rng, nvrtc):
     x, w = (normal(rng, *shape) for shape in shapes)
-    plan = check(kgen.jit(text), x, w, target="sm_80", **sizes)
-    (kernel,) = plan.kernels
-    body = kernel.source.split(kernel.name)[-1]
-    assert "kg_copy_async" in body
-    assert "kg_load<" not in body
+    check(kgen.jit(text), x, w, target="sm_80", **sizes)
+    (kernel,) = kgen.jit(text).with_options(target="sm_80").compile(x, w, **sizes).kernels
+    loop = main_loop(disassemble(kernel.binary))
+    assert mnemonics(loop, r"LDGSTS.*\.128") and not mnemonics(loop, r"LDG\.|STS")
 
 
 def test_gradients_of_a_convolution_are_gemms(rng):
@@ -179,6 +182,65 @@ def test_a_stride_that_leaves_a_remainder():
     assert dx.ravel().tolist() == [1, 2, 3, 4, 1, 2, 3, 4, 0, 0, 0]
     x, w = np.ones((1, 32, 32, 1), F16), np.ones((1, 3, 3, 1), F16)
     assert kgen.jit(CONV)(x, w, Down=2, Across=3, Pad=0).shape == (1, 15, 10, 1)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_gradients_of_random_subscripts(seed, rng):
+    """The reference scatters each term where it goes, so it inverts no subscript."""
+    pick = random.Random(seed)
+    dtype = pick.choice([F16, F32])
+
+    def subscript(own):
+        a, b = pick.choice([own] * 4 + ["i", "j"]), pick.choice(["r", "r", "i", "j", "1"])
+        return own if pick.random() < 0.25 else pick.choice(SUBSCRIPTS).format(a=a, b=b)
+
+    load = f"pad(x[{subscript('i')}, {subscript('j')}, c], {pick.choice('001')})"
+    value = pick.choice(
+        [f"sum(r, c: {load} * w[o, r, c])"] * 2
+        + [f"max(r, c: {load} + w[o, r, c])", f"relu(sum(r, c: square({load}) * w[o, r, c]))"]
+        + [f"max(r < 4: {load.replace(', c]', ', 0]')}) + sum(r, c: w[o, r, c])"]
+        + [
+            f"square(sum(r, c: {load} * w[o, r, c]) / 8)"
+            if dtype == F32
+            else f"abs(sum(c, r < 3: {load}))"
+        ]
+        + [f"sum(r <= i, c: where(j != r, {load}, i) * w[o, r, c])"]
+    )
+    dynamic = pick.choice(["", "H", "H, R"])
+    op = kgen.jit(f"""
+    op f(x: T[H, W, C], w: T[O, R, C]) -> (y: T[H, W, O]) dynamic({dynamic}) {{
+      y[i, j, o] = {value}
+    }}""").with_options(target=f"emu:{pick.choice(['sm_90', 'sm_80', 'gfx942'])}")
+    h, wide, r = (pick.choice([0, 1, 2, 3, 3, 5, 5, 9, 9, 12]) for _ in "hwr")
+    c, o = pick.choice([1, 3, 8]), pick.choice([1, 8, 16])
+    shapes = (h, wide, c), (o, r, c), (h, wide, o)
+    x, w, dy = (rng.integers(-1, 2, it).astype(dtype) for it in shapes)
+    found = op(x, w), *op.vjp(x, w, dy)
+    for mine, wanted in zip(found, (op.reference(x, w), *op.vjp.reference(x, w, dy)), strict=True):
+        np.testing.assert_array_equal(mine, wanted.astype(dtype))
+
+
+@pytest.mark.parametrize(
+    "value", ["max(r < 4: x[m, Step * p + r])", "tanh(sum(r < 4: x[m, Step * p + r] * (r + 1)))"]
+)
+@pytest.mark.parametrize(("length", "clause"), [(6, ""), (20, "dynamic(Step)")])
+def test_a_gradient_may_solve_for_the_tap(value, length, clause, rng):
+    op = row_op(f"y[m, p] = {value}", f"sizes(P = (L - 4) // Step + 1) {clause}", "P")
+    assert_gradients(op, "emulator", rng, [normal(rng, 2, length, dtype=F32) / 4], Step=2)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "sum(r < 49: pad(x[m, i + r], 0) * x[0, r + 0])",
+        "mean(i - 8 < s <= i: x[m, s])",
+        "max(s <= i: x[m, s])",
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_long_rows_need_no_warning_and_little_workspace(value):
+    plan = row_op(f"y[m, i] = {value}").compile(kgen.spec((128, 65536), "f16"))
+    assert plan.workspace_bytes < 2**24
 
 
 def test_a_callee_works_its_sizes_out(rng):

@@ -26,9 +26,9 @@ bool isMajor(Operation *op);
 /// reduce the same axes, and read nothing more. `host` may use its result.
 bool ridesAlong(Operation *op, Operation *host, FreeAxes &free);
 
-/// If a reduction starts where a tensor says, how many such starts there are; else 1. Ranges like
-/// that are taken to share their axis out between them, as the segments of a list do.
-int64_t segmentsOf(Operation *op, FreeAxes &free);
+/// For a reduction with a lower bound, about how many terms it has. Ranges that start where a
+/// tensor says are taken to share their axis out between them, as the segments of a list do.
+std::optional<int64_t> typicalLengthOf(Operation *op, FreeAxes &free);
 
 /// How many times a thread evaluates each op of a slice for one result, as it unrolls the short
 /// reductions.

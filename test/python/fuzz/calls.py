@@ -1,5 +1,7 @@
 """Calls a program with random layouts, target and config, on the emulator or a device."""
 
+import warnings
+
 import ml_dtypes
 import numpy as np
 
@@ -117,7 +119,9 @@ class Call:
                     raise
 
     def invoke(self, op, arguments, out):
-        op(*arguments, **self.sizes, **({"out": tuple(out)} if out else {}))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*where subscripts repeat")
+            op(*arguments, **self.sizes, **({"out": tuple(out)} if out else {}))
 
     def check_gaps(self):
         """Overwrites the arrays."""
