@@ -448,7 +448,7 @@ class Program:
         tensor = pick.choice(written)
         name, sizes = pick.choice(tensor.views())
         subscripts = self.variables(sizes)
-        scope, count = list(subscripts), 1
+        scope, picking = list(subscripts), set()
         for place, size in enumerate(sizes):
             if size != "S" and self.chance(0.4):
                 scope.remove(subscripts[place])
@@ -460,7 +460,8 @@ class Program:
                 at = self.declare("i32", [[size_of(v)] for v in used], "input", points_into=size)
                 subscripts[place] = f"{at.name}[{', '.join(used)}]"
                 scope += [v for v in own if v not in scope]
-                count *= self.count(own, 1)
+                picking.update(used)
+        count = self.count(picking - set(subscripts), 1)
         x = values.cast("i8", values.clamp(self.value(scope, pick.randrange(3), True), 20))
         if tensor.content.exact and tensor.content.size < 2**20 and count < 2**14:
             self.lines.append(f"{name}[{', '.join(subscripts)}] += {x.text}")
