@@ -28,8 +28,8 @@ State Reducer::element(Value value, function_ref<Value()> position) const {
 }
 
 State Reducer::emptyAccumulator() const {
-  // A moment's accumulator is the count, the sums of deviations and of their squares, and then
-  // what `shiftFor` gives.
+  // A moment's accumulator is the count, the sums of deviations and of their squares, any scaled
+  // copy of the last, and then what `shiftFor` gives.
   if (isMoment()) {
     State empty(sumCount(), real(0));
     empty.append(shiftFor(real(0)));
@@ -86,11 +86,29 @@ State Reducer::deviate(State sums, const State &state, ArrayRef<Value> shift, Va
   sums[1] = addProduct(sums[1], each, count);
   if (kind != Reduction::Var)
     return sums;
-  if (!matchPattern(state[2], m_AnyZeroFloat()))
-    sums[2] = addProduct(sums[2], b->select(live, state[2], real(0)),
-                         b->pure<arith::MulFOp>(scale, scale));
-  sums[2] = addProduct(sums[2], b->pure<arith::MulFOp>(each, count), each);
+  if (!matchPattern(state[2], m_AnyZeroFloat())) {
+    Value squares = b->select(live, state[2], real(0));
+    sums[2] = addProduct(sums[2], squares, b->pure<arith::MulFOp>(scale, scale));
+    if (hasScaledSquares())
+      sums[3] = addProduct(sums[3], squares, real(HugeScale * HugeScale));
+  }
+  Value all = b->pure<arith::MulFOp>(each, count);
+  sums[2] = addProduct(sums[2], all, each);
+  if (hasScaledSquares())
+    sums[3] = addProduct(sums[3], all, b->pure<arith::MulFOp>(each, real(HugeScale * HugeScale)));
   return sums;
+}
+
+State Reducer::scaleDownIfOverflowed(State accumulator) const {
+  if (!hasScaledSquares())
+    return accumulator;
+  Value overflowed = b->both(b->pure<arith::CmpFOp>(FloatTest::OEQ, accumulator[2], real(Infinity)),
+                             b->pure<arith::CmpFOp>(FloatTest::OEQ, accumulator.back(), real(1)));
+  Value scale = b->select(overflowed, real(HugeScale), real(1));
+  accumulator[2] = b->select(overflowed, accumulator[3], accumulator[2]);
+  for (Value *field : {&accumulator[1], &accumulator[sumCount()], &accumulator.back()})
+    *field = b->pure<arith::MulFOp>(*field, scale);
+  return accumulator;
 }
 
 State Reducer::join(const State &a, const State &c) const {
@@ -165,6 +183,7 @@ bool Reducer::isLong(Index count) const {
 }
 
 State Reducer::recenter(State accumulator) const {
+  accumulator = scaleDownIfOverflowed(std::move(accumulator));
   Value count = accumulator[0], before = accumulator[1];
   Value &shift = accumulator[sumCount()];
   // An empty accumulator's mean is NaN.
@@ -182,12 +201,15 @@ State Reducer::recenter(State accumulator) const {
   if (kind == Reduction::Var)
     accumulator[2] =
         b->pure<math::FmaOp>(step, b->pure<arith::AddFOp>(before, accumulator[1]), accumulator[2]);
+  if (hasScaledSquares())
+    accumulator[3] = b->pure<arith::MulFOp>(accumulator[2], real(HugeScale * HugeScale));
   return accumulator;
 }
 
-State Reducer::seal(const State &accumulator) const {
+State Reducer::seal(State accumulator) const {
   if (!isMoment())
     return accumulator;
+  accumulator = scaleDownIfOverflowed(std::move(accumulator));
   Value count = accumulator[0], undo = real(1);
   if (hazards.overflow)
     undo = b->select(isBelow(accumulator.back(), 1), real(1 / HugeScale), undo);

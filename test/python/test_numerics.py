@@ -284,6 +284,25 @@ def test_moments_with_infinities_and_at_the_ends_of_the_range(rng, config, order
         np.testing.assert_allclose(v, wide(x).var(1), rtol=2e-5)
 
 
+@pytest.mark.parametrize(("config", "order"), MOMENT_SCHEDULES)
+@pytest.mark.parametrize(("length", "clause"), [(96, ""), (2000, "dynamic(N)")])
+@pytest.mark.parametrize("bounds", ["n, k", "n < 9999, k < 2"])
+def test_a_variance_whose_squares_just_fit(rng, config, order, length, clause, bounds):
+    """Only the squares about the mean do: those about the leading zeros overflow."""
+    op = kgen.jit(f"""op f(x: f32[M, N, K]) -> (mu: f32[M], v: f32[M]) {clause} {{
+      mu[m] = mean({bounds}: x[m, n, k])
+      v[m] = var({bounds}: x[m, n, k])
+    }}""").with_options(config=config)
+    x = rng.uniform(1, 1.01, (8, length))
+    for row, zeros in zip(x, [1, 2, 3, 4, 8, 16, 33, length // 2], strict=True):
+        row[:zeros] = 0
+    x = F32(x * np.sqrt(3e38 / length / x.var(1, keepdims=True)))
+    folded = x.reshape(8, -1, 2)
+    mu, v = op(folded if order == "C" else np.moveaxis(np.moveaxis(folded, 0, -1).copy(), -1, 0))
+    np.testing.assert_allclose(mu, wide(x).mean(1), rtol=1e-5)
+    np.testing.assert_allclose(v, wide(x).var(1), rtol=1e-4)
+
+
 def test_a_mean_of_terms_whose_magnitudes_just_fit(every_emulator):
     op = kgen.jit("op f(x: f32[M, N]) -> (y: f32[M]) { y[m] = mean(n: x[m, n]) }")
     x = np.tile(F32([[8e35, -3e35], [-7e35, 4e35], [0, 1.1e36]]), 300)

@@ -9,7 +9,8 @@
 // outlier would make a poor shift for many states, so those take the median of three. Several
 // outliers defeat that, so an accumulator that takes many more moves its shift to the mean so far.
 // Deviations from a huge shift are scaled down, so that their sums overflow no sooner than those of
-// the data would.
+// the data would. Huge data may also follow a small shift, so the squares are summed a second time,
+// scaled down, to stand in if the first sum overflows.
 #pragma once
 
 #include "kgen/Analysis/Range.h"
@@ -38,7 +39,7 @@ public:
   bool isLong(Index count) const;
   /// The same accumulator, with the mean so far as its shift.
   State recenter(State accumulator) const;
-  State seal(const State &accumulator) const;
+  State seal(State accumulator) const;
   /// Every lane gets the state of its aligned team of `lanes`, a power of two.
   State acrossLanes(const State &state, Index lane, int64_t lanes) const;
   /// `wanted` is this reducer's kind, or `mean` for a variance.
@@ -46,8 +47,9 @@ public:
 
 private:
   bool isMoment() const { return kind == kg::Reduction::Mean || kind == kg::Reduction::Var; }
+  bool hasScaledSquares() const { return kind == kg::Reduction::Var && hazards.overflow; }
   /// A moment's accumulator starts with this many sums.
-  size_t sumCount() const { return kind == kg::Reduction::Mean ? 2 : 3; }
+  size_t sumCount() const { return kind == kg::Reduction::Mean ? 2 : hasScaledSquares() ? 4 : 3; }
   Value real(double value) const { return b->number(type, value); }
   Value isZero(Value count) const;
   Value isBelow(Value value, double size) const;
@@ -56,6 +58,7 @@ private:
   Value quotient(Value a, Value count) const;
   /// Adds a state to the sums of deviations from `shift`.
   State deviate(State sums, const State &state, ArrayRef<Value> shift, Value live) const;
+  State scaleDownIfOverflowed(State accumulator) const;
   State join(const State &a, const State &c) const;
 
   Builder *b;
