@@ -125,6 +125,11 @@ SmallVector<Access> accessesOf(kg::NestOp nest) {
   return accessesOf(llvm::to_vector(llvm::make_pointer_range(*nest.getBody())));
 }
 
+SmallVector<Access> loadsBehind(Value value) {
+  Operation *source = value.getDefiningOp();
+  return source ? accessesOf(sliceOf(source)) : SmallVector<Access>();
+}
+
 Access largestOf(ArrayRef<Access> accesses) {
   // Axes are counted first so that the answer does not change with the dynamic sizes.
   auto rank = [](const Access &access) {

@@ -110,7 +110,7 @@ std::optional<int64_t> typicalLengthOf(Operation *op, FreeAxes &free) {
     if (Interval from = intervalOf(start), to = intervalOf(end); from && to)
       length = std::clamp<int64_t>(std::max(to->first - from->first, to->second - from->second), 0,
                                    length);
-    else if (start.getDefiningOp() && !accessesOf(sliceOf(start.getDefiningOp())).empty())
+    else if (!loadsBehind(start).empty())
       segments = unite(segments, free.of(start));
     if (llvm::MulOverflow(terms, length, terms))
       return std::nullopt;

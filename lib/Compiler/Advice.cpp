@@ -106,9 +106,8 @@ private:
       largest = std::max(largest, std::min(elementsOf(load), countOf(free.of(load.subscripts))));
       read = unite(read, free.of(load.subscripts));
       for (Value subscript : load.subscripts)
-        if (Operation *source = subscript.getDefiningOp();
-            source && !subscript.getType().isIndex()) {
-          bool isData = !accessesOf(sliceOf(source)).empty();
+        if (subscript.getDefiningOp() && !subscript.getType().isIndex()) {
+          bool isData = !loadsBehind(subscript).empty();
           gathers |= isData;
           slides |= !isData && !intersect(free.of(subscript), swept).empty();
         }
@@ -126,8 +125,7 @@ private:
           reduce, isSevere,
           formatv("the work is quadratic: this reduction reads its {0} terms again for each of "
                   "{1} results. Linear time needs a sum, max or min along one axis with one bound, "
-                  "as in "
-                  "sum(s <= t: x[s]), or a scatter written with '+='",
+                  "as in sum(s <= t: x[s]), or a scatter written with '+='",
                   length, countOf(unread)));
     if (problem.structure.family == Family::Gemm)
       return;

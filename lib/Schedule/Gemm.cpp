@@ -8,7 +8,7 @@ namespace kgen {
 namespace {
 
 Axes orderFor(Value operand, ArrayRef<Value> axes) {
-  SmallVector<Access> loads = accessesOf(sliceOf(operand.getDefiningOp()));
+  SmallVector<Access> loads = loadsBehind(operand);
   return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
 }
 
@@ -75,7 +75,7 @@ const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settin
 }
 
 bool runsAlong(Value operand, ArrayRef<Value> rows) {
-  SmallVector<Access> loads = accessesOf(sliceOf(operand.getDefiningOp()));
+  SmallVector<Access> loads = loadsBehind(operand);
   Axes order = loads.empty() ? Axes() : largestOf(loads).walkingOrder();
   return !order.empty() && llvm::is_contained(rows, order.back());
 }

@@ -106,9 +106,8 @@ private:
         terms = load.getTensor();
         return own;
       }
-    if (Operation *source = prefix.term.getDefiningOp())
-      if (SmallVector<Access> loads = accessesOf(sliceOf(source)); !loads.empty())
-        axes = sortLike(largestOf(loads), axes);
+    if (SmallVector<Access> loads = loadsBehind(prefix.term); !loads.empty())
+      axes = sortLike(largestOf(loads), axes);
     terms = allocate(storageTypeOf(prefix.term), shapeOf(axes));
     NestBuilder saver = newStatement();
     IRMapping copies;

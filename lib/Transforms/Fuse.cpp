@@ -75,7 +75,7 @@ private:
       emitRemark(loc) << "goes through memory: " << reason;
     // The columns of a GEMM go innermost; anything else keeps the order of what it is made from.
     Axes axes(free.of(value));
-    SmallVector<Access> sources = accessesOf(sliceOf(value.getDefiningOp()));
+    SmallVector<Access> sources = loadsBehind(value);
     if (!sources.empty() && !Gemm::match(value.getDefiningOp(), free))
       axes = sortLike(largestOf(sources), axes);
     OpBuilder builder(nest);
@@ -300,8 +300,7 @@ private:
       return holdsEarlierData(root) && written.contains(root);
     };
     for (OpOperand &use : store->getOpOperands())
-      if (Operation *source = use.get().getDefiningOp();
-          source && llvm::any_of(accessesOf(sliceOf(source)), isOverwritten))
+      if (llvm::any_of(loadsBehind(use.get()), isOverwritten))
         cut(use.get(), "it is read from memory that the same statements overwrite", store);
   }
 

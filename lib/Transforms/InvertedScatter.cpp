@@ -114,7 +114,7 @@ private:
   /// Stores `value` where the scatter is, and reads it at the solved positions.
   Value reload(Value value) {
     Axes axes(free.of(value));
-    if (SmallVector<Access> loads = accessesOf(sliceOf(value.getDefiningOp())); !loads.empty())
+    if (SmallVector<Access> loads = loadsBehind(value); !loads.empty())
       axes = sortLike(largestOf(loads), axes);
     return nest.loadPadded(scatter.save(value, axes), llvm::map_to_vector(axes, [&](Value axis) {
                              return subscriptAt(axis);

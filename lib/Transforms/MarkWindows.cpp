@@ -22,10 +22,8 @@ bool isSmallWindow(kg::ReduceOp reduce, FreeAxes &free) {
   return llvm::any_of(accessesOf(sliceOf(reduce.getOperation())), [&](const Access &load) {
     return intersect(axes, load.axes()).empty() &&
            subtract(axes, free.of(load.subscripts)).empty() &&
-           llvm::all_of(load.subscripts, [](Value subscript) {
-             Operation *source = subscript.getDefiningOp();
-             return !source || accessesOf(sliceOf(source)).empty();
-           });
+           llvm::all_of(load.subscripts,
+                        [](Value subscript) { return loadsBehind(subscript).empty(); });
   });
 }
 

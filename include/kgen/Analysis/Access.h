@@ -40,6 +40,8 @@ inline bool holdsEarlierData(Value root) { return !root.getDefiningOp() || isIno
 
 SmallVector<Access> accessesOf(ArrayRef<Operation *> ops);
 SmallVector<Access> accessesOf(kg::NestOp nest);
+/// The loads of its nest that `value` is computed from.
+SmallVector<Access> loadsBehind(Value value);
 
 /// The access that touches the most bytes; on a tie, a store.
 Access largestOf(ArrayRef<Access> accesses);
