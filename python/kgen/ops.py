@@ -7,16 +7,19 @@ from collections.abc import Sequence as _Sequence
 
 from . import _op, _symbolic, _views
 from ._library import arguments as _arguments
+from ._library import attention as _attention
 from ._library import matmul as _matmul
 from ._library import programs as _programs
 from ._library import rope as _rope
 from ._library import shortcut as _shortcut
 
 __all__ = [
+    "attention",
     "group_norm",
     "layer_norm",
     "linear",
     "matmul",
+    "paged_attention",
     "qkv_rope",
     "rms_norm",
     "rope",
@@ -364,3 +367,53 @@ def softmax(x: _Array, dim: int = -1) -> _Array:
     inner = _arguments.axes_after("dim", dim, rank)
     program = _programs.with_inner_axes("softmax", inner) if inner else None
     return _find("rows", "softmax", 0, () if rank else _views.batched("x", "y"), program)(x)
+
+
+@_shortcut.library_gemm
+def attention(
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    mask: _Array = None,
+    lengths: _Array = None,
+) -> _Array:
+    """`softmax(q @ k.mT * scale) @ v` on [B, H, S, D], where `k` and `v` may have fewer heads.
+
+    `causal` aligns the last query with the last key. `window` also limits a query to that many
+    keys, its own included. `mask` is bool or additive, and `lengths` has each batch entry's number
+    of keys. A query that sees no key gives 0.
+    """
+    q, k, v = _arguments.autocast(q, k, v)
+    views, masked = _attention.check(q, k, v, mask, lengths)
+    options = _attention.options(causal, scale, window, softcap)
+    if lengths is None:
+        return _find("attention", "attention", 0, views)(q, k, v, mask, *options, masked)
+    return _find("attention", "attention_ragged", 0, views)(
+        q, k, v, lengths, mask, *options, masked
+    )
+
+
+@_shortcut.library_function
+def paged_attention(
+    q: _Array,
+    k_pages: _Array,
+    v_pages: _Array,
+    table: _Array,
+    lengths: _Array,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> _Array:
+    """`attention` of one token, [B, H, D], to a cache of [pages, slots, heads, D].
+
+    Row `b` of `table` lists the pages of that entry's `lengths[b]` keys. Nothing past them matters.
+    """
+    _attention.check_paged(q, k_pages, v_pages, table, lengths)
+    options = _attention.options(False, scale, window, softcap)
+    return _find("attention", "paged_attention")(q, k_pages, v_pages, table, lengths, *options)

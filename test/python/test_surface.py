@@ -69,6 +69,10 @@ def test_the_library():
         "rms_norm": "x, weight=None, eps=1e-05, *, normalized_shape=None",
         "layer_norm": "x, weight=None, bias=None, eps=1e-05, *, normalized_shape=None",
         "softmax": "x, dim=-1",
+        "attention": "q, k, v, *, causal=False, scale=None, window=None, softcap=None, mask=None, "
+        "lengths=None",
+        "paged_attention": "q, k_pages, v_pages, table, lengths, *, scale=None, window=None, "
+        "softcap=None",
     }
     assert set(kgen.ops.__all__) == set(surface(kgen.ops))
     assert surface(kgen.ops.rope) == {}

@@ -22,6 +22,8 @@ _COMPILERS = {"NVRTC": "sm_90", "HIPRTC": "gfx942", "emulator": "emu:sm_90"}
 
 _HEADS = "B=2,S=9,H=4,A=1,P=16,R=8"
 _QKV = "B=2,S=20,K=64,H=2,KR=1,KP=0,VR=0,VP=1,D=32,A=16,P=1,R=0"
+_ATTENTION = "B=1,G=2,R=2,S=72,L=136,D=64,E=64"
+_PAGES = "B=8,G=8,R=2,D=32,E=32,N=12,P=8,W=8"
 _GEMM_SIZES = "M=136,N=144,K=80"
 # A file and its op, then the sizes, types and inputs as `kgen run` takes them.
 _CASES = [
@@ -42,6 +44,9 @@ _CASES = [
     ("matmul", "gemm_scaled", "B=2,M=72,N=80,K=64", "T=bf16,U=bf16,V=f32,W=f32,O=bf16", ""),
     ("matmul", "linear", _GEMM_SIZES, "T=bf16,U=bf16,V=bf16", "act=gelu"),
     ("matmul", "swiglu", "M=72,N=80,K=64", "T=f16", ""),
+    ("attention", "attention", _ATTENTION, "T=f16", "seen=see_causal"),
+    ("attention", "attention_ragged", "B=9,G=9,R=1,S=12,L=40,D=16,E=16", "T=bf16,I=i32", ""),
+    ("attention", "paged_attention", _PAGES, "T=f16,I=i32,J=i32", ""),
 ]
 
 

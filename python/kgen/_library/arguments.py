@@ -5,7 +5,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
 from .. import _core
@@ -13,6 +13,8 @@ from .._dtypes import name_of
 from .._symbolic import is_symbolic, surely
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+FLOATS, INDICES = ("f32", "f16", "bf16"), ("i32", "i64")
 
 
 def warn(message: str) -> None:
@@ -31,6 +33,15 @@ def whole_number(name: str, value: Any, lowest: int) -> int:
     if number < lowest:
         raise ValueError(f"'{name}' must be at least {lowest}, not {number}")
     return number
+
+
+def real_number(name: str, value: Any) -> Any:
+    """A symbol of torch's stays one."""
+    if is_symbolic(value):
+        return value
+    if not isinstance(value, Real):
+        raise TypeError(f"'{name}' must be a number, not {type(value).__name__}")
+    return float(value)
 
 
 def axes_after(name: str, axis: Any, rank: int) -> int:
@@ -94,11 +105,28 @@ def type_of(name: str, array: Any) -> str:
     return name_of(array.dtype) if hasattr(array, "dtype") else _describe(name, array)[1]
 
 
-def autocast(a: Any, b: Any) -> tuple[Any, Any]:
+def shape_with_axes(name: str, array: Any, *axes: str) -> tuple[int, ...]:
+    """The shape of an array that must have these axes."""
+    shape = shape_of(name, array)
+    if len(shape) != len(axes):
+        raise ValueError(f"'{name}' has shape {list(shape)}, but must be [{', '.join(axes)}]")
+    return shape
+
+
+def require_type(name: str, array: Any, allowed: tuple[str, ...]) -> str:
+    kind = type_of(name, array)
+    if kind not in allowed:
+        raise TypeError(
+            f"'{name}' is {kind}, but must be {', '.join(allowed[:-1])} or {allowed[-1]}"
+        )
+    return kind
+
+
+def autocast(*operands: Any) -> tuple[Any, ...]:
     """The operands of a GEMM, in the type that torch.autocast asks for, if it is on."""
     torch = sys.modules.get("torch")
     if torch is None or not torch._C._is_any_autocast_enabled():
-        return a, b
+        return operands
     from .._frameworks.torch_calls import lowered
 
-    return lowered(a), lowered(b)
+    return tuple(map(lowered, operands))
