@@ -8,6 +8,7 @@ from collections.abc import Sequence as _Sequence
 from . import _op, _symbolic, _views
 from ._library import arguments as _arguments
 from ._library import attention as _attention
+from ._library import losses as _losses
 from ._library import matmul as _matmul
 from ._library import programs as _programs
 from ._library import rope as _rope
@@ -15,9 +16,11 @@ from ._library import shortcut as _shortcut
 
 __all__ = [
     "attention",
+    "cross_entropy",
     "group_norm",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "paged_attention",
     "qkv_rope",
@@ -417,3 +420,27 @@ def paged_attention(
     _attention.check_paged(q, k_pages, v_pages, table, lengths)
     options = _attention.options(False, scale, window, softcap)
     return _find("attention", "paged_attention")(q, k_pages, v_pages, table, lengths, *options)
+
+
+@_shortcut.library_function
+def cross_entropy(
+    logits: _Array, target: _Array, *, ignore_index: int = -100, reduction: str = "mean"
+) -> _Array:
+    """The loss, in f32, of `logits`, [..., V], for the classes in `target`, [...].
+
+    `reduction` is "mean", "sum" or "none". A row whose target is `ignore_index` does not count.
+    """
+    _losses.check("logits", logits, target)
+    name, options = _losses.choose("cross_entropy", ignore_index, reduction)
+    return _find("losses", name)(logits, target, *options)
+
+
+@_shortcut.library_gemm
+def linear_cross_entropy(
+    x: _Array, weight: _Array, target: _Array, *, ignore_index: int = -100, reduction: str = "mean"
+) -> _Array:
+    """`cross_entropy` of `x @ weight.T`, unrounded. `x` is [..., K] and `weight` [V, K]."""
+    x, weight = _arguments.autocast(x, weight)
+    _losses.check("x", x, target)
+    name, options = _losses.choose("linear_cross_entropy", ignore_index, reduction)
+    return _find("losses", name)(x, weight, target, *options)

@@ -61,3 +61,11 @@ def assert_close(found, expected, dtype=None):
     finite = np.abs(expected[np.isfinite(expected)])
     tolerance = TOLERANCES[np.dtype(dtype or found.dtype).name] * finite.max(initial=0)
     np.testing.assert_allclose(wide(found), expected, rtol=0, atol=tolerance)
+
+
+def assert_near(found, expected, dtype, slack=1):
+    """In the 2-norm."""
+    found = wide(found)
+    assert found.shape == expected.shape
+    allowed = slack * TOLERANCES[np.dtype(dtype).name] * np.linalg.norm(expected)
+    assert np.linalg.norm(found - expected) <= allowed

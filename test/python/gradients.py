@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from checking import as_tuple
+from checking import BF16, as_tuple
 from evaluators import assert_close, wide
 
 import kgen
@@ -48,3 +48,18 @@ def assert_gradients(op, evaluator, rng, inputs, **keywords):
 def assert_all_close(found, expected, dtype=None):
     for mine, theirs in zip(found, expected, strict=True):
         assert_close(mine, theirs, dtype)
+
+
+def torch_gradients(torch, device, function, arrays, seed, **options):
+    """Those of the float `arrays`, by autograd. It takes and returns NumPy's arrays."""
+
+    def tensor(array):
+        if not isinstance(array, np.ndarray):
+            return array
+        if array.dtype == BF16:
+            return torch.tensor(array.astype(np.float32), device=device).bfloat16()
+        return torch.tensor(array, device=device)
+
+    leaves = [tensor(it).requires_grad_(it.dtype.kind != "i") for it in arrays]
+    function(*leaves, **{name: tensor(it) for name, it in options.items()}).backward(tensor(seed))
+    return [it.grad.cpu().double().numpy() for it in leaves if it.requires_grad]

@@ -178,6 +178,7 @@ LIBRARY = [
     ),
     ("matmul.linear", [X, WEIGHT, half(14336)], [half(4096, 14336)], {"act": "gelu"}),
     ("matmul.swiglu", [X, WEIGHT], [half(4096, 7168)], {}),
+    ("losses.cross_entropy", [half(4096, 128256), kgen.spec((4096,), "i64")], [single()], {}),
     ("rope.rope", [HEADS, TABLE, TABLE], [HEADS], {}),
     ("rope.rope_theta", [HEADS], [HEADS], ROTARY),
     ("rope_qk.rope_qk", [HEADS, HEADS, TABLE, TABLE], [HEADS, HEADS], {}),

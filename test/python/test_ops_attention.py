@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from checking import BF16, F16, F32, normal
-from evaluators import LIBRARY_EVALUATORS, TOLERANCES, library, wide
-from gradients import library_op
+from evaluators import LIBRARY_EVALUATORS, assert_near, library, wide
+from gradients import library_op, torch_gradients
 
 import kgen
 
@@ -47,14 +47,6 @@ def formula(q, k, v, seed=None, *, lengths=None, mask=None, **options):
     return o if seed is None else (dq, dk, dv, dz)
 
 
-def assert_near(found, expected, dtype, slack=1):
-    """In the 2-norm."""
-    found = wide(found)
-    assert found.shape == expected.shape
-    allowed = slack * TOLERANCES[np.dtype(dtype).name] * np.linalg.norm(expected)
-    assert np.linalg.norm(found - expected) <= allowed
-
-
 def assert_gradients(found, expected, dtype):
     """A gradient rounds the weights, the incoming gradient and that of the scores."""
     for mine, theirs in zip(found, expected, strict=False):
@@ -72,24 +64,6 @@ def spoil(lengths, *arrays):
     for array in arrays:
         for entry, length in zip(array, lengths, strict=True):
             entry[:, max(length, 0) :] = np.nan
-
-
-def to_torch(torch, array, device="cpu"):
-    if array.dtype == BF16:
-        return torch.tensor(array.astype(F32), device=device).bfloat16()
-    return torch.tensor(array, device=device)
-
-
-def from_torch(tensor):
-    return tensor.detach().cpu().double().numpy()
-
-
-def torch_gradients(torch, device, function, arrays, seed, **options):
-    leaves = [to_torch(torch, it, device).requires_grad_(it.dtype.kind != "i") for it in arrays]
-    for name, value in options.items():
-        options[name] = to_torch(torch, value, device) if isinstance(value, np.ndarray) else value
-    function(*leaves, **options).backward(to_torch(torch, seed, device))
-    return [from_torch(it.grad) for it in leaves if it.requires_grad]
 
 
 BOOL_MASK = np.random.default_rng(1).random((2, 1, 9, 21)) < 0.6

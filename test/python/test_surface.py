@@ -73,6 +73,8 @@ def test_the_library():
         "lengths=None",
         "paged_attention": "q, k_pages, v_pages, table, lengths, *, scale=None, window=None, "
         "softcap=None",
+        "cross_entropy": "logits, target, *, ignore_index=-100, reduction='mean'",
+        "linear_cross_entropy": "x, weight, target, *, ignore_index=-100, reduction='mean'",
     }
     assert set(kgen.ops.__all__) == set(surface(kgen.ops))
     assert surface(kgen.ops.rope) == {}

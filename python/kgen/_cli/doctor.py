@@ -47,6 +47,8 @@ _CASES = [
     ("attention", "attention", _ATTENTION, "T=f16", "seen=see_causal"),
     ("attention", "attention_ragged", "B=9,G=9,R=1,S=12,L=40,D=16,E=16", "T=bf16,I=i32", ""),
     ("attention", "paged_attention", _PAGES, "T=f16,I=i32,J=i32", ""),
+    ("losses", "cross_entropy", "M=33,V=5000", "T=bf16,I=i64", "ignore_index=3"),
+    ("losses", "linear_cross_entropy", "M=72,V=136,K=64", "T=f16,I=i32", ""),
 ]
 
 
