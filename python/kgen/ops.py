@@ -1,6 +1,5 @@
 """The built-in operators. Each checks its arguments, takes views, and calls an op of library/."""
 
-import functools as _functools
 import typing as _t
 from collections.abc import Mapping as _Mapping
 from collections.abc import Sequence as _Sequence
@@ -11,7 +10,7 @@ from ._library import attention as _attention
 from ._library import losses as _losses
 from ._library import matmul as _matmul
 from ._library import programs as _programs
-from ._library import rope as _rope
+from ._library import rotation as _rotation
 from ._library import shortcut as _shortcut
 
 __all__ = [
@@ -33,23 +32,7 @@ __all__ = [
 
 _Array: _t.TypeAlias = _t.Any
 _Shape: _t.TypeAlias = int | _Sequence[int]
-_file = _programs.file
-
-
-@_functools.cache
-def _with_margin(file: str, name: str, sm_margin: int) -> _op.Op:
-    op: _op.Op = getattr(_file(file), name).with_options(sm_margin=sm_margin or None)
-    if name == "group_norm":
-        op._training = _with_margin(file, "group_norm_stats", sm_margin)
-    return op
-
-
-def _find(
-    file: str, name: str, sm_margin: int = 0, views: _views.Views = (), program: str | None = None
-) -> _op.Op:
-    """`program` is the text of a variant, to take in place of the file's op."""
-    op = _with_margin(file, name, sm_margin) if program is None else _programs.parsed(program)
-    return _op.through(op, views) if views else op
+_file, _find = _programs.file, _programs.find
 
 
 def _activation(act: str | None) -> str | None:
@@ -67,90 +50,6 @@ def _outputs(out: _t.Any, count: int) -> tuple[_Array, ...]:
     if not isinstance(out, tuple | list) or len(out) != count:
         raise TypeError(f"'out' must be a tuple of {count} arrays")
     return tuple(out)
-
-
-# For each RoPE function, the names of its arrays of tokens, and their last axes.
-_ROPES = {
-    "rope": (("x", "y"), "H, D"),
-    "rope_qk": (("q", "k", "q_out", "k_out"), "H, D"),
-    "qkv_rope": (("x", "q", "k", "v"), "K"),
-}
-
-
-@_functools.lru_cache(maxsize=1024)
-def _decide(
-    file: str,
-    head: int | None,
-    shape: _views.Sizes,
-    cos: _t.Any,
-    sin: _t.Any,
-    positions: _t.Any,
-    theta: float,
-    interleaved: bool,
-    rotary_dim: int | None,
-    scaling: _t.Any,
-) -> tuple[_op.Op, tuple[_t.Any, ...] | None, int, int]:
-    """Takes shapes for arrays, and a dict's items. Returns the op, and what `_rope` chose."""
-    names, axes = _ROPES[file]
-    packed = _rope.is_packed(names[0], shape, positions, axes)
-    shape = (1, *shape) if packed else tuple(shape)
-    angles = _rope.choose_angles(
-        file,
-        shape if head is None else (*shape[:2], 1, head),
-        *(packed, cos, sin, positions, theta, interleaved, rotary_dim),
-        None if scaling is None else dict(scaling),
-    )
-    views = angles.views + (_views.batched(*names) if packed else ())
-    op = _find(file, file + angles.suffix, 0, views, angles.program)
-    return op, angles.constants, angles.outer, angles.inner
-
-
-def _rotation(
-    file: str,
-    head: int | None,
-    x: _Array,
-    cos: _Array,
-    sin: _Array,
-    positions: _Array,
-    theta: float,
-    interleaved: bool,
-    rotary_dim: int | None,
-    scaling: _t.Any,
-) -> tuple[_op.Op, tuple[_t.Any, ...], int, int]:
-    """The op, its last arguments, and the sizes A and P."""
-    if scaling is not None:
-        if not isinstance(scaling, _Mapping):
-            raise TypeError(f"'scaling' must be a dict, not {type(scaling).__name__}")
-        scaling = tuple((key, tuple(it) if type(it) is list else it) for key, it in scaling.items())
-    try:
-        # Hashing a symbolic float would fix its value.
-        op, constants, outer, inner = (_decide_once if _symbolic.is_symbolic(theta) else _decide)(
-            file,
-            head,
-            x.shape,
-            None if cos is None else cos.shape,
-            None if sin is None else sin.shape,
-            None if positions is None else positions.shape,
-            theta,
-            interleaved,
-            rotary_dim,
-            scaling,
-        )
-    except (AttributeError, TypeError):
-        op = None  # An array with no `shape`, a symbolic size, or a mistake that is named below.
-    if op is None:
-        others = ("cos", cos), ("sin", sin), ("positions", positions)
-        shapes = [None if it is None else _arguments.shape_of(name, it) for name, it in others]
-        shape = _arguments.shape_of(_ROPES[file][0][0], x)
-        op, constants, outer, inner = _decide_once(
-            file, head, shape, *shapes, theta, interleaved, rotary_dim, scaling
-        )
-    if constants:
-        return op, (positions, *constants), outer, inner
-    return op, (cos, sin) if positions is None else (cos, sin, positions), outer, inner
-
-
-_decide_once: _t.Any = _decide.__wrapped__
 
 
 @_shortcut.library_function
@@ -171,7 +70,7 @@ def rope(
     A table has 2 axes, indexed by position, or 4 that broadcast against `x`; its last has an entry
     per pair or per element. With no tables, angles come from `theta` and `scaling`.
     """
-    op, angles, outer, inner = _rotation(
+    op, angles, outer, inner = _rotation.choose(
         "rope", None, x, cos, sin, positions, theta, interleaved, rotary_dim, scaling
     )
     return op(x, *angles, A=outer, P=inner, out=out)
@@ -192,7 +91,7 @@ def rope_qk(
     out: tuple[_Array, _Array] | None = None,
 ) -> tuple[_Array, ...]:
     """`rope` of both `q` and `k`, which may differ in their number of heads."""
-    op, angles, outer, inner = _rotation(
+    op, angles, outer, inner = _rotation.choose(
         "rope_qk", None, q, cos, sin, positions, theta, interleaved, rotary_dim, scaling
     )
     return tuple(op(q, k, *angles, A=outer, P=inner, out=_outputs(out, 2)))
@@ -232,7 +131,7 @@ def qkv_rope(
             f"for {heads} heads and {kv_heads} kv_heads"
         )
     size = rows[0] // total
-    op, angles, outer, inner = _rotation(
+    op, angles, outer, inner = _rotation.choose(
         "qkv_rope", size, x, cos, sin, positions, theta, interleaved, rotary_dim, scaling
     )
     keys, values = kv_heads if rotate_k else 0, kv_heads if rotate_v else 0

@@ -3,6 +3,7 @@
 import numpy as np
 
 import kgen
+from kgen._library import programs, rotation
 
 EVALUATORS = ["reference", "emulator"]
 AMD = ["gfx90a", "gfx942"]
@@ -39,13 +40,19 @@ def select(evaluator, monkeypatch):
     return evaluator
 
 
+def replace_ops(monkeypatch, stand_in):
+    """Makes the functions of `kgen.ops` call `stand_in(op)` in place of their op."""
+    find = programs.find
+    for owner, name in (programs, "find"), (kgen.ops, "_find"):
+        monkeypatch.setattr(owner, name, lambda *key: stand_in(find(*key)))
+    monkeypatch.setattr(rotation, "_decide", rotation._decide_once)
+
+
 def library(evaluator, monkeypatch):
     """`kgen.ops`, running on `evaluator`."""
     select(evaluator, monkeypatch)
     if evaluator == "reference":
-        find = kgen.ops._find
-        monkeypatch.setattr(kgen.ops, "_find", lambda *key: interpreted(find(*key)))
-        monkeypatch.setattr(kgen.ops, "_decide", kgen.ops._decide_once)
+        replace_ops(monkeypatch, interpreted)
         for name in kgen.ops.__all__:
             monkeypatch.setattr(kgen.ops, name, getattr(kgen.ops, name).__wrapped__)
     return kgen.ops

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from evaluators import library, wide
+from evaluators import library, replace_ops, wide
 from formulas import frequencies, rotated, tables
 from hugging_face import model_code  # noqa: F401
 
@@ -140,11 +140,7 @@ def test_the_kernels_of_all_three_functions(theirs, rng):
 
 
 def test_one_kernel_searches_the_positions_for_all_blocks(monkeypatch):
-    def compiling(*key, find=kgen.ops._find):
-        return find(*key).compile
-
-    monkeypatch.setattr(kgen.ops, "_find", compiling)
-    monkeypatch.setattr(kgen.ops, "_decide", kgen.ops._decide_once)
+    replace_ops(monkeypatch, lambda op: op.compile)
     x, positions = kgen.spec((1, 32768, 8, HEAD), "f16"), kgen.spec((32768,), "i32")
     plan = kgen.ops.rope(x, positions=positions, scaling=DYNAMIC | CONTEXT)
     _, search, rotation = plan.explain().split("\nkernel ")

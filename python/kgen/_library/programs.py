@@ -4,6 +4,7 @@ import functools
 import re
 
 from .. import _op
+from .._views import Views
 
 
 @functools.cache
@@ -14,6 +15,22 @@ def file(name: str) -> _op.Ops:
 @functools.lru_cache(maxsize=256)
 def parsed(program: str) -> _op.Op:
     return _op.jit(program)
+
+
+@functools.cache
+def _with_margin(file_name: str, name: str, sm_margin: int) -> _op.Op:
+    op: _op.Op = getattr(file(file_name), name).with_options(sm_margin=sm_margin or None)
+    if name == "group_norm":
+        op._training = _with_margin(file_name, "group_norm_stats", sm_margin)
+    return op
+
+
+def find(
+    file_name: str, name: str, sm_margin: int = 0, views: Views = (), program: str | None = None
+) -> _op.Op:
+    """`program` is the text of a variant, to take in place of the file's op."""
+    op = _with_margin(file_name, name, sm_margin) if program is None else parsed(program)
+    return _op.through(op, views) if views else op
 
 
 def source_of(file_name: str, name: str) -> str:
