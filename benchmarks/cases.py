@@ -18,7 +18,7 @@ MOST_SETS = 256
 
 @dataclass(frozen=True)
 class Input:
-    """A tensor of normal random values."""
+    """A tensor of normal random values, unless it has `values`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -27,6 +27,8 @@ class Input:
     deviation: float = 1.0
     # Small parameters are the same in every set, and count as no traffic.
     rotates: bool = True
+    # Such as subscripts. They are the same in every set.
+    values: torch.Tensor | None = None
 
     @property
     def bytes(self) -> int:
@@ -40,6 +42,10 @@ class Input:
 
 def parameter(size: int, dtype: torch.dtype) -> Input:
     return Input((size,), dtype, rotates=False)
+
+
+def fixed(values: torch.Tensor) -> Input:
+    return Input(tuple(values.shape), values.dtype, rotates=False, values=values)
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ class Case:
     # For a backward case, the inputs whose gradients `run` returns. The last input is then the
     # output's gradient, which `formula` does not take.
     gradients: tuple[int, ...] = ()
+    # Whether such a case times the forward pass too.
+    with_forward: bool = False
     # Called on each set of inputs before `run` is, and not timed. `run` compiles without it.
     prepare: Function | None = None
     # The same again, taking jax.numpy and then the inputs.
@@ -98,6 +106,20 @@ class Suite:
     has_backward: bool = False
 
 
+def with_gradients(forward: Function, gradients: tuple[int, ...]) -> Function:
+    """`forward` and then autograd, as a function of a backward case's inputs."""
+
+    def both(*inputs: torch.Tensor) -> Any:
+        given = leaves(inputs, gradients)
+        return torch.autograd.grad(forward(*given), [given[i] for i in gradients], inputs[-1])
+
+    return both
+
+
+def leaves(inputs: Tensors, gradients: tuple[int, ...]) -> list[torch.Tensor]:
+    return [each.detach().requires_grad_(i in gradients) for i, each in enumerate(inputs[:-1])]
+
+
 Pool = tuple[torch.dtype, float]
 
 
@@ -122,9 +144,10 @@ class Arena:
             for inputs in (case.inputs, case.stream_inputs):
                 for each, pool, start, step in _place(inputs, case.set_count):
                     end = start + step * (case.set_count - 1) + math.prod(each.shape)
-                    sizes[pool] = max(sizes.get(pool, 0), end)
+                    if each.values is None:
+                        sizes[pool] = max(sizes.get(pool, 0), end)
         torch.manual_seed(0)
-        self._buffers = {}
+        self._device, self._buffers = device, {}
         for (dtype, deviation), size in sizes.items():
             drawn = torch.float16 if dtype.itemsize == 1 else dtype
             values = torch.empty(size, dtype=drawn, device=device).normal_(0, deviation)
@@ -134,6 +157,9 @@ class Arena:
         """`count` sets of tensors, or only the first `wanted` of them."""
         columns = []
         for each, pool, start, step in _place(inputs, count):
+            if each.values is not None:
+                columns.append([each.values.to(self._device)] * (wanted or count))
+                continue
             size, column = math.prod(each.shape), []
             for first in (start + i * step for i in range(wanted or count)):
                 tensor = self._buffers[pool][first : first + size].view(each.shape)

@@ -9,7 +9,7 @@ from typing import Any
 
 import timing
 import torch
-from cases import Arena, Case, Function, Tensors
+from cases import Arena, Case, Function, Tensors, leaves, with_gradients
 from plans import compiling
 
 import kgen
@@ -71,20 +71,9 @@ def as_tuple(results: Any) -> Tensors:
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
-def _leaves(case: Case, inputs: Tensors) -> list[torch.Tensor]:
-    return [each.detach().requires_grad_(i in case.gradients) for i, each in enumerate(inputs[:-1])]
-
-
 def _whole(case: Case, forward: Function) -> Function:
     """`forward`, followed for a backward case by autograd."""
-
-    def both(*inputs: torch.Tensor) -> Any:
-        leaves = _leaves(case, inputs)
-        return torch.autograd.grad(
-            forward(*leaves), [leaves[i] for i in case.gradients], inputs[-1]
-        )
-
-    return both if case.gradients else forward
+    return with_gradients(forward, case.gradients) if case.gradients else forward
 
 
 def distance(found: torch.Tensor, exact: torch.Tensor) -> float:
@@ -125,9 +114,9 @@ def _peer(case: Case, name: str, sets: list[Tensors], calls: int) -> tuple[dict[
         torch.compiler.reset()
         forward = torch.compile(forward, dynamic=False)
     graphs = {name: timing.Graph(_whole(case, forward), sets, calls)}
-    if case.gradients:
+    if case.gradients and not case.with_forward:
         graphs[f"{name} forward"] = timing.Graph(
-            lambda *inputs: forward(*_leaves(case, inputs)).detach(), sets, calls
+            lambda *inputs: forward(*leaves(inputs, case.gradients)).detach(), sets, calls
         )
     return graphs, timing.peak_bytes(_whole(case, forward), sets[0])
 
@@ -136,7 +125,8 @@ def measure(case: Case, arena: Arena, method: Method, result: Result) -> None:
     """Fills in `result`. A contender that fails is recorded, and the others go on."""
     sets = sets_of(case, arena)
     calls = len(sets) * math.ceil((20 if case.flops < 1e12 else 4) / len(sets))
-    reference = as_tuple(_whole(case, case.formula)(*(each.float().double() for each in sets[0])))
+    wide = (each.float().double() if each.is_floating_point() else each for each in sets[0])
+    reference = as_tuple(_whole(case, case.formula)(*wide))
 
     contenders: dict[str, timing.Contender] = {}
     for name in [DEFAULT, *method.sweep]:

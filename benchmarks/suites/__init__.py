@@ -2,7 +2,18 @@
 
 from cases import Suite
 
-from . import fused, gemm, group_norm, rope, rows, unseen
+from . import (
+    attention,
+    attention_variants,
+    fused,
+    gemm,
+    group_norm,
+    logits,
+    paged,
+    rope,
+    rows,
+    unseen,
+)
 from .between import between
 
 SUITES = {
@@ -22,4 +33,12 @@ SUITES = {
     "swiglu": Suite(fused.swiglu_cases, "cuBLAS's bare GEMM"),
     "qkv_rope": Suite(fused.qkv_rope_cases, "cuBLAS's bare GEMM"),
     "unseen": Suite(unseen.cases, "the nearest library op"),
+    "attention": Suite(attention.listed_cases, "cuDNN", as_speed=True),
+    "attention_other": Suite(attention.other_cases, "cuDNN", as_speed=True),
+    "attention_training": Suite(attention.training_cases, "cuDNN"),
+    "attention_mma": Suite(attention.mma_cases, "FlashAttention-2", as_speed=True),
+    "attention_variants": Suite(attention_variants.cases, "FlexAttention", as_speed=True),
+    "paged_attention": Suite(paged.cases, "torch's best on unpaged keys"),
+    "gemm_row_max": Suite(logits.row_max_cases, "kgen's bare GEMM"),
+    "linear_cross_entropy": Suite(logits.loss_cases, "torch.compile"),
 }
