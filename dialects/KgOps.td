@@ -130,6 +130,19 @@ def Kg_SigmoidOp : Kg_Op<"sigmoid", [Pure]> {
   let assemblyFormat = "$value attr-dict";
 }
 
+def Kg_WeightOp : Kg_Op<"weight", [Pure]> {
+  let summary = "exp(rate * (value - top)), where a `top` of -inf counts as 0";
+  let description = [{
+    `top` is the maximum of `value`, and `rate` is positive. A sum whose terms are proportional to a weight
+    need not wait for `top`: it can use the maximum so far, and be multiplied by the weight of the old
+    maximum whenever that grows. Subnormal results are 0.
+  }];
+  let arguments = (ins F32:$value, F32:$top, F64Attr:$rate);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$value `below` $top `rate` $rate attr-dict";
+  let hasVerifier = 1;
+}
+
 def Kg_ReduceOp : Kg_Op<"reduce", [Pure, AttrSizedOperandSegments, InferTypeOpAdaptor]> {
   let summary = "Reduces a value over axes; the result no longer depends on them";
   let description = [{

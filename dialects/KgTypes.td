@@ -88,7 +88,8 @@ def Kg_Reduction : I32EnumAttr<"Reduction", "a way to reduce", [
 def Kg_Role : I32EnumAttr<"Role", "what a tiled dimension is for", [
     I32EnumAttrCase<"Parallel", 0, "parallel">, I32EnumAttrCase<"Swept", 1, "swept">,
     I32EnumAttrCase<"Slab", 2, "slab">, I32EnumAttrCase<"Batch", 3, "batch">,
-    I32EnumAttrCase<"M", 4, "m">, I32EnumAttrCase<"N", 5, "n">, I32EnumAttrCase<"K", 6, "k">]> {
+    I32EnumAttrCase<"M", 4, "m">, I32EnumAttrCase<"N", 5, "n">, I32EnumAttrCase<"K", 6, "k">,
+    I32EnumAttrCase<"D", 7, "d">]> {
   let cppNamespace = "::kgen::kg";
 }
 

@@ -85,6 +85,26 @@ def NarrowOperands : Kgen_Pass<"narrow-operands"> {
   }];
 }
 
+def FormChains : Kgen_Pass<"form-chains"> {
+  let summary = "Decides which GEMMs never store their results, since only reductions read them";
+  let description = [{
+    In `o[i, e] = sum(j: f16(relu(sum(d: q[i, d] * k[j, d]))) * v[j, e])`, marks the inner sum as `kg.scores` and
+    the outer one as `kg.chained`. A GEMM is marked only if every path from it ends in a reduction that a
+    chain's kernel can do. Each kernel that needs such scores computes them again. A GEMM that is reduced, but
+    cannot be marked, gets a `kg.reason`.
+  }];
+}
+
+def OnlineReductions : Kgen_Pass<"online-reductions"> {
+  let summary = "Lets a chain's sums run in the same loop as the maximum that they wait for";
+  let description = [{
+    Rewrites `sum(j: exp(x - c) * v)`, where `c` needs a reduction over `j`, as
+    `sum(j: weight(x, top) * v) * exp(top - c)` with `top = max(j: x)`. Other factors that need such a
+    reduction leave the sum too, even from inside a cast: `sum(j: f16(p / total) * v)` becomes
+    `sum(j: f16(p) * v) / total`. A constant scale of `x` becomes the weight's rate.
+  }];
+}
+
 def RelaxMath : Kgen_Pass<"relax-math"> {
   let summary = "Allows fast functions where the result is rounded to 16 bits or fewer";
   let description = [{

@@ -201,8 +201,8 @@ def Simt_MmaOp : Simt_Action<"mma", "One warp adds a * b to the accumulators fro
 }
 def Simt_DescriptorOp : Simt_Query<"descriptor", "Describes a matrix in shared memory to `simt.wgmma`",
     (ins Simt_PointerType:$start, I64:$fields), (outs I64)>;
-def Simt_WgmmaOp : Simt_Action<"wgmma", "A warpgroup starts a * b, added to the accumulators if `keep`",
-    (ins Simt_RegistersType:$registers, I64:$a, I64:$b, I1:$keep, I64Attr:$position,
+def Simt_WgmmaOp : Simt_Action<"wgmma", "A warpgroup starts a * b, added to the accumulators if `keep`. `a` is a descriptor or a fragment",
+    (ins Simt_RegistersType:$registers, AnyTypeOf<[I64, VectorOfLengthAndType<[8], [F16, BF16]>]>:$a, I64:$b, I1:$keep, I64Attr:$position,
          StrAttr:$instruction, I64Attr:$columns, UnitAttr:$transposeA, UnitAttr:$transposeB)> {
   let hasVerifier = 1;
 }

@@ -19,6 +19,10 @@ def Tile_Dialect : Dialect {
 
     A *step* is BK terms of the sum. An op works on step `step + ahead`, where a missing `step` is 0. A
     buffer holds that step in stage `(step + ahead) % stages`. Steps past the end of the sum read as 0.
+    An op that is `late` works on the step before, or with no `step` on the last.
+
+    In a chain of GEMMs, a step is BK keys. Its operands lie along other pairs of dimensions too, which their
+    side names, rows first: attention with N along the values has `md` for Q, `kd` for K and `b` for V.
   }];
   let useDefaultTypePrinterParser = 1;
   let useDefaultAttributePrinterParser = 1;
@@ -53,9 +57,12 @@ class Tile_Enum<string name, string text, list<I32EnumAttrCase> cases> : I32Enum
 }
 def Tile_Role : Tile_Enum<"Role", "who runs a program", [I32EnumAttrCase<"All", 0, "all">,
     I32EnumAttrCase<"Producer", 1, "producer">, I32EnumAttrCase<"Consumer", 2, "consumer">]>;
-def Tile_Side : Tile_Enum<"Side", "which operand", [I32EnumAttrCase<"A", 0, "a">, I32EnumAttrCase<"B", 1, "b">]>;
+def Tile_Side : Tile_Enum<"Side", "which operand", [I32EnumAttrCase<"A", 0, "a">, I32EnumAttrCase<"B", 1, "b">,
+    I32EnumAttrCase<"MN", 2, "mn">, I32EnumAttrCase<"MD", 3, "md">, I32EnumAttrCase<"KN", 4, "kn">,
+    I32EnumAttrCase<"KD", 5, "kd">, I32EnumAttrCase<"DK", 6, "dk">]>;
 def Tile_Steps : Tile_Enum<"Steps", "which steps a loop runs", [I32EnumAttrCase<"All", 0, "all">,
-    I32EnumAttrCase<"Head", 1, "head">, I32EnumAttrCase<"Tail", 2, "tail">]>;
+    I32EnumAttrCase<"Head", 1, "head">, I32EnumAttrCase<"Tail", 2, "tail">,
+    I32EnumAttrCase<"First", 3, "first">, I32EnumAttrCase<"Rest", 4, "rest">]>;
 
 class Tile_Op<string mnemonic, string text, list<Trait> traits = []> : Op<Tile_Dialect, mnemonic, traits> {
   let summary = text;
@@ -82,7 +89,7 @@ def Tile_ProgramOp : Tile_Op<"program", "Runs for each of the block's output til
 def Tile_LoopOp : Tile_Op<"loop", "Runs over the steps of the sum", [SingleBlock, HasParent<"ProgramOp">]> {
   let description = [{
     The body takes the step, and then the tiles that the step before yielded. `tail` is the last
-    `peeled` steps, and `head` the others. There is always at least one step.
+    `peeled` steps, and `head` the others. There is always a `first` step, and `rest` is all others.
   }];
   let arguments = (ins Tile_Steps:$steps, Tile_Count:$peeled, Variadic<Tile_RegistersType>:$first);
   let results = (outs Variadic<Tile_RegistersType>:$last);
@@ -110,7 +117,7 @@ def Tile_BufferOp : Tile_Op<"buffer", "Shared memory", [HasParent<"::kgen::kg::N
   let extraClassDeclaration = [{ int64_t getEnd(); }];
 }
 
-def Tile_AccumulatorOp : Tile_Op<"accumulator", "New accumulators, all 0", [HasParent<"ProgramOp">]> {
+def Tile_AccumulatorOp : Tile_Op<"accumulator", "New accumulators, all 0", [ParentOneOf<["ProgramOp", "LoopOp"]>]> {
   let results = (outs Tile_RegistersType:$result);
   let assemblyFormat = "attr-dict `:` qualified(type($result))";
 }
@@ -166,14 +173,14 @@ def Tile_ReadOp : Tile_Op<"read", "Reads fragments: all rows of a buffer, from `
 def Tile_MmaOp : Tile_Op<"mma", "Adds the product of two tiles to accumulators"> {
   let description = [{
     `instruction` is a row of the table of matrix instructions, whose types and layouts the tiles must
-    have. wgmma takes buffers and only starts the work, and with `restart` it overwrites the
+    have. wgmma takes buffers, or for A also registers, and only starts the work. With `restart` it overwrites the
     accumulators. Any other instruction takes fragments. With `promote`, each of those starts from zero,
     and its result is added to the accumulators in f32.
   }];
   let arguments = (ins AnyTypeOf<[Tile_SharedType, Tile_RegistersType]>:$a,
                        AnyTypeOf<[Tile_SharedType, Tile_RegistersType]>:$b, Tile_RegistersType:$accumulator,
                        Optional<Index>:$step, OptionalAttr<StrAttr>:$instruction, UnitAttr:$restart,
-                       UnitAttr:$promote);
+                       UnitAttr:$promote, UnitAttr:$late);
   let assemblyFormat = [{
     $a `,` $b `into` $accumulator (`step` $step^)? (`using` $instruction^)? attr-dict `:` type($a) `,` type($b) `,`
     qualified(type($accumulator))
@@ -200,7 +207,7 @@ def Tile_StoreOp : Tile_Op<"store", "The epilogue: carries out the nest's stores
   let description = [{
     Each of `sums` is an equal part of the accumulator's columns. A store that has a tensor map goes
     through one of `buffers`, which are in the order of the maps. With `prefetch`, the first loads start
-    before the main loop if the registers allow.
+    before the main loop if the registers allow. In a chain, it carries out the stores that have its sum's axes.
   }];
   let arguments = (ins Tile_RegistersType:$accumulator, Variadic<AnyTypeOf<[F32, I32]>>:$sums,
                        Variadic<Tile_SharedType>:$buffers, UnitAttr:$prefetch);
@@ -211,6 +218,59 @@ def Tile_StoreOp : Tile_Op<"store", "The epilogue: carries out the nest's stores
   let hasVerifier = 1;
 }
 
+//===--- Chains of GEMMs ---===//
+
+def Tile_KeysOp : Tile_Op<"keys", "Which keys each row of a chain sees",
+    [AttrSizedOperandSegments, HasParent<"::kgen::kg::NestOp">]> {
+  let description = [{
+    No key outside `[from, below)` adds to the row's reductions, so a block takes only the steps that one of
+    its rows sees. All keys in `[whole_from, whole_below)` are within the reductions' bounds and meet the
+    conditions: those in `holds` are true there, and those in `fails` false. A step in which that is so for
+    every row is not masked. Steps run from the last key to the first.
+  }];
+  let arguments = (ins I64:$from, I64:$below, I64:$whole_from, I64:$whole_below, Variadic<I1>:$holds,
+                       Variadic<I1>:$fails);
+  let assemblyFormat = [{
+    `from` $from `below` $below `whole` `from` $whole_from `below` $whole_below `holds` `[` $holds `]`
+    `fails` `[` $fails `]` attr-dict
+  }];
+}
+
+def Tile_MapOp : Tile_Op<"map", "Turns a step's scores into the operands of the next GEMMs", [AttrSizedOperandSegments]> {
+  let description = [{
+    Each accumulator holds one of `scores`, and is overwritten with one of `weights`, not yet rounded. The op
+    also adds the step to the chain's reductions of rows, which each lane keeps for itself, and moves the
+    running maximum. It has a second version with no masks, for the steps that need none, unless it is `masked`.
+  }];
+  let arguments = (ins Variadic<Tile_RegistersType>:$accumulators, Variadic<F32>:$scores, Variadic<F32>:$weights,
+                       Index:$step, UnitAttr:$masked);
+  let assemblyFormat = "$accumulators `as` `[` $scores `]` `to` `[` $weights `]` `step` $step attr-dict `:` type($accumulators)";
+}
+
+def Tile_RescaleOp : Tile_Op<"rescale", "Repairs accumulators after `tile.map` has moved the running maximum"> {
+  let arguments = (ins Tile_RegistersType:$accumulator);
+  let assemblyFormat = "$accumulator attr-dict `:` qualified(type($accumulator))";
+}
+
+def Tile_ConvertOp : Tile_Op<"convert", "Rounds accumulators, from `column` on, to an operand's fragments"> {
+  let description = [{ No element moves to another lane. }];
+  let arguments = (ins Tile_RegistersType:$accumulator, Tile_Count:$column);
+  let results = (outs Tile_RegistersType:$result);
+  let assemblyFormat = "$accumulator attr-dict `:` qualified(type($accumulator)) `->` qualified(type($result))";
+  let hasVerifier = 1;
+}
+
+def Tile_ClearOp : Tile_Op<"clear", "Zeroes the keys of a buffer that no row sees"> {
+  let description = [{ TMA loads past a bound, and a weight of 0 would not hide a NaN there. }];
+  let arguments = (ins Tile_SharedType:$buffer, Optional<Index>:$step, UnitAttr:$late);
+  let assemblyFormat = "$buffer (`step` $step^)? attr-dict `:` qualified(type($buffer))";
+}
+
+def Tile_FinishOp : Tile_Op<"finish", "Combines the lanes' reductions of rows, and carries out the stores of rows",
+    [HasParent<"ProgramOp">]> {
+  let assemblyFormat = "attr-dict";
+}
+
 //===--- Producer and consumers ---===//
 
 def Tile_RingOp : Tile_Op<"ring", "The mbarriers of a persistent kernel", [HasParent<"::kgen::kg::GroupOp">]> {
@@ -218,9 +278,11 @@ def Tile_RingOp : Tile_Op<"ring", "The mbarriers of a persistent kernel", [HasPa
     Each stage has a `full` barrier, which counts its bytes in, and an `empty` one, which counts the
     consumers out. Both sides number the steps on through all their tiles and nests. `groups`
     warpgroups either share each tile, or with `ping_pong` take whole tiles in turn, so that one runs
-    its epilogue while the other multiplies.
+    its epilogue while the other multiplies. With `turns` they share each tile, but issue each step's wgmma
+    in turn. A ring that is `per_tile` moves on once for each tile.
   }];
-  let arguments = (ins Tile_Positive:$stages, Tile_Positive:$groups, UnitAttr:$ping_pong, OptionalAttr<I64Attr>:$offset);
+  let arguments = (ins Tile_Positive:$stages, Tile_Positive:$groups, UnitAttr:$ping_pong, OptionalAttr<I64Attr>:$offset,
+                       UnitAttr:$turns, UnitAttr:$per_tile);
   let results = (outs Tile_RingType:$result);
   let assemblyFormat = "attr-dict";
   let hasVerifier = 1;
@@ -232,10 +294,10 @@ class Tile_Signal<string mnemonic, string text, dag extra = (ins)> : Tile_Op<mne
   let assemblyFormat = "$ring (`step` $step^)? attr-dict";
 }
 def Tile_AcquireOp : Tile_Signal<"acquire", "Waits until the step's stage is empty, and announces the bytes of the loads that follow">;
-def Tile_AwaitOp : Tile_Signal<"await", "Waits until the step's stage is full">;
+def Tile_AwaitOp : Tile_Signal<"await", "Waits until the step's stage is full", (ins UnitAttr:$late)>;
 def Tile_ReleaseOp : Tile_Signal<"release", "Hands back the stage of the step, of the one before if `late`, or with no step of the last",
     (ins UnitAttr:$late)>;
-def Tile_AwaitTurnOp : Tile_Signal<"await_turn", "Waits until the other warpgroup has issued its tile's last wgmma">;
+def Tile_AwaitTurnOp : Tile_Signal<"await_turn", "Waits until the warpgroup before has issued its tile's last wgmma, or that of the step">;
 def Tile_PassTurnOp : Tile_Signal<"pass_turn", "Says that this one has">;
 
 #endif

@@ -228,7 +228,7 @@ Range Ranges::derive(Operation *op) {
       .Case([&](math::SqrtOp) { return root(x); })
       .Case([&](math::RsqrtOp) { return inverse(root(x)); })
       .Case<math::ExpOp, math::Exp2Op>([](auto) { return Range{Smallest, Largest, 1}; })
-      .Case([](kg::SigmoidOp) { return Range{Smallest, 0, 1}; })
+      .Case<kg::SigmoidOp, kg::WeightOp>([](auto) { return Range{Smallest, 0, 1}; })
       .Case<math::TanhOp, math::ErfOp, math::SinOp, math::CosOp>(
           [](auto) { return Range{Smallest, 0}; })
       .Case([](arith::ExtUIOp) { return Range{0, 0, 1}; })

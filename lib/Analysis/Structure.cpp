@@ -150,7 +150,7 @@ bool Gemm::fits(ArrayRef<Value> a, ArrayRef<Value> b, ArrayRef<Value> k) {
 std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free) {
   auto sum = dyn_cast<kg::ReduceOp>(op);
   if (!sum || !isMajor(op) || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty() ||
-      sum.getType().isInteger(64))
+      sum.getType().isInteger(64) || isChained(op))
     return std::nullopt;
   Operation *product = sum.getValue().getDefiningOp();
   if (!isa_and_present<arith::MulFOp, arith::MulIOp>(product))
@@ -225,6 +225,15 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
   result.major = llvm::filter_to_vector(ops, isMajor);
   if (result.stores.empty())
     return result;
+  if (std::optional<Chain> chain = Chain::of(result.major, free);
+      chain && chain->includes(result.major) && llvm::all_of(result.stores, [&](Operation *store) {
+        return chain->canStore(free.domainOf(store));
+      })) {
+    result.family = Family::Chain;
+    result.kept = chain->rows;
+    result.chain = std::move(*chain);
+    return result;
+  }
 
   auto hosts = llvm::filter_to_vector(result.major, [&](Operation *op) {
     return llvm::none_of(result.major, [&](Operation *host) { return ridesAlong(op, host, free); });
@@ -331,8 +340,8 @@ bool canOverwrite(kg::LoadOp load, kg::StoreOp store, ArrayRef<Operation *> stor
     if (auto reduce = dyn_cast<kg::ReduceOp>(op)) {
       // A major reduction has read its whole row before anything is stored.
       Axes swept(reduce.getAxes());
-      bool isGemm =
-          llvm::any_of(op->getUsers(), llvm::IsaPred<kg::GemmOp>) || Gemm::match(op, free);
+      bool isGemm = llvm::any_of(op->getUsers(), llvm::IsaPred<kg::GemmOp>) ||
+                    Gemm::match(op, free) || isChained(op) || isScores(op);
       if (rows == RowSharing::Shared && isMajor(op) && !isGemm &&
           sameSet(unite(free.of(reduce.getResult()), swept), domain))
         settled = true;

@@ -1,6 +1,6 @@
 #include "Advice.h"
 
-#include "kgen/Schedule/Gemm.h"
+#include "kgen/Schedule/Chain.h"
 
 #include <cmath>
 
@@ -32,7 +32,9 @@ public:
       : problem(problem), free(problem.free), kind(kind), settings(settings) {}
 
   SmallVector<Advice> run() {
-    if (isGemm(kind))
+    if (problem.structure.family == Family::Chain)
+      onChain(problem.structure.chain);
+    else if (isGemm(kind))
       onGemm(problem.structure.gemm);
     else
       onAccesses();
@@ -45,6 +47,17 @@ public:
 private:
   void say(Operation *op, bool isSevere, const Twine &text) {
     advice.push_back({formatv("line {0}: {1}", lineOf(op->getLoc()), text.str()), isSevere});
+  }
+
+  void onChain(const Chain &chain) {
+    if (kind != Kind::Mma || !settings.target.hasTensorCopy)
+      return;
+    Schedule schedule = *scheduleOf(problem.nest->getParentOfType<kg::GroupOp>());
+    if (operandBoxes(chain, chainLayout(problem, schedule)).empty())
+      say(chain.firsts[0].sum, false,
+          "this chain uses mma.sync, not the faster wgmma, since TMA cannot load one of its "
+          "operands. Each must be a plain load that is contiguous along the head and aligned to "
+          "16 bytes. For grouped heads, split the axis, as in q: T[B, (G, R), S, D]");
   }
 
   void onGemm(const Gemm &gemm) {

@@ -77,8 +77,9 @@ public:
                    kernels.size(), kernels.size() == 1 ? "" : "s");
     for (auto [index, group] : llvm::enumerate(kernels)) {
       Schedule schedule = *scheduleOf(group);
-      out << formatv("\nkernel {0}: {1}\n  schedule: {2}\n", index + 1, describe(*schedule.kind),
-                     schedule.str());
+      bool isChain = problemsOf(group)[0]->structure.family == Family::Chain;
+      out << formatv("\nkernel {0}: {1}{2}\n  schedule: {3}\n", index + 1,
+                     isChain ? "chained " : "", describe(*schedule.kind), schedule.str());
       printStatements(group);
       printTensors(group);
       for (const Advice &advice : adviceFor(group))

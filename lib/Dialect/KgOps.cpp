@@ -136,6 +136,12 @@ LogicalResult GemmOp::verify() {
   return success();
 }
 
+LogicalResult WeightOp::verify() {
+  if (!getRate().isFiniteNonZero() || getRate().isNegative())
+    return emitOpError("needs a positive, finite rate");
+  return success();
+}
+
 LogicalResult PartialOp::verify() {
   auto reduce = getValue().getDefiningOp<ReduceOp>();
   if (!reduce)

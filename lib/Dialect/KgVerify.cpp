@@ -25,7 +25,7 @@ bool belongs(Operation *op, Stage stage) {
     return !isa_and_present<KgDialect, tile::TileDialect>(op->getDialect()) &&
            !isa<func::FuncOp, ModuleOp>(op);
   // A tile.program checks its own contents.
-  if (isa<tile::ProgramOp, tile::BufferOp, tile::RingOp>(op) ||
+  if (isa<tile::ProgramOp, tile::BufferOp, tile::RingOp, tile::KeysOp>(op) ||
       op->getParentOfType<tile::ProgramOp>())
     return inKernel;
   if (isa<GroupOp>(parent))
@@ -33,7 +33,8 @@ bool belongs(Operation *op, Stage stage) {
   if (isa<NestOp>(parent)) {
     if (isa<GemmOp, PartialOp, MergeOp, NeededOp, TileOp>(op))
       return isa<TileOp>(op) ? inKernel : stage != Stage::Statements;
-    return isa<AxisOp, ExtentOp, LiteralOp, LoadOp, StoreOp, RoundOp, SigmoidOp, ReduceOp>(op) ||
+    return isa<AxisOp, ExtentOp, LiteralOp, LoadOp, StoreOp, RoundOp, SigmoidOp, WeightOp,
+               ReduceOp>(op) ||
            (isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) &&
             op->getNumResults() == 1 && isScalar(op->getResult(0).getType()));
   }

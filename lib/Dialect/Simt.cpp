@@ -129,6 +129,9 @@ LogicalResult WgmmaOp::verify() {
   if (!row || row->form != MatrixInstruction::Form::Warpgroup || getColumns() % 8 != 0 ||
       getColumns() - 1 >= 256)
     return emitOpError("needs a wgmma instruction, and a multiple of 8 columns up to 256");
+  if (auto fragment = dyn_cast<VectorType>(getA().getType());
+      fragment && (kg::toDType(fragment.getElementType()) != row->a || getTransposeA()))
+    return emitOpError("needs a fragment of its instruction's type, which it cannot transpose");
   return verifyRegisters(*this, getRegisters().getType(), getPosition(),
                          static_cast<int64_t>(getColumns() / 2), accumulatorOf(getContext(), *row));
 }

@@ -38,9 +38,8 @@ int64_t extentAlong(Operation *op, kg::Role role) {
   return 0;
 }
 
-int64_t rowsOf(Operation *op, Side side) {
-  return extentAlong(op, side == Side::A ? kg::Role::M : kg::Role::N);
-}
+int64_t rowsOf(Operation *op, Side side) { return extentAlong(op, rolesOf(side)[Rows]); }
+int64_t columnsOf(Operation *op, Side side) { return extentAlong(op, rolesOf(side)[Columns]); }
 
 LogicalResult verifyFit(Operation *op, int64_t rows, int64_t columns, Value buffer, int64_t row) {
   Shape shape(buffer);
@@ -51,7 +50,7 @@ LogicalResult verifyFit(Operation *op, int64_t rows, int64_t columns, Value buff
 }
 
 template <class Op> LogicalResult verifyTransfer(Op op) {
-  return verifyFit(op, rowsOf(op, op.getSide()), extentAlong(op, kg::Role::K), op.getBuffer(),
+  return verifyFit(op, rowsOf(op, op.getSide()), columnsOf(op, op.getSide()), op.getBuffer(),
                    op.getRow());
 }
 
@@ -119,12 +118,15 @@ bool suitsFragments(MmaOp op, const MatrixInstruction &instruction) {
 bool suitsBuffers(MmaOp op, const MatrixInstruction &instruction) {
   Shape result(op.getAccumulator());
   const TileLayout &layout = result.layout.getValue();
-  return op.getStep() &&
+  return (op.getStep() || op.getLate()) &&
          layout == warpgroupLayout(instruction, result.rows, result.columns,
                                    std::max<int64_t>(layout.sizeOf(Warp) / 4, 1)) &&
-         llvm::all_of(std::array{op.getA(), op.getB()}, [](Value buffer) {
+         llvm::all_of(std::array{op.getA(), op.getB()}, [&](Value buffer) {
            Shape shape(buffer);
            const TileLayout &own = shape.layout.getValue();
+           if (isa<RegistersType>(buffer.getType()))
+             return shape.bytes() == 2 && shape.rows == 16 * layout.sizeOf(Warp) &&
+                    own == warpgroupLayout(instruction, shape.rows, shape.columns, shape.rows / 64);
            return own == boxLayout(shape.rows, shape.columns, shape.bytes(), own.swizzle.count * 16,
                                    contiguousDimensionOf(buffer) == Rows);
          });
@@ -159,12 +161,16 @@ LogicalResult CopyOp::verify() {
 
 LogicalResult TmaOp::verify() {
   kg::LoadOp load = plainLoadOf(*this);
-  if (!load || !load.getMap() || !getStep())
+  auto ring = getRing().getDefiningOp<RingOp>();
+  auto into = getBuffer().getDefiningOp<BufferOp>();
+  if (!load || !load.getMap() || !ring || !into || !getStep() != ring.getPerTile())
     return emitOpError("needs a step, and a load of the buffer's type through a tensor map");
+  if (into.getStages() != ring.getStages())
+    return into.emitOpError("needs as many stages as the ring");
   Shape buffer(getBuffer());
   kg::TensorMapType map = load.getMap().getType();
   bool transposed = contiguousDimensionOf(getBuffer()) == Rows;
-  kg::Role inner = getSide() == Side::A ? kg::Role::M : kg::Role::N, outer = kg::Role::K;
+  auto [inner, outer] = rolesOf(getSide());
   if (!transposed)
     std::swap(inner, outer);
   int64_t rowBytes = map.lengthAlong(inner) * buffer.bytes(), whole = extentAlong(*this, outer);
@@ -181,7 +187,7 @@ LogicalResult TmaOp::verify() {
 LogicalResult FetchOp::verify() {
   Shape shape(getResult());
   if (!shape.layout || shape.rows != rowsOf(*this, getSide()) ||
-      shape.columns != extentAlong(*this, kg::Role::K))
+      shape.columns != columnsOf(*this, getSide()))
     return emitOpError("needs a layout, and the extents of the nest's kg.tile ops");
   return success();
 }
@@ -238,7 +244,7 @@ LogicalResult MmaOp::verify() {
   if (getPromote() && (takesBuffers || !result.element.isF32()))
     return emitOpError("can promote only the f32 sums of fragments");
   if (!a.layout || !b.layout || !result.layout ||
-      isa<SharedType>(getA().getType()) != takesBuffers ||
+      (isa<SharedType>(getA().getType()) && !takesBuffers) ||
       isa<SharedType>(getB().getType()) != takesBuffers ||
       !(takesBuffers ? suitsBuffers(*this, *instruction) : suitsFragments(*this, *instruction)))
     return emitOpError("has other layouts than its instruction");
@@ -252,10 +258,29 @@ InstructionGrid MmaOp::getGrid() {
       .value_or(InstructionGrid());
 }
 
+LogicalResult ConvertOp::verify() {
+  Shape from(getAccumulator()), to(getResult());
+  auto column = static_cast<int64_t>(getColumn());
+  if (!getAccumulator().getDefiningOp<AccumulatorOp>() || !from.element.isF32() ||
+      to.bytes() != 2 || !isa<FloatType>(to.element) || from.rows != to.rows ||
+      column % to.columns != 0 || column + to.columns > from.columns || !from.layout != !to.layout)
+    return emitOpError(
+        "must round aligned columns of all the rows of a tile.accumulator to 16 bits");
+  auto threadsOf = [](const Shape &shape) {
+    return llvm::filter_to_vector(
+        shape.layout.getValue().digits,
+        [](const TileLayout::Digit &digit) { return digit.source != Register; });
+  };
+  if (to.layout && threadsOf(from) != threadsOf(to))
+    return emitOpError("has layouts that would move elements between threads");
+  return success();
+}
+
 LogicalResult StoreOp::verify() {
   Shape shape(getAccumulator());
   if (!getAccumulator().getDefiningOp<AccumulatorOp>() || shape.rows != rowsOf(*this, Side::A) ||
-      shape.columns != rowsOf(*this, Side::B) * std::ssize(getSums()) ||
+      (shape.columns != rowsOf(*this, Side::B) * std::ssize(getSums()) &&
+       shape.columns != rowsOf(*this, Side::DK)) ||
       llvm::any_of(getSums(), [&](Value sum) {
         return !sum.getDefiningOp<kg::ReduceOp>() || sum.getType() != shape.element;
       }))

@@ -33,12 +33,15 @@ LogicalResult verifySpread(Operation *op, LayoutAttr attribute, bool isTransfer,
   return success();
 }
 
-/// A transfer's value must be the operand that its side and its row of the buffer stand for.
+/// A transfer's value must be the operand that its side and its row of the buffer stand for. A
+/// chain has no `kg.gemm`; its group's verifier checks that.
 template <class Op>
 LogicalResult verifyOperand(Op op, kg::GemmOp gemm, Value buffer, uint64_t row) {
+  if (!gemm)
+    return success();
   ValueRange operands = op.getSide() == Side::A ? gemm->getOperands().take_front() : gemm.getB();
   size_t index = row * operands.size() / cast<SharedType>(buffer.getType()).getRows();
-  if (index >= operands.size() || operands[index] != op.getValue())
+  if (op.getSide() > Side::B || index >= operands.size() || operands[index] != op.getValue())
     return op.emitOpError("moves another value than the kg.gemm has in this place");
   return success();
 }
@@ -46,7 +49,9 @@ LogicalResult verifyOperand(Op op, kg::GemmOp gemm, Value buffer, uint64_t row) 
 LogicalResult verifyMember(Operation *op, Role role, kg::GemmOp gemm, const Target &target) {
   bool isSignal =
       isa<simt::SimtDialect>(op->getDialect()) && op->getNumOperands() + op->getNumResults() == 0;
-  if ((!isa<TileDialect>(op->getDialect()) && !isSignal) || isa<BufferOp, RingOp, ProgramOp>(op))
+  if ((!isa<TileDialect>(op->getDialect()) && !isSignal) ||
+      isa<BufferOp, RingOp, KeysOp, ProgramOp>(op) ||
+      (gemm && isa<MapOp, RescaleOp, ConvertOp, ClearOp, FinishOp>(op)))
     return op->emitOpError("cannot be in a tile.program");
   bool produces = isa<AcquireOp, TmaOp>(op),
        consumes = isa<AwaitOp, ReleaseOp, AwaitTurnOp, PassTurnOp>(op);
@@ -58,7 +63,8 @@ LogicalResult verifyMember(Operation *op, Role role, kg::GemmOp gemm, const Targ
     if (operand.getType().isIndex() &&
         (operand.getDefiningOp() || !isa<LoopOp>(operand.getParentBlock()->getParentOp())))
       return op->emitOpError("must take its step from a tile.loop");
-    bool accumulates = isa<PinOp, PromoteOp, StoreOp>(op) || (isa<MmaOp>(op) && index == 2);
+    bool accumulates = isa<PinOp, PromoteOp, StoreOp, MapOp, RescaleOp, ConvertOp>(op) ||
+                       (isa<MmaOp>(op) && index == 2);
     if (isa<RegistersType>(operand.getType()) &&
         accumulates != (operand.getDefiningOp<AccumulatorOp>() != nullptr))
       return op->emitOpError("mixes up accumulators and other tiles");
@@ -84,7 +90,9 @@ LogicalResult verifyMember(Operation *op, Role role, kg::GemmOp gemm, const Targ
       .Case<ReadOp, AccumulatorOp>(
           [&](auto each) { return verifySpread(op, each.getType().getLayout(), false, target); })
       .Case([&](StoreOp store) -> LogicalResult {
-        if (!llvm::equal(store.getSums(), gemm.getSums()))
+        if (!gemm && store.getBuffers().empty())
+          return success();
+        if (gemm && !llvm::equal(store.getSums(), gemm.getSums()))
           return op->emitOpError("needs the sums of the kg.gemm");
         if (role == Role::Consumer
                 ? !llvm::equal(store.getBuffers().getTypes(),
@@ -157,23 +165,27 @@ SharedType stagingTypeOf(Value map) {
 
 LogicalResult ProgramOp::verifyRegions() {
   Block &nest = *(*this)->getBlock();
-  if (!llvm::hasSingleElement(nest.getOps<kg::GemmOp>()) ||
-      llvm::count_if(nest.getOps<kg::TileOp>(),
-                     [](kg::TileOp tile) { return tile.getRole() >= kg::Role::Batch; }) != 4)
-    return emitOpError("needs a kg.gemm, and a kg.tile for each of batch, m, n and k");
+  auto gemms = nest.getOps<kg::GemmOp>();
+  bool isChain = gemms.empty() && llvm::hasSingleElement(nest.getOps<KeysOp>());
+  if ((!isChain && !llvm::hasSingleElement(gemms)) ||
+      llvm::count_if(nest.getOps<kg::TileOp>(), [](kg::TileOp tile) {
+        return tile.getRole() >= kg::Role::Batch;
+      }) != 4 + isChain)
+    return emitOpError("needs a kg.gemm, and a kg.tile for each of batch, m, n and k; or for a "
+                       "chain a tile.keys, and d too");
   auto roles =
       llvm::map_to_vector(nest.getOps<ProgramOp>(), [](ProgramOp op) { return op.getRole(); });
   if (roles != (ringsAround(*this).empty() ? decltype(roles){Role::All}
                                            : decltype(roles){Role::Producer, Role::Consumer}))
     return emitOpError(
         "must be its nest's only program, or with a tile.ring a producer and then a consumer");
-  if (llvm::range_size(getOps<StoreOp>()) != (getRole() == Role::Producer ? 0 : 1))
+  if (!isChain && llvm::range_size(getOps<StoreOp>()) != (getRole() == Role::Producer ? 0 : 1))
     return emitOpError("needs one tile.store, or none in a producer");
   for (auto accumulator : getOps<AccumulatorOp>())
     if (llvm::none_of(accumulator->getUsers(), llvm::IsaPred<MmaOp, PromoteOp>))
       return accumulator.emitOpError("has nothing added to it");
   Target target = kg::targetOf(*this);
-  kg::GemmOp gemm = *nest.getOps<kg::GemmOp>().begin();
+  kg::GemmOp gemm = isChain ? kg::GemmOp() : *gemms.begin();
   return failure(getRegion()
                      .walk([&](Operation *op) {
                        return WalkResult(verifyMember(op, getRole(), gemm, target));
@@ -188,9 +200,8 @@ int64_t BufferOp::getEnd() {
 
 LogicalResult BufferOp::verify() {
   SmallVector<RingOp, 1> rings = ringsAround(*this);
-  if (!rings.empty() &&
-      getStages() != (getPerWarp() ? 8 * rings[0].getGroups() : rings[0].getStages()))
-    return emitOpError("needs as many stages as the ring, or if per_warp two for each warp");
+  if (!rings.empty() && getPerWarp() && getStages() != 8 * rings[0].getGroups())
+    return emitOpError("needs two stages for each warp");
   if (LayoutAttr layout = getType().getLayout()) {
     // cp.async, ldmatrix and vector accesses move 16 bytes at a time.
     const auto &[digits, swizzle] = layout.getValue();
@@ -219,15 +230,18 @@ LogicalResult BufferOp::verify() {
 }
 
 int64_t RingOp::getEnd() {
-  return static_cast<int64_t>(getOffset().value_or(0) + 8 * (2 * getStages() + 2));
+  return static_cast<int64_t>(getOffset().value_or(0) +
+                              16 * (getStages() + llvm::divideCeil(getGroups(), 2)));
 }
 
 LogicalResult RingOp::verify() {
-  if (ringsAround(*this).size() != 1 ||
-      static_cast<int64_t>(getGroups() + 1) * 128 != threadsOf(*this) ||
-      (getPingPong() && getGroups() != 2))
-    return emitOpError("must be its group's only ring, with all but one of the kernel's "
-                       "warpgroups, and two for ping_pong");
+  if (static_cast<int64_t>(getGroups() + 1) * 128 != threadsOf(*this) || getGroups() > 3 ||
+      (getPingPong() && (getGroups() != 2 || getTurns())))
+    return emitOpError("needs all but one of the kernel's warpgroups, and two for ping_pong");
+  for (RingOp other : ringsAround(*this))
+    if (other != *this && other.getOffset() && getOffset() && other.getOffset() <= getOffset() &&
+        getOffset() < static_cast<uint64_t>(other.getEnd()))
+      return emitOpError("overlaps another ring");
   if (getOffset().value_or(0) % 16 != 0 || getOffset().value_or(0) >= 1U << 30)
     return emitOpError("needs an offset that is a multiple of 16");
   return verifyEnd(*this, getEnd());

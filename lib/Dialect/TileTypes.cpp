@@ -156,6 +156,20 @@ LogicalResult RegistersType::verify(function_ref<InFlightDiagnostic()> error, in
   return verifyTile(error, rows, columns, element, layout, /*isShared=*/false);
 }
 
+std::array<kg::Role, 2> rolesOf(Side side) {
+  using enum kg::Role;
+  constexpr std::array<std::array<kg::Role, 2>, 7> Roles = {
+      {{M, K}, {N, K}, {M, N}, {M, D}, {K, N}, {K, D}, {D, K}}};
+  return Roles[static_cast<size_t>(side)];
+}
+
+Side sideWith(kg::Role rows, kg::Role columns) {
+  uint32_t side = 0;
+  while (rolesOf(static_cast<Side>(side)) != std::array{rows, columns})
+    ++side;
+  return static_cast<Side>(side);
+}
+
 const TileLayout &layoutOf(Value tile) {
   auto shared = dyn_cast<SharedType>(tile.getType());
   return (shared ? shared.getLayout() : cast<RegistersType>(tile.getType()).getLayout()).getValue();

@@ -82,6 +82,8 @@ struct PendingWgmma {
   void *d;
   long long a, b;
   bool keep;
+  /// The thread's part of A, if that comes from registers.
+  std::optional<std::array<uint32_t, 4>> fragment;
 };
 
 struct Block;
@@ -197,7 +199,8 @@ public:
   // MatrixUnits.cpp
   void ldmatrix(void *words, const void *row, int count, bool transpose, const void *site);
   void mma(const kg_product *product, void *d, const void *a, const void *b, const void *site);
-  void wgmma(const kg_product *product, void *d, long long a, long long b, bool keep);
+  void wgmma(const kg_product *product, void *d, long long a, const void *fragment, long long b,
+             bool keep);
   void wgmmaFence() { current->wgmmaFenced = true; }
   void wgmmaCommit() { current->products.commit(); }
   void wgmmaWait(int pending, const void *site);

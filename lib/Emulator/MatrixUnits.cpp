@@ -251,7 +251,8 @@ void Machine::mma(const kg_product *product, void *d, const void *a, const void 
   part(warp);
 }
 
-void Machine::wgmma(const kg_product *product, void *d, long long a, long long b, bool keep) {
+void Machine::wgmma(const kg_product *product, void *d, long long a, const void *fragment,
+                    long long b, bool keep) {
   if (!hasWgmma(target.matrixUnits, *product))
     fail(target.name, " has no wgmma for a ", describe(*product));
   if ((product->transposeA || product->transposeB) && bytesOf(product->a) != 2)
@@ -260,11 +261,14 @@ void Machine::wgmma(const kg_product *product, void *d, long long a, long long b
     fail("a wgmma comes before the first kg_wgmma_fence");
   // Operands are read at the wait, when a load that is late now may have landed.
   for (const TensorLoad &load : loads)
-    for (int start : {field(a, 0), field(b, 0)})
+    for (int start : {field(fragment ? b : a, 0), field(b, 0)})
       if (load.block == current->block && start >= load.copy.offset &&
           start < load.copy.offset + load.copy.map->boxBytes)
         fail("a wgmma reads shared byte ", start, " while a tensor load to it is in flight");
-  current->products.operations.push_back({product, d, a, b, keep});
+  PendingWgmma pending{product, d, a, b, keep, std::nullopt};
+  if (fragment)
+    std::memcpy(pending.fragment.emplace().data(), fragment, 16);
+  current->products.operations.push_back(pending);
 }
 
 void Machine::readOperand(long long descriptor, kg_element type, int rows, bool transposed,
@@ -298,7 +302,16 @@ void Machine::execute(std::span<Thread> warpgroup, size_t index) {
   const PendingWgmma &common = current->products.operations[index];
   const kg_product &shape = *common.product;
   Tiles &tile = tiles();
-  readOperand(common.a, shape.a, shape.m, shape.transposeA, tile.a.data(), shape.k, 1);
+  if (!common.fragment)
+    readOperand(common.a, shape.a, shape.m, shape.transposeA, tile.a.data(), shape.k, 1);
+  // Each warp has 16 rows, as for mma.sync.
+  for (int thread = 0; thread < WarpgroupThreads; ++thread)
+    if (const auto &words = warpgroup[thread].products.operations[index].fragment)
+      for (int word = 0; word < 4; ++word) {
+        int row = thread / 32 * 16 + thread % 32 / 4 + word % 2 * 8,
+            k = thread % 4 * 2 + word / 2 * 8;
+        decode(shape.a, &(*words)[word], 2, &tile.a[row * shape.k + k], 1);
+      }
   readOperand(common.b, shape.b, shape.n, shape.transposeB, tile.b.data(), 1, shape.n);
   multiply(tile, shape);
   for (int thread = 0; thread < WarpgroupThreads; ++thread) {

@@ -23,9 +23,15 @@ Epilogue::Epilogue(Kernel &kernel, Problem &problem, const GemmTile &tile, tile:
     : kernel(kernel), b(kernel.b), tile(tile), free(problem.free), evaluator(kernel, problem.free),
       layout(tile::layoutOf(op.getAccumulator())), warp(warp), lane(kernel.thread % kernel.lanes),
       corner(layout.positionOf(Warp, warp)), own(layout.positionOf(Lane, lane)),
-      loads(evaluator.loadsOf(operandsOf(problem.structure.stores))),
       direct(problem.structure.stores) {
-  int64_t columns = tile.layout[NDim].tile(), width = op.getPrefetch() ? 32 : columns;
+  if (tile.isChain()) {
+    ArrayRef<Value> domain = free.of(op.getSums().front());
+    llvm::erase_if(direct,
+                   [&](Operation *store) { return !sameSet(free.domainOf(store), domain); });
+    across = subtract(tile.layout[NDim].axes, domain).empty() ? NDim : DDim;
+  }
+  loads = evaluator.loadsOf(operandsOf(direct));
+  int64_t columns = tile.layout[across].tile(), width = op.getPrefetch() ? 32 : columns;
   for (auto [map, buffer] : llvm::zip(tile::storeMapsOf(problem.nest), op.getBuffers())) {
     width = staged.empty() ? widthOf(map) : std::max(width, widthOf(map));
     auto isMember = [&](Operation *store) { return llvm::is_contained(store->getOperands(), map); };
@@ -56,9 +62,10 @@ Epilogue::Epilogue(Kernel &kernel, Problem &problem, const GemmTile &tile, tile:
 }
 
 Point Epilogue::pointOf(int64_t reg) {
-  Point point = {tile.along(kernel, BatchDim, b.index(0)),
-                 tile.along(kernel, MDim, corner[Rows] + own[Rows] + shiftOf(reg)[Rows]),
-                 tile.along(kernel, NDim, corner[Columns] + own[Columns] + shiftOf(reg)[Columns])};
+  Point point = {
+      tile.along(kernel, BatchDim, b.index(0)),
+      tile.along(kernel, MDim, corner[Rows] + own[Rows] + shiftOf(reg)[Rows]),
+      tile.along(kernel, across, corner[Columns] + own[Columns] + shiftOf(reg)[Columns])};
   positions[{point[MDim].at.offset, point[NDim].at.offset}] = reg;
   return point;
 }
@@ -74,11 +81,11 @@ int64_t Epilogue::registersToLoad(const Chunk &chunk) {
     Access access = *Access::of(load);
     Axes moving = access.isIrregular() ? Axes(free.of(load)) : access.memoryOrder();
     bool rows = !intersect(moving, tile.layout[MDim].axes).empty(),
-         columns = !intersect(moving, tile.layout[NDim].axes).empty();
+         columns = !intersect(moving, tile.layout[across].axes).empty();
     DenseSet<std::pair<int64_t, int64_t>> distinct;
     for (int64_t reg : chunk)
       distinct.insert({rows ? shiftOf(reg)[Rows] : 0, columns ? shiftOf(reg)[Columns] : 0});
-    bool packed = vectorWidth(access, tile.layout[NDim].axes) > 1;
+    bool packed = vectorWidth(access, tile.layout[across].axes) > 1;
     bytes += static_cast<int64_t>(distinct.size()) * (packed ? access.type().getElementBytes() : 4);
   }
   return bytes / 4;
@@ -112,16 +119,7 @@ void Epilogue::storeDirectly(const Chunk &chunk) {
   Value allowed =
       kernel.schedule.kind == Kind::Wgmma ? b.boolean(true) : warp < layout.sizeOf(Warp);
   SmallVector<Point> points = llvm::map_to_vector(chunk, [&](int64_t reg) { return pointOf(reg); });
-  if (direct.empty() || isa<kg::StoreOp>(direct.front()))
-    return evaluator.store(direct, points, allowed);
-  for (Operation *op : direct)
-    for (const Point &point : points) {
-      auto partial = cast<kg::PartialOp>(op);
-      Evaluator::Place place = evaluator.locatePartial(partial.getFields()[0],
-                                                       partial.getSubscripts(), point, tile.split);
-      b.store(evaluator.at(partial.getValue(), point), place.pointer, place.offset,
-              b.both(allowed, b.both(point[MDim].live, point[NDim].live)));
-    }
+  tile.store(evaluator, direct, points, allowed);
 }
 
 // Each warp alternates between two stages of its own, so it waits for no other warp.
@@ -150,7 +148,7 @@ void Epilogue::storeBox(const Staged &box, ArrayRef<int64_t> registers) {
   b.emit<simt::AsyncFenceOp>();
   b.emit<simt::WarpBarrierOp>();
   b.when(b.isZero(lane), [&] {
-    std::array<Index, 4> origin = tile.origin;
+    std::array<Index, 5> origin = tile.origin;
     origin[MDim] = origin[MDim] + corner[Rows] + first[Rows];
     origin[NDim] = origin[NDim] + corner[Columns] + first[Columns];
     b.emit<simt::TmaStoreOp>(sharedAt(through.byteOf(stage, {b.index(0), b.index(0)}, {})),

@@ -15,6 +15,7 @@ public:
   /// Before the main loop: starts the first loads, if they fit beside that many live accumulators.
   void prefetch(int64_t accumulators);
   void run();
+  Evaluator &getEvaluator() { return evaluator; }
 
 private:
   /// The registers of the first sum in some columns of a warp's 16 rows. The work goes a chunk at a
@@ -42,6 +43,8 @@ private:
   Index warp, lane;
   /// The position of the warp in the tile, and of the lane in the warp.
   Place corner, own;
+  /// What the columns lie along.
+  GemmDim across = NDim;
   SmallVector<Value> loads;
   SmallVector<Operation *> direct;
   SmallVector<Staged, 1> staged;

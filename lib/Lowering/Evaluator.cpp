@@ -262,8 +262,8 @@ void Evaluator::forgetAlong(kg::NestOp nest, ArrayRef<Value> axes) {
   }
 }
 
-Index Evaluator::clampedBound(Value bound, Value axis, const Point &point) {
-  Value extent = b.pure<arith::IndexCastOp>(b.getI64Type(), kernel.extent(axis));
+Index Evaluator::clampedBound(Value bound, ArrayRef<Value> axes, const Point &point) {
+  Value extent = b.pure<arith::IndexCastOp>(b.getI64Type(), kernel.extent(axes));
   Value clamped = b.pure<arith::MaxSIOp>(b.pure<arith::MinSIOp>(at(bound, point), extent),
                                          b.number(b.getI64Type(), 0));
   return b.index(b.pure<arith::IndexCastOp>(b.getIndexType(), clamped));

@@ -3,6 +3,8 @@
 // cluster take neighbouring rows.
 #include "TileProgram.h"
 
+#include <deque>
+
 using namespace mlir;
 
 namespace kgen {
@@ -10,8 +12,8 @@ namespace {
 
 class Persistent {
 public:
-  Persistent(Kernel &kernel, const Problems &problems, tile::RingOp op)
-      : kernel(kernel), b(kernel.b), problems(problems), ring(kernel, op),
+  Persistent(Kernel &kernel, const Problems &problems)
+      : kernel(kernel), b(kernel.b), problems(problems), ring(addRings()),
         // The shuffle tells the compiler that the whole warp agrees.
         warp(b.bounded(b.emit<simt::ShuffleOp>(Value(kernel.thread / kernel.lanes), b.index(0)),
                        kernel.threads / kernel.lanes)),
@@ -20,30 +22,43 @@ public:
   void run() {
     setUp();
     kernel.waitForPredecessor();
-    // 384 threads start with 168 registers each, which the producer's warpgroup mostly gives up.
+    // 384 threads start with 168 registers each, and 512 with 128. The producer's warpgroup gives
+    // most of its own up.
     bool trades = ring.groups > 1;
     b.when(
         warp < 4 * ring.groups,
         [&] {
           if (trades)
-            b.emit<simt::RegistersAcquireOp>(240);
+            b.emit<simt::RegistersAcquireOp>(ring.groups == 2 ? 240 : 160);
           consume();
         },
         [&] {
           if (trades)
-            b.emit<simt::RegistersReleaseOp>(24);
-          b.when(b.equal(kernel.thread, b.index(4 * ring.groups * kernel.lanes)),
+            b.emit<simt::RegistersReleaseOp>(ring.groups == 2 ? 24 : 32);
+          // A chain's producer needs its warp to find a tile's keys.
+          b.when(isChain() ? b.equal(warp, b.index(4 * ring.groups))
+                           : b.equal(kernel.thread, b.index(4 * ring.groups * kernel.lanes)),
                  [&] { produce(); });
         });
   }
 
 private:
+  /// Returns the first.
+  Ring &addRings() {
+    for (auto op : problems[0]->nest->getBlock()->getOps<tile::RingOp>())
+      rings[op] = &storage.emplace_back(kernel, op);
+    return storage.front();
+  }
+
+  bool isChain() const { return problems[0]->structure.family == Family::Chain; }
+
   void setUp() {
     b.when(b.isZero(kernel.thread), [&] {
       for (Value argument : kernel.lowered.getArguments())
         if (isa<kg::TensorMapType>(argument.getType()))
           b.emit<simt::TmaPrefetchOp>(argument);
-      ring.initialize();
+      for (Ring &each : storage)
+        each.initialize();
     });
     if (ring.cluster == 1) {
       b.emit<simt::BarrierOp>();
@@ -64,10 +79,12 @@ private:
       tile::ProgramOp program =
           *llvm::find_if(problem->nest.getOps<tile::ProgramOp>(),
                          [&](tile::ProgramOp op) { return op.getRole() == role; });
+      if (isChain())
+        return runChain(*problem, program);
       Index count = tileCount(kernel, layout);
       before = b.loop(next, count, clusters, before, [&](Index number, ValueRange carried) {
         GemmTile tile = locateTile(kernel, layout, number, block % ring.cluster);
-        Progress progress{&ring, b.index(carried[0]), b.index(carried[1])};
+        Progress progress{&rings, b.index(carried[0]), b.index(carried[1])};
         b.when(takesTurns ? b.equal(progress.tiles % 2, warp / 4) : b.boolean(true),
                [&] { lowerProgram(kernel, *problem, program, tile, warp, progress); });
         return Builder::Values{progress.steps + tile.steps, progress.tiles + 1};
@@ -76,6 +93,32 @@ private:
       next = (next + clusters - count % clusters) % clusters;
     }
     return b.index(before[0]);
+  }
+
+  /// Where tiles are uneven, a block takes a long one and then its mirror image, a short one.
+  Index runChain(Problem &problem, tile::ProgramOp program) {
+    Layout layout = layoutOf(problem.nest);
+    auto runOne = [&](Index number, ValueRange carried) {
+      GemmTile tile = locateChainTile(kernel, problem, number);
+      Progress progress{&rings, b.index(carried[0]), b.index(carried[1])};
+      b.when(program.getRole() == tile::Role::Producer ? b.isZero(kernel.thread % kernel.lanes)
+                                                       : b.boolean(true),
+             [&] { lowerProgram(kernel, problem, program, tile, warp, progress); });
+      return Builder::Values{progress.steps + tile.steps, progress.tiles + 1};
+    };
+    Index blocks = b.index(b.pure<simt::BlockCountOp>()), zero = b.index(0);
+    Builder::Values none = {zero, zero};
+    if (!hasUnevenTiles(problem))
+      return b.index(b.loop(block, tileCount(kernel, layout), blocks, none, runOne)[0]);
+    Index rows = kernel.blocksAlong(layout[MDim]), pairs = divideCeil(rows, 2);
+    Index count = pairs * kernel.extent(layout[BatchDim].axes) * layout[KDim].blocks;
+    return b.index(b.loop(block, count, blocks, none, [&](Index entry, ValueRange carried) {
+      Index first = takeDigit(entry, pairs), gap = rows - (first * 2 + 1);
+      return b.loop(zero, minimum(gap + 1, b.index(2)), b.index(1), carried,
+                    [&](Index half, ValueRange before) {
+                      return runOne(entry * rows + first + half * gap, before);
+                    });
+    })[0]);
   }
 
   void produce() {
@@ -95,14 +138,16 @@ private:
   Kernel &kernel;
   Builder &b;
   const Problems &problems;
-  Ring ring;
+  std::deque<Ring> storage;
+  Rings rings;
+  Ring &ring;
   Index warp, block;
 };
 
 } // namespace
 
-void lowerPersistent(Kernel &kernel, const Problems &problems, tile::RingOp ring) {
-  Persistent(kernel, problems, ring).run();
+void lowerPersistent(Kernel &kernel, const Problems &problems) {
+  Persistent(kernel, problems).run();
 }
 
 } // namespace kgen

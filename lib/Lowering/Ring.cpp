@@ -4,8 +4,8 @@ namespace kgen {
 
 Ring::Ring(Kernel &kernel, tile::RingOp op)
     : stages(static_cast<int64_t>(op.getStages())), groups(static_cast<int64_t>(op.getGroups())),
-      cluster(kernel.schedule[Field::CL]), pingPong(op.getPingPong()), b(kernel.b),
-      lane(kernel.thread % kernel.lanes),
+      cluster(kernel.schedule[Field::CL]), pingPong(op.getPingPong()), perTile(op.getPerTile()),
+      hasTurns(pingPong || op.getTurns()), b(kernel.b), lane(kernel.thread % kernel.lanes),
       barriers(b.pure<simt::SharedOp>(b.getType<simt::PointerType>(b.getI64Type()),
                                       op.getOffset().value_or(0))) {
   b.reachShared(op.getEnd());
@@ -17,7 +17,7 @@ void Ring::initialize() {
     b.emit<simt::MbarrierInitOp>(full(b.index(stage)), b.index(1));
     b.emit<simt::MbarrierInitOp>(empty(b.index(stage)), b.index(readers));
   }
-  for (int64_t group = 0; pingPong && group < 2; ++group)
+  for (int64_t group = 0; hasTurns && group < groups; ++group)
     b.emit<simt::MbarrierInitOp>(turn(b.index(group)), b.index(4));
   b.emit<simt::MbarrierInitFenceOp>();
 }
@@ -38,12 +38,15 @@ void Ring::release(Index step) {
   });
 }
 
-void Ring::awaitTurn(Index group, Index tiles) {
-  b.emit<simt::MbarrierWaitOp>(turn(group), (tiles / 2 + group + 1) % 2);
+void Ring::awaitTurn(Index group, Index taken) {
+  Index waits = groups == 2 ? group : minimum(group, b.index(1));
+  b.emit<simt::MbarrierWaitOp>(turn(group), (taken + waits + 1) % 2);
 }
 
 void Ring::passTurn(Index group) {
-  b.when(b.isZero(lane), [&] { b.emit<simt::MbarrierArriveOp>(turn(group ^ b.index(1))); });
+  b.when(b.isZero(lane), [&] {
+    b.emit<simt::MbarrierArriveOp>(turn(groups == 2 ? group ^ b.index(1) : (group + 1) % groups));
+  });
 }
 
 } // namespace kgen

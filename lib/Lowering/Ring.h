@@ -16,12 +16,12 @@ public:
   void awaitEmpty(Index step);
   /// Each warp tells every block of its cluster.
   void release(Index step);
-  /// `tiles` is how many the block has begun before this one.
-  void awaitTurn(Index group, Index tiles);
+  /// `taken` is how many turns the warpgroup has had. The first group goes first.
+  void awaitTurn(Index group, Index taken);
   void passTurn(Index group);
 
   int64_t stages, groups, cluster;
-  bool pingPong;
+  bool pingPong, perTile, hasTurns;
 
 private:
   Value empty(Index step) { return b.advance(barriers, step % stages + stages); }

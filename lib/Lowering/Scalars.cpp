@@ -179,6 +179,15 @@ Value narrow(Builder &b, Value number, Type to) {
   return saturate(b, number, to);
 }
 
+// Subtracting first keeps the top's own weight at 1, however large the top is.
+Value weigh(Builder &b, Value value, Value top, double rate) {
+  Value isEmpty =
+      b.pure<arith::CmpFOp>(arith::CmpFPredicate::OEQ, top, b.number(top.getType(), -INFINITY));
+  Value shift = b.select(isEmpty, b.number(top.getType(), 0), top);
+  return b.pure<simt::FastExp2Op>(b.pure<arith::MulFOp>(
+      b.pure<arith::SubFOp>(value, shift), b.number(top.getType(), rate * std::numbers::log2e)));
+}
+
 Value applyScalarOp(Builder &b, Operation *op, ValueRange operands, Ranges &ranges) {
   if (auto constant = dyn_cast<arith::ConstantOp>(op))
     return b.constant(constant.getValue());
@@ -189,6 +198,8 @@ Value applyScalarOp(Builder &b, Operation *op, ValueRange operands, Ranges &rang
       number = narrow(b, number, b.getF32Type());
     return widen(b, narrow(b, number, round.getTo()));
   }
+  if (auto weight = dyn_cast<kg::WeightOp>(op))
+    return weigh(b, operands[0], operands[1], weight.getRate().convertToDouble());
   // Upstream keeps this sum for the sake of -0; an omitted bias should cost nothing.
   if (isa<arith::AddFOp>(op) && matchPattern(operands[1], m_AnyZeroFloat()))
     return operands[0];

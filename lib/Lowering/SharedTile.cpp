@@ -41,7 +41,7 @@ Value sharedAt(Index byte) {
   return b.advance(b.pure<simt::SharedOp>(b.getType<simt::PointerType>(b.getI8Type()), 0), byte);
 }
 
-SmallVector<Value> coordinatesOf(Kernel &kernel, Value map, const std::array<Index, 4> &origin,
+SmallVector<Value> coordinatesOf(Kernel &kernel, Value map, const std::array<Index, 5> &origin,
                                  int64_t members) {
   SmallVector<Value> at;
   for (kg::SideAttr side : cast<kg::TensorMapType>(map.getType()).getSides()) {

@@ -45,7 +45,7 @@ Value sharedAt(Index byte);
 
 /// The coordinates of the box of `map` that starts at `origin`, along each `GemmDim`. Its innermost
 /// side interleaves `members` accesses.
-SmallVector<Value> coordinatesOf(Kernel &kernel, Value map, const std::array<Index, 4> &origin,
+SmallVector<Value> coordinatesOf(Kernel &kernel, Value map, const std::array<Index, 5> &origin,
                                  int64_t members = 1);
 
 } // namespace kgen

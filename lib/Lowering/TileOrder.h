@@ -10,12 +10,25 @@ namespace kgen {
 struct GemmTile {
   /// The coordinate at `within` the tile, masked unless the tiles fill that dimension exactly.
   Coordinate along(Kernel &kernel, GemmDim dim, Index within) const;
+  /// Along K. A chain's steps run backwards.
+  Index firstTermOf(Index step) const;
+  /// Carries out `kg.store`s or `kg.partial`s.
+  void store(Evaluator &evaluator, ArrayRef<Operation *> stores, ArrayRef<Point> points,
+             Value allowed) const;
+  bool isChain() const { return layout.size() > DDim; }
+
+  /// A `tile.keys`, for all the tile's rows together.
+  struct Keys {
+    Index from, below, wholeFrom, wholeBelow;
+    bool mayPassEnd = false, areAllWhole = false;
+  };
 
   Layout layout;
   /// The first flat position along each `GemmDim`.
-  std::array<Index, 4> origin;
+  std::array<Index, 5> origin;
   /// Splits take the steps along K in turn, so that together they read memory in long runs.
   Index split, steps;
+  Keys keys;
 };
 
 /// Tiles times splits; a cluster's tiles count as one.
@@ -24,6 +37,12 @@ Index tileCount(Kernel &kernel, const Layout &layout);
 /// Tiles run down a band of GM rows before they move along N, so that those in progress share their
 /// operands in L2. `rank` is the block's place in its cluster. There is always at least one step.
 GemmTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index rank);
+
+/// The same for a chain. Tiles run through GM batch entries before they move along M, and those
+/// that see the most keys go first. It may load bounds, and all lanes of a warp must call it.
+GemmTile locateChainTile(Kernel &kernel, Problem &problem, Index number);
+/// Whether the keys that a row sees grow or shrink along M, as under a causal mask.
+bool hasUnevenTiles(Problem &problem);
 
 /// Blocks are dealt to the dies in turn. This gives each die runs of neighbouring tiles instead,
 /// which share their operands in that die's L2.

@@ -2,6 +2,7 @@
 
 #include "Epilogue.h"
 #include "Multiply.h"
+#include "Scores.h"
 #include "Transfers.h"
 
 using namespace mlir;
@@ -19,15 +20,18 @@ public:
   void run(tile::ProgramOp program) {
     // New for each tile, so that the epilogue can reuse the registers of the sums it has stored.
     int64_t live = 0;
-    for (auto op : program.getOps<tile::AccumulatorOp>()) {
-      int64_t count = tile::layoutOf(op).sizeOf(TileLayout::Register);
-      accumulators[op] = b.emit<simt::RegistersOp>(
-          b.getType<simt::RegistersType>(count, op.getType().getElementType()));
-      live += count;
-    }
+    for (auto op : program.getOps<tile::AccumulatorOp>())
+      live += declare(op);
+    program.walk([&](tile::MapOp op) {
+      if (!scores)
+        scores = std::make_unique<Scores>(kernel, problem, tile,
+                                          tile::layoutOf(op.getAccumulators().front()), warp);
+    });
     for (auto op : program.getOps<tile::StoreOp>()) {
-      epilogue = std::make_unique<Epilogue>(kernel, problem, tile, op,
-                                            accumulators[op.getAccumulator()], warp);
+      auto &epilogue = epilogues[op] = std::make_unique<Epilogue>(
+          kernel, problem, tile, op, accumulators[op.getAccumulator()], warp);
+      if (scores)
+        scores->provideRows(epilogue->getEvaluator());
       if (op.getPrefetch())
         epilogue->prefetch(live);
     }
@@ -35,34 +39,72 @@ public:
   }
 
 private:
-  Index stepOf(Value step) { return step ? steps.at(step) : b.index(0); }
+  /// Returns how many registers they take.
+  int64_t declare(tile::AccumulatorOp op) {
+    int64_t count = tile::layoutOf(op).sizeOf(TileLayout::Register);
+    accumulators[op] = b.emit<simt::RegistersOp>(
+        b.getType<simt::RegistersType>(count, op.getType().getElementType()));
+    return count;
+  }
+
+  Index stepOf(Value step, bool isLate = false) {
+    if (isLate)
+      return (step ? steps.at(step) : tile.steps) - b.index(1);
+    return step ? steps.at(step) : b.index(0);
+  }
   template <class Op> Index stepAhead(Op op) {
     return stepOf(op.getStep()) + static_cast<int64_t>(op.getAhead());
   }
-  /// The step as the ring numbers it.
-  template <class Op> Index inRing(Op op) { return before.steps + stepOf(op.getStep()); }
+  template <class Op> Ring &ringOf(Op op) { return *before.rings->at(op.getRing()); }
+  /// The step as the op's ring numbers it.
+  template <class Op> Index inRing(Op op, bool isLate = false) {
+    return ringOf(op).perTile ? before.tiles : before.steps + stepOf(op.getStep(), isLate);
+  }
 
   void lower(Block &block) {
     for (Operation &each : block)
       TypeSwitch<Operation *>(&each)
-          .Case<tile::AccumulatorOp, tile::YieldOp>([](auto) {})
+          .Case([](tile::YieldOp) {})
+          .Case([&](tile::AccumulatorOp op) {
+            if (isa<tile::LoopOp>(op->getParentOp()))
+              declare(op);
+          })
           .Case<tile::LoopOp, tile::MmaOp, tile::PromoteOp, tile::AcquireOp, tile::ReleaseOp>(
               [&](auto op) { lower(op); })
           .Case([&](tile::CopyOp op) { transfers.copy(op, stepAhead(op)); })
           .Case([&](tile::FetchOp op) { tiles[op] = transfers.fetch(op, stepAhead(op)); })
           .Case([&](tile::PutOp op) { transfers.put(op, stepAhead(op), tiles[op.getTile()]); })
           .Case([&](tile::TmaOp op) {
-            Index stage = before.steps + stepAhead(op);
-            transfers.startTma(op, stepAhead(op), stage, before.ring->full(stage));
+            Index stage = inRing(op) + static_cast<int64_t>(op.getAhead());
+            transfers.startTma(op, stepAhead(op), stage, ringOf(op).full(stage));
           })
           .Case([&](tile::ReadOp op) {
             tiles[op] = readFragments(kernel, op, warp, before.steps + stepAhead(op));
           })
           .Case([&](tile::PinOp op) { b.emit<simt::PinOp>(accumulators[op.getAccumulator()]); })
-          .Case([&](tile::StoreOp) { epilogue->run(); })
-          .Case([&](tile::AwaitOp op) { before.ring->awaitFull(inRing(op)); })
-          .Case([&](tile::AwaitTurnOp) { before.ring->awaitTurn(warp / 4, before.tiles); })
-          .Case([&](tile::PassTurnOp) { before.ring->passTurn(warp / 4); })
+          .Case([&](tile::StoreOp op) { epilogues[op]->run(); })
+          .Case([&](tile::AwaitOp op) { ringOf(op).awaitFull(inRing(op, op.getLate())); })
+          .Case([&](tile::AwaitTurnOp op) {
+            ringOf(op).awaitTurn(warp / 4, op.getStep() ? inRing(op) : before.tiles / 2);
+          })
+          .Case([&](tile::PassTurnOp op) { ringOf(op).passTurn(warp / 4); })
+          .Case([&](tile::MapOp op) {
+            scores->map(
+                op,
+                llvm::map_to_vector(op.getAccumulators(), [&](Value v) { return accumulators[v]; }),
+                stepOf(op.getStep()));
+          })
+          .Case([&](tile::RescaleOp op) {
+            scores->rescale(accumulators[op.getAccumulator()], tile::layoutOf(op.getAccumulator()));
+          })
+          .Case([&](tile::ConvertOp op) {
+            tiles[op] = scores->convert(op, accumulators[op.getAccumulator()]);
+          })
+          .Case([&](tile::ClearOp op) {
+            Index step = stepOf(op.getStep(), op.getLate());
+            scores->clear(op, step, before.steps + step);
+          })
+          .Case([&](tile::FinishOp) { scores->finish(); })
           .Default([&](Operation *signal) { b.clone(*signal); });
   }
 
@@ -95,7 +137,9 @@ private:
 
   void lower(tile::LoopOp op) {
     Index from = b.index(0), to = tile.steps;
-    if (op.getSteps() != tile::Steps::All)
+    if (op.getSteps() == tile::Steps::First || op.getSteps() == tile::Steps::Rest)
+      (op.getSteps() == tile::Steps::First ? to : from) = b.index(1);
+    else if (op.getSteps() != tile::Steps::All)
       (op.getSteps() == tile::Steps::Head ? to : from) =
           tile.steps - minimum(tile.steps, b.index(static_cast<int64_t>(op.getPeeled())));
     Block &body = *op.getBody();
@@ -110,10 +154,12 @@ private:
 
   void lower(tile::MmaOp op) {
     Value into = accumulators[op.getAccumulator()];
-    if (isa<tile::RegistersType>(op.getA().getType()))
+    if (isa<tile::RegistersType>(op.getB().getType()))
       return multiplyFragments(b, op, tiles.at(op.getA()), tiles.at(op.getB()), into);
-    multiplyBuffers(b, op, warp, inRing(op),
-                    op.getRestart() ? b.boolean(false) : b.index(0) < stepOf(op.getStep()), into);
+    Value keeps = op.getRestart() || op.getLate() ? b.boolean(!op.getRestart())
+                                                  : b.index(0) < stepOf(op.getStep());
+    multiplyBuffers(b, op, warp, before.steps + stepOf(op.getStep(), op.getLate()), keeps, into,
+                    tiles.lookup(op.getA()));
   }
 
   void lower(tile::PromoteOp op) {
@@ -125,17 +171,16 @@ private:
     for (Operation *next = op->getNextNode(); isa_and_present<tile::TmaOp>(next);
          next = next->getNextNode())
       bytes = bytes + transfers.bytesOf(cast<tile::TmaOp>(next));
-    before.ring->awaitEmpty(inRing(op));
-    b.emit<simt::MbarrierExpectOp>(before.ring->full(inRing(op)), bytes);
+    ringOf(op).awaitEmpty(inRing(op));
+    b.emit<simt::MbarrierExpectOp>(ringOf(op).full(inRing(op)), bytes);
   }
 
   void lower(tile::ReleaseOp op) {
     if (!op.getStep())
-      return before.ring->release(before.steps + tile.steps - b.index(1));
+      return ringOf(op).release(inRing(op, true));
     if (!op.getLate())
-      return before.ring->release(inRing(op));
-    b.when(b.index(0) < stepOf(op.getStep()),
-           [&] { before.ring->release(inRing(op) - b.index(1)); });
+      return ringOf(op).release(inRing(op));
+    b.when(b.index(0) < stepOf(op.getStep()), [&] { ringOf(op).release(inRing(op) - b.index(1)); });
   }
 
   Kernel &kernel;
@@ -145,7 +190,8 @@ private:
   Index warp;
   Progress before;
   Transfers transfers;
-  std::unique_ptr<Epilogue> epilogue;
+  std::unique_ptr<Scores> scores;
+  DenseMap<Operation *, std::unique_ptr<Epilogue>> epilogues;
   DenseMap<Value, Index> steps;
   DenseMap<Value, Value> accumulators;
   /// The thread's elements of each other tile in registers.
@@ -165,9 +211,13 @@ Section lowerGemm(Kernel &kernel, Problem &problem) {
   Index count = tileCount(kernel, layoutOf(problem.nest));
   return {count, [&kernel, &problem, count](Index block) {
             Index none = kernel.b.index(0);
-            GemmTile tile = locateTile(kernel, layoutOf(problem.nest),
-                                       gatherOnDies(kernel, block, count), none);
+            block = gatherOnDies(kernel, block, count);
+            bool isChain = problem.structure.family == Family::Chain;
+            GemmTile tile =
+                isChain ? GemmTile() : locateTile(kernel, layoutOf(problem.nest), block, none);
             kernel.waitForPredecessor();
+            if (isChain)
+              tile = locateChainTile(kernel, problem, block);
             lowerProgram(kernel, problem, *problem.nest.getOps<tile::ProgramOp>().begin(), tile,
                          kernel.thread / kernel.lanes, {nullptr, none, none});
           }};

@@ -6,9 +6,11 @@
 
 namespace kgen {
 
+using Rings = llvm::DenseMap<Value, Ring *>;
+
 /// Where a block of a persistent kernel stands: the steps and the tiles that it has behind it.
 struct Progress {
-  Ring *ring = nullptr;
+  Rings *rings = nullptr;
   Index steps, tiles;
 };
 

@@ -13,7 +13,8 @@ namespace {
 using enum TileLayout::Source;
 using enum TileLayout::Dimension;
 
-GemmDim rowsOf(tile::Side side) { return side == tile::Side::A ? MDim : NDim; }
+GemmDim rowsOf(tile::Side side) { return dimOf(tile::rolesOf(side)[Rows]); }
+GemmDim columnsOf(tile::Side side) { return dimOf(tile::rolesOf(side)[Columns]); }
 
 /// `at < end`, with the constant alone on one side. All of a thread's masks then need one register.
 Value isBefore(Index at, Index end) {
@@ -26,15 +27,31 @@ Value isBefore(Index at, Index end) {
 
 } // namespace
 
-Index Transfers::firstTermOf(Index step) const {
-  const Dim &along = tile.layout[KDim];
-  return tile.origin[KDim] + step * (along.tile() * along.blocks);
+// Keys that no row sees read as 0, since they may hold anything.
+Coordinate Transfers::inChain(GemmDim dim, Index within, Index step) {
+  Coordinate coordinate = tile.along(kernel, dim, within);
+  coordinate.mayBeEmpty = true;
+  if (dim != KDim)
+    return coordinate;
+  coordinate.at = tile.firstTermOf(step) + within;
+  Index end = b.index(b.select(step < tile.steps, tile.keys.below, b.index(0)));
+  coordinate.live = coordinate.at < end;
+  if (!tile.keys.from.isConstant() || tile.keys.from.offset > 0)
+    coordinate.live = b.both(coordinate.live, tile.keys.from < coordinate.at + 1);
+  return coordinate;
 }
 
 Point Transfers::pointOf(tile::Side side, const TileLayout &spread, int64_t reg, Index step,
                          bool isWhole) {
   Place own = spread.positionOf(Thread, kernel.thread);
   Shift fixed = spread.positionOf(Register, reg);
+  if (tile.isChain()) {
+    Point point = {tile.along(kernel, BatchDim, b.index(0)),
+                   inChain(rowsOf(side), own[Rows] + fixed[Rows], step),
+                   inChain(columnsOf(side), own[Columns] + fixed[Columns], step)};
+    point[1].live = b.both(point[1].live, takesPart(spread));
+    return point;
+  }
   Coordinate row = tile.along(kernel, rowsOf(side), own[Rows] + fixed[Rows]);
   bool isRagged = !matchPattern(row.live, m_One());
   if (kernel.settings.target.hasPredicatedLoads) {
@@ -49,7 +66,7 @@ Point Transfers::pointOf(tile::Side side, const TileLayout &spread, int64_t reg,
   }
 
   const Dim &along = tile.layout[KDim];
-  Index first = firstTermOf(step), term = first + own[Columns] + fixed[Columns],
+  Index first = tile.firstTermOf(step), term = first + own[Columns] + fixed[Columns],
         end = kernel.extent(along.axes);
   Value live = isWhole ? b.boolean(true)
                        : isBefore(b.multipleOf(end) % along.tile() == 0 ? first : term, end);
@@ -86,7 +103,8 @@ SmallVector<Value> Transfers::fetch(tile::FetchOp op, Index step) {
     Value value = evaluator.at(op.getValue(), point);
     // Past the end of the sum, a plain load is zero already.
     if (!load || load->isIrregular())
-      value = b.select(point.back().live, value, b.number(value.getType(), 0));
+      value = b.select(b.both(point.back().live, tile.isChain() ? point[1].live : b.boolean(true)),
+                       value, b.number(value.getType(), 0));
     elements.push_back(narrow(b, value, op.getType().getElementType()));
   }
   return elements;
@@ -106,7 +124,7 @@ void Transfers::put(tile::PutOp op, Index step, ArrayRef<Value> elements) {
 void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier) {
   SharedTile to(b, op.getBuffer());
   Value map = op.getValue().getDefiningOp<kg::LoadOp>().getMap();
-  std::array<GemmDim, 2> dims = {rowsOf(op.getSide()), KDim};
+  std::array<GemmDim, 2> dims = {rowsOf(op.getSide()), columnsOf(op.getSide())};
   auto lengthAlong = [&](size_t dimension) {
     return cast<kg::TensorMapType>(map.getType()).lengthAlong(roleOf(dims[dimension]));
   };
@@ -118,8 +136,8 @@ void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier)
   own[outer] = b.index(b.pure<simt::BlockIdOp>()) % pieces * lengthAlong(outer);
   for (Shift fixed = {}; fixed[inner] < tile.layout[dims[inner]].tile();
        fixed[inner] += lengthAlong(inner)) {
-    std::array<Index, 4> origin = tile.origin;
-    origin[KDim] = firstTermOf(step);
+    std::array<Index, 5> origin = tile.origin;
+    origin[KDim] = tile.firstTermOf(step);
     for (size_t dimension : {Rows, Columns})
       origin[dims[dimension]] = origin[dims[dimension]] + own[dimension] + fixed[dimension];
     Value start =
@@ -138,7 +156,7 @@ Index Transfers::bytesOf(tile::TmaOp op) {
   if (kg::SideAttr side =
           shrinkingSideOf(op.getValue().getDefiningOp<kg::LoadOp>().getMap().getType()))
     rows = minimum(rows, kernel.size(side.getExtent()));
-  return rows * (tile.layout[KDim].tile() * SharedTile(b, op.getBuffer()).bytes);
+  return rows * (tile.layout[columnsOf(op.getSide())].tile() * SharedTile(b, op.getBuffer()).bytes);
 }
 
 } // namespace kgen

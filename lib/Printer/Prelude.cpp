@@ -99,14 +99,21 @@ std::string wrapperOf(simt::WgmmaOp op) {
   auto sums = static_cast<int64_t>(op.getColumns() / 2);
   std::string name = row.name, flags = isInteger(row.a) ? "" : ", 1, 1";
   name.replace(name.find('N'), 1, std::to_string(op.getColumns()));
+  bool isFragment = isa<VectorType>(op.getA().getType());
+  int64_t words = isFragment ? wordsOf(op.getA()) : 1;
   if (bytesOf(row.a) == 2)
-    flags += formatv(", {0:d}, {1:d}", op.getTransposeA(), op.getTransposeB());
-  return formatv("template <> KG_DEVICE void {0}({1} *d, long long a, long long b, bool keep) {{\n"
-                 "  asm volatile(\"{{.reg .pred keep; setp.ne.b32 keep, %{2}, 0; {3} {{{4}}, {5}, "
-                 "keep{6};}\"\n"
-                 "      : {7} : \"l\"(a), \"l\"(b), \"r\"(int{{keep}));\n}\n",
-                 spellMma(op), sumTypeOf(row), sums + 2, name, list("%{0}", sums),
-                 list("%{0}", 2, sums), flags, list(sumOperandOf(row), sums));
+    flags += formatv(false, isFragment ? ", {1:d}" : ", {0:d}, {1:d}", op.getTransposeA(),
+                     op.getTransposeB());
+  std::string first = list("%{0}", words, sums);
+  return formatv(
+      "template <> KG_DEVICE void {0}({1} *d, {8} a, long long b, bool keep) {{\n"
+      "  asm volatile(\"{{.reg .pred keep; setp.ne.b32 keep, %{2}, 0; {3} {{{4}}, {5}, %{9}, "
+      "keep{6};}\"\n"
+      "      : {7} : {10}, \"l\"(b), \"r\"(int{{keep}));\n}\n",
+      spellMma(op), sumTypeOf(row), sums + words + 1, name, list("%{0}", sums),
+      isFragment ? "{" + first + "}" : first, flags, list(sumOperandOf(row), sums),
+      spell(op.getA().getType()), sums + words,
+      isFragment ? list("\"r\"(a.word[{0}])", words) : "\"l\"(a)");
 }
 
 std::string tensorCopyWrapper(Operation *op, int64_t rank) {
@@ -172,7 +179,7 @@ std::string preludeFor(func::FuncOp kernel, const Target &target) {
   kernel.walk([&](Operation *op) {
     TypeSwitch<Operation *>(op)
         .Case<simt::MmaOp, simt::WgmmaOp>([&](auto product) {
-          if (products.insert(spellMma(op)).second)
+          if (products.insert(spellMma(op) + spell(product.getA().getType())).second)
             wrappers.insert(wrapperOf(product));
         })
         .Case<simt::TmaLoadOp, simt::TmaMulticastOp, simt::TmaStoreOp>(

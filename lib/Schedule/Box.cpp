@@ -115,25 +115,31 @@ kg::TensorMapOp Box::describe(OpBuilder &builder) const {
                                  strides, lengths, rowBytes);
 }
 
-std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,
-                              int64_t pieces) {
+std::optional<Box> boxOf(Value operand, const Layout &layout, GemmDim rows, GemmDim columns,
+                         int64_t rowBytes, int64_t pieces) {
   if (!operand.getDefiningOp<kg::LoadOp>())
     return std::nullopt;
   Access load = *Access::of(operand);
-  int64_t bytes = load.type().getElementBytes(), height = layout[rows].tile(),
-          depth = layout[KDim].tile();
   Box box{.accesses = {load}, .rowBytes = rowBytes};
-  if (height % (8 * pieces) == 0 && addSides(box, layout, KDim, rowBytes / bytes) &&
+  int64_t height = layout[rows].tile();
+  if (height % (8 * pieces) == 0 &&
+      addSides(box, layout, columns, rowBytes / load.type().getElementBytes()) &&
       addSides(box, layout, rows, height / pieces) && addSides(box, layout, BatchDim, 1) &&
       isWellFormed(box, 1))
     return box;
-
-  box = {.accesses = {load}, .rowBytes = 128, .transposed = true};
-  if (bytes == 2 && height % 64 == 0 && depth % (8 * pieces) == 0 &&
-      addSides(box, layout, rows, 64) && addSides(box, layout, KDim, depth / pieces) &&
-      addSides(box, layout, BatchDim, 1) && isWellFormed(box, 1))
-    return box;
   return std::nullopt;
+}
+
+std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,
+                              int64_t pieces) {
+  if (std::optional<Box> box = boxOf(operand, layout, rows, KDim, rowBytes, pieces))
+    return box;
+  if (storageTypeOf(operand).getIntOrFloatBitWidth() != 16 || layout[rows].tile() % 64 != 0)
+    return std::nullopt;
+  std::optional<Box> box = boxOf(operand, layout, KDim, rows, 128, pieces);
+  if (box)
+    box->transposed = true;
+  return box;
 }
 
 SmallVector<Box> storeBoxes(ArrayRef<Operation *> stores, const Layout &layout) {

@@ -7,11 +7,6 @@ using llvm::formatv;
 namespace kgen {
 namespace {
 
-Axes orderFor(Value operand, ArrayRef<Value> axes) {
-  SmallVector<Access> loads = loadsBehind(operand);
-  return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
-}
-
 /// A TMA box can span a break in `operand`'s strides only if whole steps of the outer axis fit in a
 /// tile. Moves the axes outside any other break from `axes` to `batch`.
 void peelOuterAxes(Value operand, Axes &axes, Axes &batch) {
@@ -26,13 +21,6 @@ void peelOuterAxes(Value operand, Axes &axes, Axes &batch) {
       return;
     }
   }
-}
-
-Refusal checkShared(int64_t bytes, const Target &target) {
-  if (bytes <= target.sharedBytesPerBlock)
-    return {};
-  return formatv("it needs {0} bytes of shared memory; {1} has {2}", bytes, target.name,
-                 target.sharedBytesPerBlock);
 }
 
 /// A K step is unrolled, and more FMAs than this would not fit in the instruction cache.
@@ -55,15 +43,32 @@ const MatrixInstruction *fmaFor(const Gemm &gemm, const Target &target, const Sc
 
 } // namespace
 
+Axes orderFor(Value operand, ArrayRef<Value> axes) {
+  SmallVector<Access> loads = loadsBehind(operand);
+  return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
+}
+
+Refusal checkShared(int64_t bytes, const Target &target) {
+  if (bytes <= target.sharedBytesPerBlock)
+    return {};
+  return formatv("it needs {0} bytes of shared memory; {1} has {2}", bytes, target.name,
+                 target.sharedBytesPerBlock);
+}
+
+MatrixInstruction::Form formOf(Kind kind) {
+  using Form = MatrixInstruction::Form;
+  return kind == Kind::Wgmma  ? Form::Warpgroup
+         : kind == Kind::Mma  ? Form::Warp
+         : kind == Kind::Wmma ? Form::Wmma
+                              : Form::Wave;
+}
+
 const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settings,
                                         const Schedule &schedule) {
   using Form = MatrixInstruction::Form;
   if (schedule.kind == Kind::Fma)
     return fmaFor(gemm, settings.target, schedule);
-  Form form = schedule.kind == Kind::Wgmma  ? Form::Warpgroup
-              : schedule.kind == Kind::Mma  ? Form::Warp
-              : schedule.kind == Kind::Wmma ? Form::Wmma
-                                            : Form::Wave;
+  Form form = formOf(schedule.kind.value_or(Kind::Mfma));
   DType a = *kg::toDType(storageTypeOf(gemm.a)), b = *kg::toDType(storageTypeOf(gemm.b[0]));
   // tf32 holds both kinds of 16-bit float exactly.
   bool mixed = a != b && bytesOf(a) == 2 && bytesOf(b) == 2 && form != Form::Warpgroup;

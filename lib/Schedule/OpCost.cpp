@@ -10,7 +10,7 @@ int instructionsFor(Operation *op) {
       .Case<math::ErfOp, math::LogOp, math::Log1pOp, math::PowFOp>([](auto) { return 20; })
       .Case([](math::TanhOp) { return 15; })
       .Case<kg::SigmoidOp, math::SinOp, math::CosOp>([](auto) { return 5; })
-      .Case<math::ExpOp, math::Exp2Op, math::SqrtOp, math::RsqrtOp, arith::DivFOp>(
+      .Case<math::ExpOp, math::Exp2Op, kg::WeightOp, math::SqrtOp, math::RsqrtOp, arith::DivFOp>(
           [](auto) { return 3; })
       .Case<kg::ReduceOp, math::FmaOp>([](auto) { return 2; })
       .Default(1);

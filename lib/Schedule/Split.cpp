@@ -29,6 +29,37 @@ kg::TensorType partialsType(Type element, ArrayRef<Value> kept, int64_t partials
   return kg::TensorType::get(context, element, shape, strides, 16);
 }
 
+/// Returns a copy of the nest in a new group, which also gets the other nests. The nest itself is
+/// left with no stores.
+kg::NestOp moveStoresToNextLaunch(Problem &problem, ArrayRef<Value> kept, IRMapping &copies) {
+  kg::NestOp nest = problem.nest;
+  auto group = cast<kg::GroupOp>(nest->getParentOp());
+  OpBuilder builder(group);
+  builder.setInsertionPointAfter(group);
+  auto next = kg::GroupOp::create(builder, group.getLoc());
+  builder.setInsertionPointToEnd(next.getBody());
+  auto rest = cast<kg::NestOp>(builder.clone(*nest, copies));
+  rest.removeClauseAttr();
+  rest.removeClauseLocAttr();
+  // Every merge names all the kept axes, even that of a reduction which comes before some of them.
+  for (Value axis : llvm::reverse(kept))
+    if (Operation *copy = copies.lookup(axis).getDefiningOp(); copy != &rest.getBody()->front())
+      copy->moveBefore(&rest.getBody()->front());
+  for (kg::NestOp other : group.getNests())
+    if (other != nest)
+      other->moveBefore(next.getBody(), next.getBody()->end());
+  for (Operation *store : problem.structure.stores)
+    store->erase();
+  return rest;
+}
+
+Value allocatePartials(OpBuilder &builder, Location loc, kg::TensorType type) {
+  auto partials = kg::AllocOp::create(builder, loc, type, "partials");
+  partials->setAttr(kg::ReasonKey, builder.getStringAttr(
+                                       "the reduction is split between blocks, to fill the GPU"));
+  return partials;
+}
+
 } // namespace
 
 Operation *varianceBeside(Operation *mean, ArrayRef<Operation *> ops) {
@@ -46,24 +77,9 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
   auto group = cast<kg::GroupOp>(nest->getParentOp());
   Axes kept = sortLike(largestOf(accessesOf(problem.structure.stores)), problem.structure.kept);
 
-  OpBuilder builder(group);
-  builder.setInsertionPointAfter(group);
-  auto next = kg::GroupOp::create(builder, group.getLoc());
-  builder.setInsertionPointToEnd(next.getBody());
   IRMapping copies;
-  auto rest = cast<kg::NestOp>(builder.clone(*nest, copies));
-  rest.removeClauseAttr();
-  rest.removeClauseLocAttr();
-  // Every merge names all the kept axes, even that of a reduction which comes before some of them.
-  for (Value axis : llvm::reverse(kept))
-    if (Operation *copy = copies.lookup(axis).getDefiningOp(); copy != &rest.getBody()->front())
-      copy->moveBefore(&rest.getBody()->front());
-  for (kg::NestOp other : group.getNests())
-    if (other != nest)
-      other->moveBefore(next.getBody(), next.getBody()->end());
-  for (Operation *store : problem.structure.stores)
-    store->erase();
-
+  kg::NestOp rest = moveStoresToNextLaunch(problem, kept, copies);
+  OpBuilder builder(group);
   Ranges ranges;
   DenseMap<Operation *, SmallVector<Value>> states;
   for (kg::ReduceOp reduce : reductions) {
@@ -79,13 +95,9 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
       builder.setInsertionPoint(group);
       SmallVector<Type> types = stateOf(owner.getKind(), owner.getValue().getType());
       types.append(needsResidue(owner), owner.getValue().getType());
-      for (Type type : types) {
-        fields.push_back(kg::AllocOp::create(
-            builder, loc, partialsType(type, kept, partials, sideBySide), "partials"));
-        fields.back().getDefiningOp()->setAttr(
-            kg::ReasonKey,
-            builder.getStringAttr("the reduction is split between blocks, to fill the GPU"));
-      }
+      for (Type type : types)
+        fields.push_back(
+            allocatePartials(builder, loc, partialsType(type, kept, partials, sideBySide)));
       builder.setInsertionPointToEnd(nest.getBody());
       kg::PartialOp::create(builder, loc, owner, fields, kept);
     }
@@ -96,6 +108,44 @@ void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, i
         builder, loc, copy.getType(), reduce.getKind(), fields,
         llvm::map_to_vector(kept, [&](Value axis) { return copies.lookup(axis); }), hazards.gaps,
         hazards.overflow));
+  }
+  eraseDeadOps(nest);
+  eraseDeadOps(rest);
+}
+
+void splitChain(Problem &problem, int64_t partials) {
+  const Chain &chain = problem.structure.chain;
+  kg::NestOp nest = problem.nest;
+  Axes rows = sortLike(largestOf(accessesOf(problem.structure.stores)), chain.rows);
+  IRMapping copies;
+  kg::NestOp rest = moveStoresToNextLaunch(problem, unite(rows, unite(chain.n, chain.d)), copies);
+  auto b = ImplicitLocOpBuilder::atBlockBegin(nest.getLoc(), rest.getBody());
+  Value split = kg::AxisOp::create(b, "split.k", kg::SizeAttr::get(b.getContext(), partials));
+
+  Value ownTop, top;
+  for (kg::ReduceOp reduce : chain.reductions()) {
+    Axes kept = unite(rows, problem.free.of(reduce.getResult()));
+    b.setLoc(reduce.getLoc());
+    b.setInsertionPoint(nest->getParentOp());
+    Value saved =
+        allocatePartials(b, b.getLoc(), partialsType(reduce.getType(), kept, partials, false));
+    b.setInsertionPointToEnd(nest.getBody());
+    kg::PartialOp::create(b, reduce, saved, kept);
+
+    Value copy = copies.lookup(reduce.getResult());
+    b.setInsertionPointAfterValue(copy);
+    auto subscripts = llvm::map_to_vector(kept, [&](Value axis) { return copies.lookup(axis); });
+    subscripts.push_back(split);
+    Value term = kg::LoadOp::create(b, saved, subscripts);
+    if (chain.isWeighted(reduce))
+      term = arith::MulFOp::create(
+          b, term, kg::WeightOp::create(b, ownTop, top, kg::WeightOp(chain.weight).getRate()));
+    auto merged =
+        kg::ReduceOp::create(b, reduce.getKind(), term, split, ValueRange(), ValueRange());
+    merged->setAttr(kg::UnrolledKey, b.getUnitAttr());
+    if (reduce == chain.top())
+      ownTop = term, top = merged;
+    copy.replaceAllUsesWith(merged);
   }
   eraseDeadOps(nest);
   eraseDeadOps(rest);

@@ -1,7 +1,8 @@
 // The parts of the verifiers of `kg.nest` and `kg.group` that need analyses.
+#include "VerifyChain.h"
 #include "kgen/Analysis/Needed.h"
 #include "kgen/Dialect/Tile.h"
-#include "kgen/Schedule/Gemm.h"
+#include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
 
@@ -64,6 +65,8 @@ LogicalResult verifyOp(Operation *op, FreeAxes &free) {
 
 bool suits(Kind kind, const Problems &problems) {
   Family family = problems[0]->structure.family;
+  if (family == Family::Chain)
+    return isGemm(kind) && problems.size() == 1;
   if (isGemm(kind))
     return llvm::all_of(problems, [](const auto &problem) {
       return problem->structure.family == Family::Gemm &&
@@ -94,6 +97,9 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
   }
 
   Settings settings(problems[0]->nest);
+  bool isChain = problems[0]->structure.family == Family::Chain;
+  if (tiled && isChain)
+    return refusalOf(problems[0]->structure.chain, schedule, settings.target);
   // A kernel no longer knows its sizes, so only the limits that hold for all of them apply.
   if (tiled && isGemm(kind))
     for (const auto &problem : problems) {
@@ -113,6 +119,8 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
   Contest contest;
   if (kind == Kind::Map)
     offerMap(problems, settings, schedule, contest);
+  else if (isChain)
+    offerChain(*problems[0], settings, schedule, contest);
   else if (isGemm(kind))
     offerGemm(problems, settings, schedule, contest);
   else
@@ -139,16 +147,23 @@ bool isTiled(Problem &problem, Kind kind, const Schedule &schedule) {
       Axes domain = problem.free.domainOf(store);
       return llvm::any_of(layout, [&](const Dim &dim) { return covers(dim, domain); });
     });
+  auto isAlike = [](const Dim &found, const Dim &wanted) {
+    return found.role == wanted.role && found.blocks == wanted.blocks &&
+           found.vector == wanted.vector && found.tile() == wanted.tile();
+  };
+  if (structure.family == Family::Chain) {
+    const Chain &chain = structure.chain;
+    return llvm::equal(layout, chainLayout(problem, schedule), isAlike) &&
+           covers(ArrayRef(layout).take_front(2), chain.rows) &&
+           subtract(layout[MDim].axes, chain.m).empty() && covers(layout[NDim], chain.n) &&
+           covers(layout[KDim], chain.k) && covers(layout[DDim], chain.d);
+  }
   if (isGemm(kind))
     return layout.size() == 4 && covers(ArrayRef(layout).drop_back(), structure.kept) &&
            covers(layout[KDim], structure.gemm.k) &&
            subtract(layout[MDim].axes, structure.gemm.m).empty() &&
            subtract(layout[NDim].axes, structure.gemm.n).empty() &&
-           llvm::equal(layout, gemmLayout(problem, schedule),
-                       [](const Dim &found, const Dim &wanted) {
-                         return found.role == wanted.role && found.blocks == wanted.blocks &&
-                                found.vector == wanted.vector && found.tile() == wanted.tile();
-                       });
+           llvm::equal(layout, gemmLayout(problem, schedule), isAlike);
 
   SmallVector<Sweep> sweeps = structure.sweeps(problem.free);
   bool columns = kind == Kind::Columns;
@@ -167,9 +182,7 @@ bool isTiled(Problem &problem, Kind kind, const Schedule &schedule) {
 
 LogicalResult verifyCopy(tile::CopyOp op) {
   Layout layout = layoutOf(op->getParentOfType<kg::NestOp>());
-  GemmDim dim = tile::contiguousDimensionOf(op.getBuffer()) == TileLayout::Columns ? KDim
-                : op.getSide() == tile::Side::A                                    ? MDim
-                                                                                   : NDim;
+  GemmDim dim = dimOf(tile::rolesOf(op.getSide())[tile::contiguousDimensionOf(op.getBuffer())]);
   if (!isCopyable(op.getValue(), op.getBuffer().getType().getElementType(), layout[dim].axes))
     return op.emitOpError("needs a load that is contiguous and aligned in runs of 16 bytes");
   return success();
@@ -204,6 +217,8 @@ LogicalResult verifySchedule(kg::GroupOp group) {
       ((*schedule)[Field::Warps] + (kind == Kind::Wgmma ? 4 : 0)) * kg::targetOf(group).lanes)
     return group.emitOpError() << "has a schedule for other warps: its kernel has " << threads
                                << " threads";
+  if (problems[0]->structure.family == Family::Chain && failed(verifyChainPrograms(*problems[0])))
+    return failure();
   return failure(
       group.walk([](tile::CopyOp op) { return WalkResult(verifyCopy(op)); }).wasInterrupted());
 }

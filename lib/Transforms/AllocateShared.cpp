@@ -34,10 +34,13 @@ LogicalResult allocate(kg::GroupOp group) {
   // A block works on one nest at a time, so all nests use the same bytes.
   SmallVector<tile::BufferOp> staging;
   for (kg::NestOp nest : group.getNests()) {
-    SmallVector<tile::BufferOp> operands;
+    std::map<uint64_t, SmallVector<tile::BufferOp>> byStages;
     for (auto op : nest.getOps<tile::BufferOp>())
-      (op.getPerWarp() ? staging : operands).push_back(op);
-    end = std::max(end, place(operands, 0, alignment, false));
+      (op.getPerWarp() ? staging : byStages[op.getStages()]).push_back(op);
+    int64_t start = 0;
+    for (const auto &[stages, operands] : byStages)
+      start = place(operands, start, alignment, false);
+    end = std::max(end, start);
   }
   end = place(staging, end, alignment, true);
   for (tile::RingOp ring : rings) {

@@ -1,5 +1,5 @@
 // Gives each group a complete schedule.
-#include "kgen/Schedule/Gemm.h"
+#include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
 #include "kgen/Schedule/Split.h"
@@ -27,6 +27,8 @@ SmallVector<Kind> kindsFor(Family family) {
   case Family::Gemm:
     return {Kind::Wgmma, Kind::Mma,  Kind::Mfma,    Kind::Wmma,
             Kind::Fma,   Kind::Rows, Kind::Columns, Kind::Plain};
+  case Family::Chain:
+    return {Kind::Wgmma, Kind::Mma, Kind::Mfma, Kind::Wmma};
   case Family::Plain:
     break;
   }
@@ -155,6 +157,8 @@ private:
       contest.offer(plain, 0);
     } else if (family == Family::Map) {
       offerMap(problems, settings, given, contest);
+    } else if (family == Family::Chain) {
+      offerChain(*problems[0], settings, given, contest);
     } else if (family == Family::Reduce || (given.kind && !isGemm(*given.kind))) {
       offerReduce(*problems[0], settings, given, contest);
     } else if (!offerToSkip(problems, given, contest)) {
@@ -220,6 +224,11 @@ private:
     if (schedule[Field::PDL] == 1)
       schedule.set(Field::PDL, std::nullopt);
     group.setScheduleAttr(kg::ScheduleAttr::get(group.getContext(), schedule));
+    if (family == Family::Chain) {
+      if (schedule[Field::SK] > 1)
+        splitChain(*problems[0], schedule[Field::SK]);
+      return success();
+    }
     if (SmallVector<kg::ReduceOp> split = splitReductionsOf(*problems[0], schedule); !split.empty())
       splitBetweenLaunches(*problems[0], split, schedule[Field::SK] * schedule[Field::SP],
                            !isGemm(*schedule.kind));

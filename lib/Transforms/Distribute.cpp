@@ -96,8 +96,8 @@ LogicalResult distribute(func::FuncOp tiled, kg::GroupOp group) {
   func::FuncOp lowered = declareLowered(tiled);
   Kernel kernel(tiled, lowered, *schedule);
   Problems problems = problemsOf(group);
-  if (auto rings = group.getOps<tile::RingOp>(); !rings.empty())
-    lowerPersistent(kernel, problems, *rings.begin());
+  if (!group.getOps<tile::RingOp>().empty())
+    lowerPersistent(kernel, problems);
   else
     lowerSections(kernel, problems);
 

@@ -29,6 +29,8 @@ bool isOnlyStored(Operation *op) {
          llvm::all_of(op->getUsers(), llvm::IsaPred<kg::StoreOp, kg::NeededOp>);
 }
 
+constexpr int64_t OneTile = 64;
+
 class Cutter {
 public:
   Cutter(kg::NestOp nest, bool explain)
@@ -78,6 +80,9 @@ private:
     SmallVector<Access> sources = loadsBehind(value);
     if (!sources.empty() && !Gemm::match(value.getDefiningOp(), free))
       axes = sortLike(largestOf(sources), axes);
+    for (Operation *op : sliceOf(value.getDefiningOp()))
+      if (std::optional<Chain> chain = Chain::of(op, free); chain && !chain->seconds.empty())
+        axes = unite(subtract(axes, chain->n), intersect(chain->n, axes));
     OpBuilder builder(nest);
     auto type = kg::TensorType::getDense(
         storageTypeOf(value), llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); }));
@@ -88,7 +93,9 @@ private:
     Operation *store = kg::StoreOp::create(builder, loc, stored, temporary, axes);
     Operation *reader = stored == value ? store : stored.getDefiningOp();
     value.replaceUsesWithIf(kg::LoadOp::create(builder, loc, temporary, axes), [&](OpOperand &use) {
-      return use.getOwner() != reader && (!user || use.getOwner() == user);
+      // A chain's weights go on with its running maximum.
+      bool isRunning = isa<kg::WeightOp>(use.getOwner()) && isChained(value.getDefiningOp());
+      return use.getOwner() != reader && !isRunning && (!user || use.getOwner() == user);
     });
     ++cuts;
     return true;
@@ -109,8 +116,10 @@ private:
   }
 
   /// Cuts at a reduction, or at a later rounding to a narrow type that all its uses pass through.
-  bool cutAfter(Operation *reduction, StringRef reason) {
+  bool cutAfter(Operation *reduction, std::string reason) {
     Value value = reduction->getResult(0);
+    if (auto refusal = reduction->getAttrOfType<StringAttr>(kg::ReasonKey))
+      reason += ", and " + refusal.str();
     auto before = [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); };
     std::set<Operation *, decltype(before)> pending(value.user_begin(), value.user_end(), before);
     while (!pending.empty()) {
@@ -138,11 +147,19 @@ private:
       largest = std::max(largest, countOf(free.of(access.subscripts)));
 
     DenseMap<Value, int> depths;
+    // The scores of chains, and what is made of them before they are reduced.
+    DenseSet<Operation *> transient;
     for (Operation *op : sliceOf(storesOf(nest))) {
       if (auto reduce = dyn_cast<kg::ReduceOp>(op))
-        while (cutInnerReduction(reduce) || cutOperand(reduce) || cutUnrolled(reduce))
+        while (isChained(op)
+                   ? cutBeforeChain(reduce)
+                   : cutInnerReduction(reduce) || cutOperand(reduce) || cutUnrolled(reduce))
           ;
-      if (op->getNumResults() == 0)
+      if (isScores(op) || (!isChained(op) && llvm::any_of(op->getOperands(), [&](Value operand) {
+            return transient.contains(operand.getDefiningOp());
+          })))
+        transient.insert(op);
+      if (op->getNumResults() == 0 || transient.contains(op))
         continue;
       Value value = op->getResult(0);
       int depth = 0;
@@ -160,13 +177,31 @@ private:
   bool cutInnerReduction(kg::ReduceOp outer) {
     SmallVector<Operation *> slice = sliceOf(outer.getOperation());
     for (Operation *inner : llvm::reverse(slice)) {
-      if (inner == outer || !isMajor(inner))
+      if (inner == outer || !isMajor(inner) || isScores(inner))
         continue;
       if (!intersect(free.of(inner->getResult(0)), Axes(outer.getAxes())).empty())
         return cutAfter(inner, "another reduction needs it at many points");
       if (Gemm::match(outer, free))
         return cutOperand(outer) || cutAfter(inner, "it feeds a GEMM");
     }
+    return false;
+  }
+
+  /// Leaves a chain's loop no other major reductions than its own, and no operand that many blocks
+  /// would compute again.
+  bool cutBeforeChain(kg::ReduceOp reduce) {
+    std::optional<Chain> chain = Chain::of(reduce.getOperation(), free);
+    if (!chain)
+      return cutInnerReduction(reduce);
+    for (const Chain::Link &link : chain->seconds)
+      if (auto round = link.b.getDefiningOp<kg::RoundOp>();
+          round &&
+          (countOf(chain->m) > OneTile || llvm::any_of(sliceOf(round.getOperation()), isMajor)))
+        return cut(round, "it is an operand of a GEMM");
+    SmallVector<Operation *> slice = sliceOf(reduce.getOperation());
+    for (Operation *inner : llvm::reverse(slice))
+      if (isMajor(inner) && !chain->includes(inner))
+        return cutAfter(inner, "a chain of GEMMs needs all of it before its loop");
     return false;
   }
 
@@ -192,7 +227,6 @@ private:
   /// some numbers of rows, since only those would sum in wgmma's order. Otherwise copies only
   /// what wgmma cannot transpose, if the GEMM is large.
   bool cutOperand(kg::ReduceOp sum) {
-    constexpr int64_t OneTile = 64;
     std::optional<Gemm> gemm = Gemm::match(sum, free);
     for (int side = 0; gemm && side < 2; ++side, gemm->swapOperands()) {
       if (auto round = gemm->a.getDefiningOp<kg::RoundOp>();
@@ -201,7 +235,7 @@ private:
            llvm::any_of(sliceOf(round.getOperation()), isMajor)))
         return cut(round, "it is an operand of a GEMM");
       std::optional<Access> load = Access::of(gemm->a);
-      if (!load || load->isIrregular() || !mayUseWgmma(*gemm) ||
+      if (!load || load->isIrregular() || isScores(sum) || !mayUseWgmma(*gemm) ||
           load->tensor.getDefiningOp<kg::AllocOp>())
         continue;
       if (settings.batchInvariant && !isFetchable(*load, gemm->m, gemm->k))
@@ -259,10 +293,31 @@ private:
            !nest->getParentOfType<ModuleOp>()->hasAttr(kg::LiteralPlanKey);
   }
 
+  /// `major` has a reduction of a chain. Goes backwards, since a maximum stays for as long as a sum
+  /// runs with it.
+  bool cutRefusedByChain(Operation *store, ArrayRef<Operation *> major) {
+    std::optional<Chain> chain;
+    Axes domain = free.domainOf(store);
+    for (Operation *op : llvm::reverse(major))
+      if (std::optional<Chain> own = Chain::of(op, free);
+          own && !chain && sameSet(free.of(op->getResult(0)), domain))
+        chain = own;
+    for (Operation *op : llvm::reverse(major)) {
+      std::optional<Chain> own = Chain::of(op, free);
+      if (own && !chain)
+        return cutAfter(op, "a chain of GEMMs is stored at other points than its own");
+      if (chain && !isScores(op) && !(own && chain->absorb(*own, free)))
+        return cutAfter(op, "it is not part of the chain of GEMMs that its kernel runs");
+    }
+    return false;
+  }
+
   bool cutRefusedReduction(Operation *store) {
     auto major = llvm::filter_to_vector(sliceOf(store), isMajor);
     if (major.empty())
       return false;
+    if (llvm::any_of(major, isChained))
+      return cutRefusedByChain(store, major);
     // What keeps the most axes is nearest to the store's own domain.
     auto rank = [&](Operation *op) {
       return std::pair(free.of(op->getResult(0)).size(), workOf(op, free));
@@ -315,7 +370,8 @@ private:
     DenseSet<Operation *> postponed;
     auto reductions = llvm::to_vector(nest.getOps<kg::ReduceOp>());
     for (Operation *op : llvm::reverse(reductions))
-      if (nests.lookup(op) > 1 && !postponed.contains(op)) {
+      if (nests.lookup(op) > 1 && !postponed.contains(op) && !isScores(op) &&
+          !(isChained(op) && llvm::any_of(op->getUsers(), llvm::IsaPred<kg::WeightOp>))) {
         postponed.insert_range(sliceOf(op));
         cutAfter(op, "two kernels need it");
       }

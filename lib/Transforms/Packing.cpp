@@ -20,6 +20,8 @@ Value destinationOf(Operation *store) { return kg::rootOf(cast<kg::StoreOp>(stor
 bool canShare(const Group &launch, const Bundle &added) {
   constexpr int64_t LongestSerial = 64, LeastRatio = 16;
   const Bundle &first = launch.front();
+  if (first.family == Family::Chain || added.family == Family::Chain)
+    return false;
   if (first.family == Family::Gemm || added.family == Family::Gemm)
     return first.family == added.family && first.gemm.a == added.gemm.a &&
            storageTypeOf(first.gemm.b[0]) == storageTypeOf(added.gemm.b[0]) &&
@@ -84,6 +86,11 @@ private:
         bundle.gemm.absorb(*gemm);
       bundle.major.insert(op);
     }
+    if (std::optional<Chain> chain = Chain::of(bundle.major.getArrayRef(), free)) {
+      bundle.family = Family::Chain;
+      bundle.kept = chain->rows;
+      bundle.chain = std::move(*chain);
+    }
     return bundle;
   }
 
@@ -108,6 +115,9 @@ private:
   /// The two as one nest, if they fit one schedule and that saves work. `added` has one store.
   std::optional<Bundle> merge(const Bundle &bundle, const Bundle &added) {
     bool related = overlap(bundle.reads, added.reads) || overlap(bundle.writes, added.writes);
+    if (added.family != bundle.family &&
+        (added.family == Family::Chain || bundle.family == Family::Chain))
+      return std::nullopt;
     if (added.family == Family::Map || bundle.family == Family::Map) {
       Axes domain = free.domainOf(added.stores.front());
       auto isAlike = [&](Operation *store) { return sameSet(free.domainOf(store), domain); };
@@ -123,6 +133,8 @@ private:
       both.kept = added.kept;
       both.gemm = added.gemm;
     }
+    if (bundle.family == Family::Chain && !both.chain.absorb(added.chain, free))
+      return std::nullopt;
     for (Operation *op : added.major)
       if (both.major.insert(op) && bundle.family == Family::Gemm &&
           !both.gemm.absorb(*Gemm::match(op, free)))

@@ -13,6 +13,7 @@ struct Bundle {
   /// What the reductions keep; for a map, the domain.
   Axes kept;
   Gemm gemm;
+  Chain chain;
   /// Arguments and temporaries, not views.
   llvm::DenseSet<Value> reads, writes;
   /// The iterations of its largest reduction or store.

@@ -27,6 +27,9 @@ void addFusionPasses(OpPassManager &passes) {
   passes.addPass(createFactorSums());
   passes.addPass(createNarrowOperands());
   passes.addPass(createCSEPass());
+  passes.addPass(createFormChains());
+  passes.addPass(createOnlineReductions());
+  passes.addPass(createCSEPass());
   // Before fusion, whose f32 temporaries would hide where a value ends up.
   passes.addPass(createRelaxMath());
   passes.addPass(createFormFma());

@@ -32,6 +32,9 @@ LogicalResult pipeline(tile::ProgramOp program) {
   FailureOr<Schedule> schedule = scheduleOf(program->getParentOfType<kg::GroupOp>());
   if (failed(schedule))
     return failure();
+  bool isChain = !program->getBlock()->getOps<tile::KeysOp>().empty();
+  if (isChain && succeeded(pipelineChain(program, *schedule)))
+    return success();
   std::optional<SerialProgram> serial = SerialProgram::match(program);
   if (!serial)
     return program.emitOpError(

@@ -28,5 +28,10 @@ void pipelineInSoftware(SerialProgram serial, const Schedule &schedule);
 
 /// A producer starts TMA loads as stages fall empty, and consumers run wgmma as they fill.
 void specializeWarps(SerialProgram serial, const Schedule &schedule);
+/// Gives `store` a buffer for each tensor map that the nest stores through.
+void stageStores(mlir::ImplicitLocOpBuilder &b, tile::StoreOp store, int64_t warps);
+
+/// Either of those, for a chain. Fails if the program is not as `kgen-select-mma` leaves it.
+mlir::LogicalResult pipelineChain(tile::ProgramOp program, const Schedule &schedule);
 
 } // namespace kgen

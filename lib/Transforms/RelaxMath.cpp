@@ -79,7 +79,8 @@ private:
           bool adds = kind == kg::Reduction::Sum || kind == kg::Reduction::Mean;
           return adds && !ranges.of(use.get()).sign ? mixed : after;
         })
-        .Case([&](math::ExpOp) { return has(after, Coarse) ? narrow | Ulps : narrow; })
+        .Case<math::ExpOp, kg::WeightOp>(
+            [&](auto) { return has(after, Coarse) ? narrow | Ulps : narrow; })
         .Case<kg::SigmoidOp, math::TanhOp, math::ErfOp>([&](auto) { return after & ~Coarse; })
         .Default(Tolerance{});
   }

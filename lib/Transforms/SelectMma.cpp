@@ -1,6 +1,5 @@
 // Picks each GEMM's matrix instruction, and lays its tiles out for that instruction.
-#include "kgen/Dialect/Tile.h"
-#include "kgen/Schedule/Gemm.h"
+#include "Selection.h"
 #include "kgen/Transforms/Passes.h"
 
 using namespace mlir;
@@ -218,10 +217,12 @@ LogicalResult select(tile::MmaOp op) {
   FailureOr<Schedule> schedule = scheduleOf(nest->getParentOfType<kg::GroupOp>());
   if (failed(schedule))
     return failure();
+  Problem problem(nest);
+  if (problem.structure.family == Family::Chain)
+    return selectInChain(op, problem, *schedule);
   if (!op.getA().getDefiningOp<tile::BufferOp>() || !op.getB().getDefiningOp<tile::BufferOp>() ||
       op.getA() == op.getB() || !op.getStep())
     return op.emitOpError("needs a step and two buffers, as kgen-build-tiles gives it");
-  Problem problem(nest);
   const MatrixInstruction *instruction =
       instructionFor(problem.structure.gemm, Settings(op), *schedule);
   if (StringAttr name = op.getInstructionAttr()) {

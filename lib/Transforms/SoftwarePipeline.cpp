@@ -9,6 +9,7 @@
 //   slice 2        put, wait, barrier, read slice 0 of the next step        multiply slice 2
 //
 // With one buffer, the next step waits in registers between two barriers.
+#include "Loaders.h"
 #include "Pipelining.h"
 
 using namespace mlir;
@@ -16,102 +17,23 @@ using namespace mlir;
 namespace kgen {
 namespace {
 
-using enum TileLayout::Source;
-using enum TileLayout::Dimension;
-
-/// Deals the digits of `order`, from the lowest: `run` elements to a thread's registers, then to
-/// `threads` threads, and the rest to registers again.
-TileLayout deal(const TileLayout &order, int64_t run, int64_t threads) {
-  TileLayout layout;
-  for (TileLayout::Digit digit : order.digits) {
-    for (auto [source, quota] : {std::pair{Register, &run}, {Thread, &threads}}) {
-      int64_t taken = std::min(digit.radix, *quota);
-      layout.add(source, digit.dimension, taken, digit.stride);
-      *quota /= taken, digit.radix /= taken, digit.stride *= taken;
-    }
-    layout.add(Register, digit.dimension, digit.radix, digit.stride);
-  }
-  return layout;
-}
-
 class Pipeliner {
 public:
   Pipeliner(SerialProgram serial, const Schedule &schedule)
-      : serial(serial), b(serial.loop.getLoc(), serial.loop),
-        layout(layoutOf(serial.program->getParentOfType<kg::NestOp>())), settings(serial.program),
+      : serial(serial), b(serial.loop.getLoc(), serial.loop), settings(serial.program),
         shape(serial.instruction(), std::ssize(serial.store.getSums()), settings, schedule),
-        threads(schedule[Field::Warps] * settings.target.lanes) {}
+        loaders(b, serial.stages, schedule, shape.buffers > 1) {}
 
   void run() {
-    for (tile::StageOp op : serial.stages) {
+    for (tile::StageOp op : serial.stages)
       op.getBuffer().getDefiningOp<tile::BufferOp>().setStages(shape.buffers);
-      addLoader(op);
-    }
     shape.buffers > 1 ? rotate() : alternate();
     serial.loop.erase();
   }
 
 private:
-  struct Loader {
-    tile::StageOp op;
-    tile::RegistersType spread;
-  };
   using Values = SmallVector<Value>;
 
-  void addLoader(tile::StageOp op) {
-    tile::SharedType buffer = op.getBuffer().getType();
-    const Dim &along = layout[op.getSide() == tile::Side::A ? MDim : NDim];
-    int64_t rows = along.tile(), depth = buffer.getColumns(),
-            run = 128 / buffer.getElementType().getIntOrFloatBitWidth();
-    bool fromRows = runsAlong(op.getValue(), along.axes),
-         toRows = tile::contiguousDimensionOf(op.getBuffer()) == Rows;
-    bool isAsync =
-        settings.target.hasAsyncCopy && shape.buffers > 1 && fromRows == toRows &&
-        isCopyable(op.getValue(), buffer.getElementType(), (toRows ? along : layout[KDim]).axes);
-
-    // Threads follow the buffer's addresses. To transpose, each takes a block, and they run along
-    // K.
-    TileLayout order = tile::layoutOf(op.getBuffer());
-    std::erase_if(order.digits, [&](const TileLayout::Digit &digit) {
-      return digit.dimension == Rows && digit.stride >= rows;
-    });
-    if (fromRows != toRows) {
-      int64_t height = fromRows ? std::min(run, rows) : 1;
-      int64_t width = fromRows ? std::clamp(rows * depth / (threads * height), run / 4, run) : run;
-      order = TileLayout()
-                  .add(Address, Columns, width)
-                  .add(Address, Rows, height)
-                  .add(Address, Columns, depth / width, width)
-                  .add(Address, Rows, rows / height, height);
-      run = width * height;
-    }
-    auto spread =
-        b.getType<tile::RegistersType>(rows, depth, buffer.getElementType(),
-                                       b.getAttr<tile::LayoutAttr>(deal(order, run, threads)));
-    (isAsync ? copied : fetched).push_back({op, spread});
-  }
-
-  void copy(Value step, int64_t ahead, int64_t piece, int64_t pieces) {
-    for (auto [op, spread] : copied)
-      tile::CopyOp::create(b, op.getValue(), op.getSide(), op.getBuffer(), op.getRow(), step, ahead,
-                           spread.getLayout(), piece, pieces);
-    if (!copied.empty() && piece == pieces - 1)
-      simt::CopyCommitOp::create(b);
-  }
-  void awaitCopies(int64_t pending) {
-    if (!copied.empty())
-      simt::CopyWaitOp::create(b, pending);
-  }
-  Values fetch(Value step, int64_t ahead, bool isWhole) {
-    return llvm::map_to_vector(fetched, [&](Loader each) -> Value {
-      return tile::FetchOp::create(b, each.spread, each.op.getValue(), each.op.getSide(), step,
-                                   ahead, isWhole);
-    });
-  }
-  void put(ValueRange tiles, Value step, int64_t ahead) {
-    for (auto [each, loader] : llvm::zip(tiles, fetched))
-      tile::PutOp::create(b, each, loader.op.getBuffer(), loader.op.getRow(), step, ahead);
-  }
   Values read(tile::MmaOp slice, Value step, int64_t ahead) {
     return llvm::map_to_vector(slice->getOperands().take_front(2), [&](Value fragment) -> Value {
       auto op = fragment.getDefiningOp<tile::ReadOp>();
@@ -140,24 +62,24 @@ private:
   void rotate() {
     int64_t ahead = shape.buffers - 1, last = std::ssize(serial.slices) - 1;
     for (int64_t early = 0; early < ahead; ++early) {
-      copy({}, early, 0, 1);
-      put(fetch({}, early, false), {}, early);
+      loaders.copy({}, early, 0, 1);
+      loaders.put(loaders.fetch({}, early, false), {}, early);
     }
-    awaitCopies(ahead - 1);
+    loaders.awaitCopies(ahead - 1);
     simt::SharedBarrierOp::create(b);
     // With two buffers a step waits for its own copies, so they all start at once.
     int64_t pieces = ahead == 1 ? 1 : std::max<int64_t>(last, 1);
     forEachStep(ahead, read(serial.slices[0], {}, 0),
                 [&](Value step, ValueRange first, bool isWhole) {
-                  Values fragments = first, next, staged = fetch(step, ahead, isWhole);
+                  Values fragments = first, next, staged = loaders.fetch(step, ahead, isWhole);
                   for (int64_t slice = 0; slice <= last; ++slice) {
                     if (slice < last)
                       next = read(serial.slices[slice + 1], step, 0);
                     if (slice < pieces)
-                      copy(step, ahead, slice, pieces);
+                      loaders.copy(step, ahead, slice, pieces);
                     if (slice == last) {
-                      put(staged, step, ahead);
-                      awaitCopies(ahead - 1);
+                      loaders.put(staged, step, ahead);
+                      loaders.awaitCopies(ahead - 1);
                       simt::SharedBarrierOp::create(b);
                       next = read(serial.slices[0], step, 1);
                     }
@@ -165,35 +87,33 @@ private:
                   }
                   return fragments;
                 });
-    awaitCopies(0);
+    loaders.awaitCopies(0);
   }
 
   void alternate() {
     int64_t ahead = shape.prefetches ? 1 : 0;
     if (shape.prefetches)
-      put(fetch({}, 0, false), {}, 0);
+      loaders.put(loaders.fetch({}, 0, false), {}, 0);
     forEachStep(ahead, {}, [&](Value step, ValueRange, bool isWhole) {
       // Before the barrier, or the vendor's compiler would move the loads down to their use.
-      Values staged = fetch(step, ahead, isWhole);
+      Values staged = loaders.fetch(step, ahead, isWhole);
       if (!shape.prefetches)
-        put(staged, step, ahead);
+        loaders.put(staged, step, ahead);
       simt::SharedBarrierOp::create(b);
       for (tile::MmaOp slice : serial.slices)
         multiply(slice, read(slice, step, 0));
       simt::SharedBarrierOp::create(b);
       if (shape.prefetches)
-        put(staged, step, ahead);
+        loaders.put(staged, step, ahead);
       return Values();
     });
   }
 
   SerialProgram serial;
   ImplicitLocOpBuilder b;
-  Layout layout;
   Settings settings;
   WarpGemm shape;
-  int64_t threads;
-  SmallVector<Loader> copied, fetched;
+  Loaders loaders;
 };
 
 } // namespace

@@ -15,14 +15,13 @@ Value ringOf(kg::GroupOp group, const WarpgroupGemm &shape, const Schedule &sche
                               schedule[Field::PP] != 0, IntegerAttr());
 }
 
-/// A buffer for each tensor map that the nest stores through.
+} // namespace
+
 void stageStores(ImplicitLocOpBuilder &b, tile::StoreOp store, int64_t warps) {
   for (Value map : tile::storeMapsOf(store->getParentOfType<kg::NestOp>()))
     store.getBuffersMutable().append(
         tile::BufferOp::create(b, tile::stagingTypeOf(map), 2 * warps, true).getResult());
 }
-
-} // namespace
 
 void specializeWarps(SerialProgram serial, const Schedule &schedule) {
   WarpgroupGemm shape(serial.instruction(), Settings(serial.program), schedule);

@@ -1,5 +1,5 @@
 // Applies schedules, and makes each group a kernel.
-#include "kgen/Schedule/Box.h"
+#include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
 #include "kgen/Transforms/Passes.h"
@@ -37,6 +37,8 @@ public:
   }
 
 private:
+  bool isChain() const { return problems[0]->structure.family == Family::Chain; }
+
   int64_t threadsPerBlock() const {
     if (kind == Kind::Plain)
       return PlainThreads;
@@ -52,7 +54,7 @@ private:
       layout = own == Kind::Map ? mapLayout(problem, schedule) : plainLayout(problem);
       blocks += llvm::divideCeilSigned(threadCountOf(layout, own), threads);
     } else if (isGemm(own)) {
-      layout = gemmLayout(problem, schedule);
+      layout = (isChain() ? chainLayout : gemmLayout)(problem, schedule);
       blocks += tileCountOf(layout, schedule);
     } else {
       layout = reduceLayout(problem, schedule);
@@ -75,12 +77,10 @@ private:
     problem.nest.removeClauseLocAttr();
   }
 
-  void addTensorMaps(Problem &problem, const Layout &layout) {
-    const Gemm &gemm = problem.structure.gemm;
+  SmallVector<Box> boxesOf(const Gemm &gemm, const Layout &layout) const {
     int64_t rowBytes = std::min<int64_t>(
         schedule[Field::BK] * storageTypeOf(gemm.a).getIntOrFloatBitWidth() / 8, 128);
-    SmallVector<Box> boxes = storeBoxes(problem.structure.stores, layout);
-    llvm::erase_if(boxes, [](const Box &box) { return !box.isAddressable(); });
+    SmallVector<Box> boxes;
     auto addOperand = [&](Value operand, GemmDim rows, int64_t pieces) {
       if (std::optional<Box> box = operandBox(operand, layout, rows, rowBytes, pieces))
         boxes.push_back(*box);
@@ -88,6 +88,18 @@ private:
     addOperand(gemm.a, MDim, 1);
     for (Value b : gemm.b)
       addOperand(b, NDim, schedule[Field::CL]);
+    return boxes;
+  }
+
+  void addTensorMaps(Problem &problem, const Layout &layout) {
+    const Structure &structure = problem.structure;
+    auto tiles = llvm::filter_to_vector(structure.stores, [&](Operation *store) {
+      return subtract(layout[NDim].axes, problem.free.domainOf(store)).empty();
+    });
+    SmallVector<Box> boxes = storeBoxes(tiles, layout);
+    llvm::erase_if(boxes, [](const Box &box) { return !box.isAddressable(); });
+    boxes.append(isChain() ? operandBoxes(structure.chain, layout)
+                           : boxesOf(structure.gemm, layout));
     for (const Box &box : boxes) {
       Value map = box.describe(builder);
       arguments.insert(map);
@@ -104,7 +116,7 @@ private:
   std::optional<int64_t> sharedToSpread(int64_t grid) const {
     constexpr int64_t MostBlocks = 3, Reserved = 1024;
     int64_t each = llvm::divideCeilSigned(grid, target.multiprocessors);
-    if (!isGemm(kind) || kind == Kind::Wgmma || !target.hasDependentLaunch ||
+    if (!isGemm(kind) || isChain() || kind == Kind::Wgmma || !target.hasDependentLaunch ||
         schedule[Field::PDL] == 0 || each > MostBlocks)
       return std::nullopt;
     const Gemm &gemm = problems[0]->structure.gemm;

@@ -14,8 +14,8 @@ using kg::Stage;
 LogicalResult checkStage(ModuleOp module, StringRef pass) {
   bool onStatements = llvm::is_contained<std::initializer_list<StringRef>>(
       {"kgen-differentiate", "kgen-lower-scatters", "kgen-block-prefixes", "kgen-mark-windows",
-       "kgen-forward-stores", "kgen-factor-sums", "kgen-narrow-operands", "kgen-relax-math",
-       "kgen-form-fma"},
+       "kgen-forward-stores", "kgen-factor-sums", "kgen-narrow-operands", "kgen-form-chains",
+       "kgen-online-reductions", "kgen-relax-math", "kgen-form-fma"},
       pass);
   bool onGroups = pass == "kgen-choose-schedule" || pass == "kgen-tile";
   bool onKernels = llvm::is_contained<std::initializer_list<StringRef>>(

@@ -5,6 +5,7 @@
 //
 //   map          no major reduction; all stores have the same domain
 //   GEMM         sums of a[m, k] * b[k, n] that share `a`; stores over exactly (m, n)
+//   chain        reductions over the results of GEMMs, which `kgen-form-chains` has marked
 //   reduce       major reductions that all keep the same axes; stores over at least those
 //                (some may keep further axes, the same for all, that the others then reduce,
 //                and some may keep fewer and be repeated: see `ridesAlong`)
@@ -12,10 +13,11 @@
 #pragma once
 
 #include "kgen/Analysis/Access.h"
+#include "kgen/Analysis/Chain.h"
 
 namespace kgen {
 
-enum class Family : uint8_t { Plain, Map, Reduce, Gemm };
+enum class Family : uint8_t { Plain, Map, Reduce, Gemm, Chain };
 
 /// A `kg.reduce` that is too long to unroll, or a `kg.merge` whose partials are contiguous in
 /// memory.
@@ -92,6 +94,7 @@ struct Structure {
   Axes stacked;
   /// Oriented so that `n` is contiguous in the output where there is a choice.
   Gemm gemm;
+  Chain chain;
 };
 
 /// Whether the threads that reduce a row wait for each other before they store. Under the plain

@@ -39,6 +39,10 @@ constexpr llvm::StringLiteral ReasonKey = "kg.reason", RowsKey = "kg.rows";
 /// On a `kg.reduce`, unit: one thread does all of it, though it is not among the shortest.
 constexpr llvm::StringLiteral UnrolledKey = "kg.unrolled";
 
+/// On a `kg.reduce`, unit: it is the first GEMM of a chain, or a reduction over such scores. See
+/// `Analysis/Chain.h`. On a GEMM that could not be one, `kg.reason` says why.
+constexpr llvm::StringLiteral ScoresKey = "kg.scores", ChainedKey = "kg.chained";
+
 /// The attributes of a statement's nest move to its store and reductions when nests are joined.
 constexpr llvm::StringLiteral ClauseKey = "kg.clause", ClauseLocKey = "kg.clause_loc";
 

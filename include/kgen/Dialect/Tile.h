@@ -20,6 +20,10 @@ llvm::hash_code hash_value(const TileLayout &layout); // NOLINT(readability-iden
 
 namespace kgen::tile {
 
+/// The dimensions that the rows and the columns of an operand's tile lie along.
+std::array<kg::Role, 2> rolesOf(Side side);
+Side sideWith(kg::Role rows, kg::Role columns);
+
 /// The layout of a tile in shared memory or registers, which must have one.
 const TileLayout &layoutOf(mlir::Value tile);
 /// The dimension along which a tile in shared memory is contiguous.

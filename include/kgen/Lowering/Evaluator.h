@@ -67,8 +67,8 @@ public:
   /// stay, as narrow as they were in memory.
   void forgetAlong(kg::NestOp nest, ArrayRef<Value> axes);
 
-  /// A bound at a point, brought within its axis.
-  Index clampedBound(Value bound, Value axis, const Point &point);
+  /// A bound at a point, brought within its flattened axes.
+  Index clampedBound(Value bound, ArrayRef<Value> axes, const Point &point);
   Value isBelow(Value bound, Value axis, const Point &point) {
     return positionAlong(axis, point) < clampedBound(bound, axis, point);
   }

@@ -55,6 +55,6 @@ Section lowerPlain(Kernel &kernel, Problem &problem);
 Section lowerReduce(Kernel &kernel, Problem &problem);
 Section lowerGemm(Kernel &kernel, Problem &problem);
 /// A persistent kernel: each block loops over tiles, through all the nests.
-void lowerPersistent(Kernel &kernel, const Problems &problems, tile::RingOp ring);
+void lowerPersistent(Kernel &kernel, const Problems &problems);
 
 } // namespace kgen

@@ -12,6 +12,9 @@ Value widen(Builder &builder, Value element);
 /// integers.
 Value narrow(Builder &builder, Value number, Type to);
 
+/// What a `kg.weight` computes.
+Value weigh(Builder &builder, Value value, Value top, double rate);
+
 /// What an elementwise op of a nest computes from `operands`.
 Value applyScalarOp(Builder &builder, Operation *op, ValueRange operands, Ranges &ranges);
 

@@ -38,6 +38,10 @@ kg::SideAttr shrinkingSideOf(kg::TensorMapType map);
 std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,
                               int64_t pieces);
 
+/// The box for a tile that is contiguous along `columns`, of which it takes `rowBytes`.
+std::optional<Box> boxOf(Value operand, const Layout &layout, GemmDim rows, GemmDim columns,
+                         int64_t rowBytes, int64_t pieces = 1);
+
 /// Boxes of 16 rows for those stores that can have one.
 SmallVector<Box> storeBoxes(ArrayRef<Operation *> stores, const Layout &layout);
 

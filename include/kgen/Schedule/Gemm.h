@@ -13,6 +13,12 @@ namespace kgen {
 void offerGemm(const Problems &problems, const Settings &settings, const Schedule &given,
                Contest &contest);
 
+/// `axes` in the order in which an operand's largest load has them in memory.
+Axes orderFor(Value operand, ArrayRef<Value> axes);
+Refusal checkShared(int64_t bytes, const Target &target);
+
+/// For a kind that uses tensor cores.
+MatrixInstruction::Form formOf(Kind kind);
 /// Null where the target has no such instruction for the operands' types.
 const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settings,
                                         const Schedule &schedule);
@@ -31,10 +37,10 @@ bool runsAlong(Value operand, ArrayRef<Value> rows);
 /// Whether an operand is a plain load of `element`s, in aligned runs of 16 bytes along `axes`.
 bool isCopyable(Value operand, Type element, ArrayRef<Value> axes);
 
-/// The dimensions of a GEMM's layout, in order.
-enum GemmDim : uint8_t { BatchDim, MDim, NDim, KDim };
+/// The dimensions of a GEMM's layout, in order. Only a chain has the last.
+enum GemmDim : uint8_t { BatchDim, MDim, NDim, KDim, DDim };
 inline kg::Role roleOf(GemmDim dim) {
-  return std::array{kg::Role::Batch, kg::Role::M, kg::Role::N, kg::Role::K}[dim];
+  return std::array{kg::Role::Batch, kg::Role::M, kg::Role::N, kg::Role::K, kg::Role::D}[dim];
 }
 inline GemmDim dimOf(kg::Role role) {
   return static_cast<GemmDim>(static_cast<int>(role) - static_cast<int>(kg::Role::Batch));

@@ -12,6 +12,10 @@ namespace kgen {
 void splitBetweenLaunches(Problem &problem, ArrayRef<kg::ReduceOp> reductions, int64_t partials,
                           bool sideBySide);
 
+/// The same for a chain. The new group has no `kg.merge`: short reductions over the partials join
+/// them, by the rule that joins the steps of the chain's loop.
+void splitChain(Problem &problem, int64_t partials);
+
 /// The variance whose state holds that of `mean` too, if `ops` have one.
 Operation *varianceBeside(Operation *mean, ArrayRef<Operation *> ops);
 

@@ -213,9 +213,20 @@ KG_DEVICE void kg_wgmma(D *d, long long a, long long b, bool keep) {
   constexpr int K = 32 / kg_bytes<A>;
   static constexpr kg_product Product = {64,         N,          K,          kg_code<A>,
                                          kg_code<B>, TransposeA, TransposeB, 1};
-  kg_host->wgmma(&Product, d, a, b, keep);
+  kg_host->wgmma(&Product, d, a, nullptr, b, keep);
 }
-KG_DEVICE void kg_wgmma_fence() { kg_host->wgmmaFence(); }
+template <int N, class A, class B, bool TransposeA, bool TransposeB, class D>
+KG_DEVICE void kg_wgmma(D *d, kg_vec<A, 8> a, long long b, bool keep) {
+  static_assert(kg_bytes<A> == 2 && !TransposeA && __is_same(D, float),
+                "a fragment has 16 bytes of K");
+  static constexpr kg_product Product = {64, N, 16, kg_code<A>, kg_code<B>, false, TransposeB, 1};
+  kg_host->wgmma(&Product, d, 0, &a, b, keep);
+}
+// The instruction is `.sync.aligned`, so no lane is still at an mbarrier that came before it.
+KG_DEVICE void kg_wgmma_fence() {
+  kg_warp_barrier();
+  kg_host->wgmmaFence();
+}
 KG_DEVICE void kg_wgmma_commit() { kg_host->wgmmaCommit(); }
 template <int Pending> KG_DEVICE void kg_wgmma_wait() { kg_host->wgmmaWait(Pending, KG_SITE); }
 template <int N> KG_DEVICE void kg_pin(float (&registers)[N]) {}

@@ -73,7 +73,8 @@ struct kg_services {
   void (*ldmatrix)(void *words, const void *row, int count, bool transpose, const void *site);
   void (*outerProduct)(void *d, const void *a, const void *b, int count, bool integers);
   void (*mma)(const kg_product *product, void *d, const void *a, const void *b, const void *site);
-  void (*wgmma)(const kg_product *product, void *d, long long a, long long b, bool keep);
+  void (*wgmma)(const kg_product *product, void *d, long long a, const void *fragment, long long b,
+                bool keep);
   void (*wgmmaFence)();
   void (*wgmmaCommit)();
   void (*wgmmaWait)(int pending, const void *site);

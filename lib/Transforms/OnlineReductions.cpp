@@ -1,0 +1,221 @@
+// Rewrites a chain's sums so that they need only the maximum so far.
+//
+// An exponent that is linear in x, with the slope `rate`, splits at any point `top`:
+//
+//   exp(f(x)) = exp(rate * (x - top)) * exp(f(top))
+//
+// With the maximum of x for `top`, the first factor is a `kg.weight`, and the second leaves the
+// sum. So it does not matter how the text spells the shift: a maximum, one with a guard for empty
+// rows, or a logsumexp.
+#include "kgen/Analysis/Structure.h"
+#include "kgen/Transforms/Passes.h"
+
+#include <cmath>
+#include <numbers>
+
+using namespace mlir;
+
+namespace kgen {
+#define GEN_PASS_DEF_ONLINEREDUCTIONS
+#include "kgen/Passes.h.inc"
+
+namespace {
+
+/// NaN unless `value` is made of constants in the ways that scales are.
+double constantOf(Value value) {
+  if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant)))
+    return constant.convertToDouble();
+  Operation *op = value.getDefiningOp();
+  if (!isa_and_present<math::SqrtOp, math::RsqrtOp, arith::MulFOp, arith::DivFOp>(op))
+    return NAN;
+  double x = constantOf(op->getOperand(0));
+  if (op->getNumOperands() == 1 || std::isnan(x))
+    return isa<math::SqrtOp>(op) ? std::sqrt(x) : 1 / std::sqrt(x);
+  double y = constantOf(op->getOperand(1));
+  return isa<arith::MulFOp>(op) ? x * y : x / y;
+}
+
+/// If `op` scales an operand by a moderate, positive constant: that operand, and the scale.
+std::optional<std::pair<unsigned, double>> scalingIn(Operation *op) {
+  if (!isa_and_present<arith::MulFOp, arith::DivFOp>(op))
+    return std::nullopt;
+  unsigned side = isa<arith::MulFOp>(op) && !std::isnan(constantOf(op->getOperand(0)));
+  double scale = constantOf(op->getOperand(1 - side));
+  if (!(scale > 0x1p-16 && scale < 0x1p16))
+    return std::nullopt;
+  return std::pair(side, isa<arith::DivFOp>(op) ? 1 / scale : scale);
+}
+
+/// Some ops, outermost first, each of which takes the next through the operand that is named.
+using Path = SmallVector<OpOperand *>;
+
+class Rewriter {
+public:
+  Rewriter(kg::ReduceOp sum, FreeAxes &free)
+      : sum(sum), keys(sum.getAxes()), b(sum.getLoc(), sum), free(free) {
+    for (Operation *op : sliceOf(sum.getOperation()))
+      if ((isChained(op) && sameSet(Axes(cast<kg::ReduceOp>(op).getAxes()), keys)) ||
+          llvm::any_of(op->getOperands(), [&](Value v) { return waits(v); }))
+        waiting.insert(op);
+  }
+
+  void run() {
+    Operation *power = findPower();
+    if (!power)
+      return;
+    Path exponent = {&power->getOpOperand(0)};
+    double rate = isa<math::Exp2Op>(power) ? std::numbers::ln2 : 1;
+    if (!findLinearPart(exponent, rate))
+      return;
+    Value x = exponent.back()->get();
+    if (!sameSet(free.of(x), free.of(power->getResult(0))))
+      return;
+    auto [unscaled, scaling] = withoutScale(x, rate);
+    kg::ReduceOp top = reduce(kg::Reduction::Max, unscaled);
+    std::optional<Chain> chain = Chain::match(top, free), own = Chain::match(sum, free);
+    if (!chain || !own || !sameSet(chain->rows, own->rows))
+      return;
+    Value largest = wrap(scaling, top);
+    replaceMaximum(x, largest);
+
+    Value weight = kg::WeightOp::create(b, unscaled, top, APFloat(rate));
+    Value total = reduce(kg::Reduction::Sum, wrap(inside, weight));
+    sum.replaceAllUsesWith(wrap(outside, arith::MulFOp::create(b, total, wrap(exponent, largest))));
+  }
+
+private:
+  /// Whether `value` needs a reduction over all the keys.
+  bool waits(Value value) const { return waiting.contains(value.getDefiningOp()); }
+  bool varies(Value value) { return !intersect(free.of(value), keys).empty(); }
+
+  /// The one operand of `op` that waits and varies, or null.
+  OpOperand *pendingIn(Operation *op) {
+    auto found =
+        llvm::filter_to_vector(llvm::make_pointer_range(op->getOpOperands()),
+                               [&](auto *use) { return waits(use->get()) && varies(use->get()); });
+    return found.size() == 1 ? found[0] : nullptr;
+  }
+
+  /// The exponential that the term is proportional to. The factors on the way go to `outside` if
+  /// they wait, and else to `inside`.
+  Operation *findPower() {
+    Operation *op = sum.getValue().getDefiningOp();
+    while (!isa_and_present<math::ExpOp, math::Exp2Op>(op)) {
+      if (!isa_and_present<kg::RoundOp, arith::MulFOp, arith::DivFOp, arith::SelectOp>(op))
+        return nullptr;
+      OpOperand *use = pendingIn(op);
+      if (!use || !use->get().getType().isF32() || !op->getResult(0).getType().isF32())
+        return nullptr;
+      unsigned place = use->getOperandNumber();
+      if ((isa<arith::DivFOp>(op) && place == 1) ||
+          (isa<arith::SelectOp>(op) && !matchPattern(op->getOperand(3 - place), m_AnyZeroFloat())))
+        return nullptr;
+      (llvm::count_if(op->getOperands(), [&](Value v) { return waits(v); }) > 1 ? outside : inside)
+          .push_back(use);
+      op = use->get().getDefiningOp();
+    }
+    return waiting.contains(op) ? op : nullptr;
+  }
+
+  /// Follows shifts and scales to a value that does not wait.
+  bool findLinearPart(Path &path, double &rate) {
+    while (waits(path.back()->get())) {
+      Operation *op = path.back()->get().getDefiningOp();
+      unsigned side = 0;
+      if (auto scaling = scalingIn(op)) {
+        side = scaling->first;
+        rate *= scaling->second;
+      } else if (isa<arith::AddFOp, arith::SubFOp>(op)) {
+        side = isa<arith::AddFOp>(op) && !varies(op->getOperand(0));
+        if (varies(op->getOperand(1 - side)))
+          return false;
+      } else {
+        return false;
+      }
+      path.push_back(&op->getOpOperand(side));
+    }
+    return true;
+  }
+
+  /// `x` with no constant scales, even under masks, and those scales. They go into `rate`, which
+  /// saves a multiply for each score.
+  std::pair<Value, Path> withoutScale(Value x, double &rate) {
+    Path masks, scalings;
+    Value rest = x;
+    while (Operation *op = rest.getDefiningOp()) {
+      auto isMasked = [&](unsigned place) {
+        return constantOf(op->getOperand(place)) == -INFINITY;
+      };
+      OpOperand *use = nullptr;
+      if (auto scaling = scalingIn(op); scaling && scalings.size() < 2) {
+        use = scalings.emplace_back(&op->getOpOperand(scaling->first));
+        rate *= scaling->second;
+      } else if (isa<arith::SelectOp>(op) && (isMasked(1) || isMasked(2))) {
+        use = masks.emplace_back(&op->getOpOperand(isMasked(2) ? 1 : 2));
+      } else {
+        break;
+      }
+      rest = use->get();
+    }
+    // Before any maximum of x, which is to be replaced.
+    Operation *first = sum;
+    for (Operation *user : x.getUsers())
+      first = isMaximumOf(user, x) && user->isBeforeInBlock(first) ? user : first;
+    b.setInsertionPoint(first);
+    return {scalings.empty() ? x : wrap(masks, rest), scalings};
+  }
+
+  bool isMaximumOf(Operation *op, Value x) {
+    auto other = dyn_cast<kg::ReduceOp>(op);
+    return isChained(op) && other.getKind() == kg::Reduction::Max && other.getValue() == x &&
+           llvm::equal(op->getOperands().drop_front(), sum->getOperands().drop_front()) &&
+           !op->use_empty();
+  }
+
+  /// Scaling keeps the order of floats, so `largest` has the same bits.
+  void replaceMaximum(Value x, Value largest) {
+    for (Operation *user : llvm::to_vector(x.getUsers()))
+      if (isMaximumOf(user, x) && user != largest.getDefiningOp())
+        user->getResult(0).replaceAllUsesWith(largest);
+    b.setInsertionPoint(sum);
+  }
+
+  /// Copies of the ops of `path`, around `value`.
+  Value wrap(ArrayRef<OpOperand *> path, Value value) {
+    for (OpOperand *use : llvm::reverse(path)) {
+      Operation *copy = b.clone(*use->getOwner());
+      copy->setOperand(use->getOperandNumber(), value);
+      value = copy->getResult(0);
+    }
+    return value;
+  }
+
+  kg::ReduceOp reduce(kg::Reduction kind, Value value) {
+    auto copy = cast<kg::ReduceOp>(b.clone(*sum));
+    copy.setKind(kind);
+    copy.getValueMutable().assign(value);
+    return copy;
+  }
+
+  kg::ReduceOp sum;
+  Axes keys;
+  ImplicitLocOpBuilder b;
+  FreeAxes &free;
+  DenseSet<Operation *> waiting;
+  Path inside, outside;
+};
+
+struct OnlineReductions : impl::OnlineReductionsBase<OnlineReductions> {
+  void runOnOperation() override {
+    getOperation().walk([](kg::NestOp nest) {
+      FreeAxes free;
+      for (kg::ReduceOp sum : llvm::to_vector(nest.getOps<kg::ReduceOp>()))
+        if (isChained(sum) && sum.getKind() == kg::Reduction::Sum)
+          Rewriter(sum, free).run();
+      eraseDeadOps(nest);
+    });
+  }
+};
+
+} // namespace
+} // namespace kgen
