@@ -15,7 +15,8 @@ def Differentiate : Kgen_Pass<"differentiate"> {
     with none alone. Each statement is reversed by itself, and gradients pass between statements through
     temporaries that forwarding removes. A gradient is summed where its value is broadcast, and is
     rounded to 16 bits where it enters a GEMM with 16-bit operands. Saved results are loaded; any other
-    forward value that is needed is computed again.
+    forward value that is needed is computed again. A maximum that only shifts an exponent, and cancels in
+    every result, gets no gradient.
   }];
 }
 

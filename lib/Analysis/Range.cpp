@@ -242,6 +242,19 @@ Range Ranges::derive(Operation *op) {
       .Default(Range::of(type));
 }
 
+double foldedValueOf(Value value) {
+  if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant)))
+    return constant.convertToDouble();
+  Operation *op = value.getDefiningOp();
+  if (!isa_and_present<math::SqrtOp, math::RsqrtOp, arith::MulFOp, arith::DivFOp>(op))
+    return NAN;
+  double x = foldedValueOf(op->getOperand(0));
+  if (op->getNumOperands() == 1 || std::isnan(x))
+    return isa<math::SqrtOp>(op) ? std::sqrt(x) : 1 / std::sqrt(x);
+  double y = foldedValueOf(op->getOperand(1));
+  return isa<arith::MulFOp>(op) ? x * y : x / y;
+}
+
 bool needsResidue(kg::ReduceOp reduce) {
   auto isSwept = [&](Value subscript) { return llvm::is_contained(reduce.getAxes(), subscript); };
   return reduce.getKind() == kg::Reduction::Var &&

@@ -176,7 +176,9 @@ private:
   /// A condition inside their sums would keep a GEMM's gradients from being GEMMs. So the guard is
   /// applied to `g` first, and what is not finite in the other operand counts as 0. A 16-bit GEMM
   /// would need a copy of each operand for that, and makes it only under a mask.
-  void visitGemm(kg::ReduceOp sum, arith::MulFOp product, const Adjoint &g) {
+  /// `range` has the conditions of the sum's bounds. Each goes outside the new sum if it can, and
+  /// else on the other operand.
+  void visitGemm(kg::ReduceOp sum, arith::MulFOp product, const Adjoint &g, ArrayRef<Value> range) {
     Type narrow = operandTypeOf(sum, b.free);
     Value weight = settle(roundedFor(sum, g));
     for (unsigned side : {0, 1}) {
@@ -189,7 +191,14 @@ private:
       }
       if (!active.contains(own))
         continue;
-      Adjoint term = guarded(gather(own, {b.multiply(weight, other), {}, g.guard}));
+      Adjoint share{{}, {}, range.empty() ? g.guard : Guard::Mask};
+      for (Value condition : range)
+        if (subtract(b.free.of(condition), b.free.of(own)).empty())
+          share.conditions.push_back(condition);
+        else
+          other =
+              b.make<kg::RoundOp>(b.onlyIf(condition, other), narrow ? narrow : other.getType());
+      Adjoint term = guarded(gather(own, share.with(b.multiply(weight, other))));
       llvm::SaveAndRestore keep(points, Axes(b.free.of(own)));
       send(own, term);
     }
@@ -310,6 +319,7 @@ private:
 
   void visitReduce(kg::ReduceOp reduce, Adjoint g) {
     Value body = reduce.getValue();
+    Adjoint unbounded = g;
     points = unite(points, Axes(reduce.getAxes()));
     for (Value axis : reduce.getAxes()) {
       if (Value start = startAlong(reduce, axis))
@@ -323,7 +333,8 @@ private:
     switch (reduce.getKind()) {
     case kg::Reduction::Sum:
       if (arith::MulFOp product = gemmProductOf(reduce, b.free))
-        return visitGemm(reduce, product, g);
+        return visitGemm(reduce, product, unbounded,
+                         ArrayRef(g.conditions).drop_front(unbounded.conditions.size()));
       return send(body, g);
     case kg::Reduction::Mean:
       return send(body, share(1));
@@ -354,9 +365,16 @@ private:
 
 arith::MulFOp gemmProductOf(Value value, FreeAxes &free) {
   auto sum = value.getDefiningOp<kg::ReduceOp>();
-  if (!sum || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty())
+  if (!sum || sum.getKind() != kg::Reduction::Sum)
     return {};
   auto product = sum.getValue().getDefiningOp<arith::MulFOp>();
+  // Its bounds must be able to mask one operand.
+  Axes bounding =
+      unite(unite(free.of(sum.getBounds()), free.of(sum.getStarts())), Axes(sum.getAxes()));
+  if (product && !sum.getBounds().empty() &&
+      llvm::none_of(product->getOperands(),
+                    [&](Value operand) { return subtract(bounding, free.of(operand)).empty(); }))
+    return {};
   return product && Gemm::fits(free.of(product.getLhs()), free.of(product.getRhs()),
                                Axes(sum.getAxes()))
              ? product

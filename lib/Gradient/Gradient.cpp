@@ -63,7 +63,7 @@ private:
         depends |= active.contains(source);
         behind |= active.lookup(source);
       }
-      if (!depends)
+      if (op.removeDiscardableAttr(CancelsKey) || !depends)
         continue;
       if (auto store = dyn_cast<kg::StoreOp>(op)) {
         active[kg::rootOf(store.getTensor())] |= behind;

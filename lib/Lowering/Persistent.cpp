@@ -25,16 +25,17 @@ public:
     // 384 threads start with 168 registers each, and 512 with 128. The producer's warpgroup gives
     // most of its own up.
     bool trades = ring.groups > 1;
+    int64_t kept = ring.groups == 3 ? 32 : isChain() ? 40 : 24;
     b.when(
         warp < 4 * ring.groups,
         [&] {
           if (trades)
-            b.emit<simt::RegistersAcquireOp>(ring.groups == 2 ? 240 : 160);
+            b.emit<simt::RegistersAcquireOp>((512 - kept) / ring.groups / 8 * 8);
           consume();
         },
         [&] {
           if (trades)
-            b.emit<simt::RegistersReleaseOp>(ring.groups == 2 ? 24 : 32);
+            b.emit<simt::RegistersReleaseOp>(kept);
           // A chain's producer needs its warp to find a tile's keys.
           b.when(isChain() ? b.equal(warp, b.index(4 * ring.groups))
                            : b.equal(kernel.thread, b.index(4 * ring.groups * kernel.lanes)),

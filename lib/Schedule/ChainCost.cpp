@@ -14,6 +14,8 @@ namespace {
 constexpr double WgmmaRate = 2048, FragmentRate = 1300, IssueRate = 128, PortRate = 40;
 /// For each step, each tile, and the launch that merges splits.
 constexpr double StepLatency = 300, TileLatency = 3000, MergeLatency = 4000;
+/// Splitting fills a GPU that has few tiles. It is not worth much workspace.
+constexpr int64_t MostPartialBytes = 16 << 20;
 /// What a thread needs beside its tiles.
 constexpr double OtherRegisters = 30;
 
@@ -91,6 +93,10 @@ private:
       return contest.refuse("wgmma needs operands that TMA can load: not computed or gathered, "
                             "contiguous along the head, and aligned to 16 bytes");
     for (int64_t splits : splitChoices()) {
+      if (splits > 1 && !given.lookup(Field::SK) &&
+          4 * countOf(chain.rows) * splits * (countOf(chain.n) + countOf(chain.d)) >
+              MostPartialBytes)
+        break;
       s.set(Field::SK, splits);
       contest.offer(s, costOf(s, layout));
     }
@@ -120,7 +126,7 @@ private:
         OtherRegisters + (target.hasAsyncCopy ? 0 : stepBytes / 8 / threads);
     double room = !isWgmma    ? std::min(255.0, target.registersPerMultiprocessor / threads)
                   : warps > 8 ? 160
-                              : 240;
+                              : 232;
     double blocks =
         isWgmma ? 1
                 : std::clamp(

@@ -80,9 +80,6 @@ private:
     SmallVector<Access> sources = loadsBehind(value);
     if (!sources.empty() && !Gemm::match(value.getDefiningOp(), free))
       axes = sortLike(largestOf(sources), axes);
-    for (Operation *op : sliceOf(value.getDefiningOp()))
-      if (std::optional<Chain> chain = Chain::of(op, free); chain && !chain->seconds.empty())
-        axes = unite(subtract(axes, chain->n), intersect(chain->n, axes));
     OpBuilder builder(nest);
     auto type = kg::TensorType::getDense(
         storageTypeOf(value), llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); }));
@@ -201,8 +198,28 @@ private:
     SmallVector<Operation *> slice = sliceOf(reduce.getOperation());
     for (Operation *inner : llvm::reverse(slice))
       if (isMajor(inner) && !chain->includes(inner))
-        return cutAfter(inner, "a chain of GEMMs needs all of it before its loop");
+        return cut(lastAlike(inner, slice, *chain),
+                   "a chain of GEMMs needs all of it before its loop");
     return false;
+  }
+
+  /// The last value of `slice` that follows from `reduction` with no further axes, so that the
+  /// chain loads one value for each row or key and not several.
+  Value lastAlike(Operation *reduction, ArrayRef<Operation *> slice, const Chain &chain) {
+    Value value = reduction->getResult(0);
+    for (Value next = value; next;) {
+      value = next;
+      auto users = llvm::filter_to_vector(
+          value.getUsers(), [&](Operation *user) { return llvm::is_contained(slice, user); });
+      next =
+          llvm::all_equal(users) && !isMajor(users[0]) &&
+                  users[0]->getResult(0).getType().isF32() &&
+                  sameSet(free.of(users[0]->getResult(0)), free.of(value)) &&
+                  llvm::none_of(sliceOf(users[0]), [&](Operation *op) { return op == chain.top(); })
+              ? users[0]->getResult(0)
+              : Value();
+    }
+    return value;
   }
 
   /// Nested short reductions would unroll to the product of their extents.

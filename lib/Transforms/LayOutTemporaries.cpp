@@ -45,6 +45,12 @@ private:
     auto &all = uses[temporary];
     if (all.size() < 2 || order.empty())
       return;
+    // A chain moves tiles that are contiguous along the head.
+    for (auto &[access, problem] : llvm::reverse(all))
+      if (Axes head = headOf(access, problem->structure.chain); !head.empty())
+        return assign(temporary, withInnermost(order, access, head), [&](size_t place) {
+          return llvm::is_contained(head, access.subscripts[place]);
+        });
     auto &[store, writer] = all.front();
     bool fromGemm = writer->structure.family == Family::Gemm;
     for (auto &[load, reader] : all) {
@@ -68,6 +74,15 @@ private:
     // A GEMM stores vectors along its rows or its columns, but not along its batch.
     if (!llvm::is_contained(writer->structure.gemm.batch, store.subscripts[order.back()]))
       assign(temporary, order, nullptr);
+  }
+
+  /// Empty unless `access` is an operand of one of the chain's GEMMs, or stores a second one.
+  static Axes headOf(const Access &access, const Chain &chain) {
+    Value value = access.writes() ? Value() : access.op->getResult(0);
+    for (const Chain::Link &link : llvm::concat<const Chain::Link>(chain.firsts, chain.seconds))
+      if (value ? value == link.a || value == link.b : subtract(link.own, access.axes()).empty())
+        return link.own;
+    return {};
   }
 
   /// The axes of the sum, as the other operand has them in memory.

@@ -7,6 +7,7 @@
 // With the maximum of x for `top`, the first factor is a `kg.weight`, and the second leaves the
 // sum. So it does not matter how the text spells the shift: a maximum, one with a guard for empty
 // rows, or a logsumexp.
+#include "kgen/Analysis/Range.h"
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Transforms/Passes.h"
 
@@ -21,26 +22,12 @@ namespace kgen {
 
 namespace {
 
-/// NaN unless `value` is made of constants in the ways that scales are.
-double constantOf(Value value) {
-  if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant)))
-    return constant.convertToDouble();
-  Operation *op = value.getDefiningOp();
-  if (!isa_and_present<math::SqrtOp, math::RsqrtOp, arith::MulFOp, arith::DivFOp>(op))
-    return NAN;
-  double x = constantOf(op->getOperand(0));
-  if (op->getNumOperands() == 1 || std::isnan(x))
-    return isa<math::SqrtOp>(op) ? std::sqrt(x) : 1 / std::sqrt(x);
-  double y = constantOf(op->getOperand(1));
-  return isa<arith::MulFOp>(op) ? x * y : x / y;
-}
-
 /// If `op` scales an operand by a moderate, positive constant: that operand, and the scale.
 std::optional<std::pair<unsigned, double>> scalingIn(Operation *op) {
   if (!isa_and_present<arith::MulFOp, arith::DivFOp>(op))
     return std::nullopt;
-  unsigned side = isa<arith::MulFOp>(op) && !std::isnan(constantOf(op->getOperand(0)));
-  double scale = constantOf(op->getOperand(1 - side));
+  unsigned side = isa<arith::MulFOp>(op) && !std::isnan(foldedValueOf(op->getOperand(0)));
+  double scale = foldedValueOf(op->getOperand(1 - side));
   if (!(scale > 0x1p-16 && scale < 0x1p16))
     return std::nullopt;
   return std::pair(side, isa<arith::DivFOp>(op) ? 1 / scale : scale);
@@ -80,13 +67,27 @@ public:
 
     Value weight = kg::WeightOp::create(b, unscaled, top, APFloat(rate));
     Value total = reduce(kg::Reduction::Sum, wrap(inside, weight));
-    sum.replaceAllUsesWith(wrap(outside, arith::MulFOp::create(b, total, wrap(exponent, largest))));
+    total = wrap(outside, arith::MulFOp::create(b, total, wrap(exponent, largest)));
+    sum.replaceAllUsesWith(b.createOrFold<arith::SelectOp>(
+        hasTerms(), total, arith::ConstantOp::create(b, b.getF32FloatAttr(0))));
   }
 
 private:
   /// Whether `value` needs a reduction over all the keys.
   bool waits(Value value) const { return waiting.contains(value.getDefiningOp()); }
   bool varies(Value value) { return !intersect(free.of(value), keys).empty(); }
+
+  /// An empty sum is 0, whatever has left it.
+  Value hasTerms() {
+    Value extent = b.createOrFold<kg::ExtentOp>(extentOf(b.getContext(), keys));
+    Value from = arith::ConstantIntOp::create(b, 0, 64),
+          to = b.createOrFold<arith::IndexCastOp>(b.getI64Type(), extent);
+    if (Value start = startAlong(sum, keys[0]))
+      from = arith::MaxSIOp::create(b, start, from);
+    if (Value end = endAlong(sum, keys[0]))
+      to = arith::MinSIOp::create(b, end, to);
+    return b.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::slt, from, to);
+  }
 
   /// The one operand of `op` that waits and varies, or null.
   OpOperand *pendingIn(Operation *op) {
@@ -144,7 +145,7 @@ private:
     Value rest = x;
     while (Operation *op = rest.getDefiningOp()) {
       auto isMasked = [&](unsigned place) {
-        return constantOf(op->getOperand(place)) == -INFINITY;
+        return foldedValueOf(op->getOperand(place)) == -INFINITY;
       };
       OpOperand *use = nullptr;
       if (auto scaling = scalingIn(op); scaling && scalings.size() < 2) {

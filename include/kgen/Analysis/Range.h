@@ -33,6 +33,9 @@ private:
   llvm::DenseMap<Value, Range> known;
 };
 
+/// NaN unless `value` is made of constants in the ways that scales are.
+double foldedValueOf(Value value);
+
 /// The special cases that the data of a `mean` or `var` may hold. Handling each costs a few
 /// instructions.
 struct Hazards {

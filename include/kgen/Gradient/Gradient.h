@@ -17,6 +17,8 @@ constexpr llvm::StringLiteral GradientKey = "kg.gradient";
 constexpr llvm::StringLiteral SavedKey = "kg.saved";
 /// On a sum, unit: the chain rule made it, so no text prescribes the order of its factors.
 constexpr llvm::StringLiteral DerivedKey = "kg.derived";
+/// On a value, unit: no result depends on it but for rounding, so its gradient is 0.
+constexpr llvm::StringLiteral CancelsKey = "kg.cancels";
 
 /// Whether a gradient that enters a GEMM with 16-bit operands is rounded to their type.
 enum class GemmPrecision : uint8_t { Rounded, Exact };
