@@ -105,7 +105,8 @@ def Kg_SideAttr : AttrDef<Kg_Dialect, "Side"> {
   let summary = "One axis of a tensor map, such as `m 128 of S` or `batch 1 of 8 by S wraps`";
   let description = [{
     A box has `length` of its `extent` steps. One step is `inner` flat positions along the GEMM's
-    dimension `role`. A side that `wraps` has another outside it.
+    dimension `role`. A side that `wraps` has another outside it. One that is `parallel` takes its
+    coordinate from the load's next computed subscript.
   }];
   let parameters = (ins "Role":$role, "int64_t":$length, "SizeAttr":$extent, "SizeAttr":$inner, "bool":$wraps);
 }

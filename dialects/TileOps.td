@@ -208,6 +208,7 @@ def Tile_StoreOp : Tile_Op<"store", "The epilogue: carries out the nest's stores
     Each of `sums` is an equal part of the accumulator's columns. A store that has a tensor map goes
     through one of `buffers`, which are in the order of the maps. With `prefetch`, the first loads start
     before the main loop if the registers allow. In a chain, it carries out the stores that have its sum's axes.
+    If the nest reduces the GEMM's rows, each warp reduces its columns and saves one partial.
   }];
   let arguments = (ins Tile_RegistersType:$accumulator, Variadic<AnyTypeOf<[F32, I32]>>:$sums,
                        Variadic<Tile_SharedType>:$buffers, UnitAttr:$prefetch);

@@ -81,6 +81,11 @@ bool isProportional(Value value, kg::WeightOp weight) {
   return isProportional(uses[0]->get(), weight);
 }
 
+bool fitsOneTile(const Link &link) {
+  kg::SizeAttr width = extentOf(link.a.getContext(), link.own);
+  return width.isStatic() && width.getFactor() >= 1 && width.getFactor() <= Chain::Widest;
+}
+
 /// Works out the chain's dimensions from its links.
 Refusal arrange(Chain &chain, FreeAxes &free) {
   if (chain.firsts.size() > MostFirsts || chain.seconds.size() > chain.firsts.size())
@@ -88,8 +93,7 @@ Refusal arrange(Chain &chain, FreeAxes &free) {
   chain.m = chain.rows;
   chain.n = chain.d = {};
   for (const Link &link : llvm::concat<Link>(chain.seconds, chain.firsts)) {
-    kg::SizeAttr width = extentOf(link.a.getContext(), link.own);
-    if (!width.isStatic() || width.getFactor() < 1 || width.getFactor() > Chain::Widest)
+    if (!chain.isDeep() && !fitsOneTile(link))
       return "a chain of GEMMs needs head sizes that are not dynamic, and at most 256";
     chain.m = subtract(chain.m, free.of(link.b));
     Axes &dimension = chain.n.empty() || sameSet(chain.n, link.own) ? chain.n : chain.d;
@@ -103,6 +107,10 @@ Refusal arrange(Chain &chain, FreeAxes &free) {
                                          storageTypeOf(link.b) != type)
       return "a chain of GEMMs needs all its operands in f16, or all in bf16. Cast them, as in "
              "sum(j: T(p[i, j]) * v[j, e])";
+  if (const Link &link = chain.firsts[0];
+      chain.isDeep() && (chain.k.size() > 1 || !extentOf(chain.k[0]).isStatic() ||
+                         !sameSet(subtract(free.of(link.b), free.of(link.a)), chain.k)))
+    return "a GEMM's epilogue can reduce only all its columns, along one axis that is not dynamic";
   if (chain.seconds.size() == 2 && (sameSet(chain.seconds[0].own, chain.seconds[1].own) ||
                                     countOf(chain.n) + countOf(chain.d) > Chain::Widest))
     return "the accumulators of its chain would not fit in registers";
@@ -131,8 +139,8 @@ Value splitTerm(kg::ReduceOp reduce, Chain &chain, FreeAxes &free) {
 
 Refusal complete(Chain &chain, kg::ReduceOp reduce, Value made, FreeAxes &free) {
   using enum kg::Reduction;
-  if (!reduce.getType().isF32() || !llvm::is_contained({Sum, Max, Min}, reduce.getKind()))
-    return "a chain of GEMMs can take only sums, maxima and minima of floats";
+  if (!reduce.getValue().getType().isF32() || llvm::is_contained({Mean, Var}, reduce.getKind()))
+    return "a chain of GEMMs can reduce only floats, and not by mean or var";
   if (!reduce.getBounds().empty() && chain.k.size() > 1)
     return "a chain of GEMMs can have bounds only if it sums over one axis";
   chain.rows = subtract(free.of(made), chain.k);
@@ -245,6 +253,10 @@ bool Chain::isWeighted(kg::ReduceOp sum) const {
 
 kg::ReduceOp Chain::top() const {
   return weight ? kg::WeightOp(weight).getTop().getDefiningOp<kg::ReduceOp>() : kg::ReduceOp();
+}
+
+bool Chain::isDeep() const {
+  return firsts.size() == 1 && seconds.empty() && !fitsOneTile(firsts[0]);
 }
 
 Type Chain::elementType() const { return storageTypeOf(firsts.front().a); }

@@ -231,6 +231,12 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
       })) {
     result.family = Family::Chain;
     result.kept = chain->rows;
+    if (const Chain::Link &link = chain->firsts[0]; chain->isDeep()) {
+      result.family = Family::Gemm;
+      result.kept = unite(chain->rows, chain->k);
+      result.gemm = {link.a,   {link.b}, {link.sum}, subtract(chain->rows, chain->m),
+                     chain->m, chain->k, link.own};
+    }
     result.chain = std::move(*chain);
     return result;
   }

@@ -56,8 +56,8 @@ private:
     if (operandBoxes(chain, chainLayout(problem, schedule)).empty())
       say(chain.firsts[0].sum, false,
           "this chain uses mma.sync, not the faster wgmma, since TMA cannot load one of its "
-          "operands. Each must be a plain load that is contiguous along the head and aligned to "
-          "16 bytes. For grouped heads, split the axis, as in q: T[B, (G, R), S, D]");
+          "operands. Each must be a load that is contiguous along the head and aligned to 16 "
+          "bytes, and is not gathered key by key");
   }
 
   void onGemm(const Gemm &gemm) {

@@ -152,9 +152,10 @@ Type TensorMapType::parse(AsmParser &parser) {
         (succeeded(parser.parseOptionalKeyword("by")) && parseSize(parser, inner)))
       return failure();
     std::optional<Role> role = symbolizeRole(word);
-    if (!role || *role < Role::Batch || length < 1 || length > LongestSide)
+    if (!role || (*role < Role::Batch && role != Role::Parallel) || length < 1 ||
+        length > LongestSide)
       return parser.emitError(loc)
-             << "expected batch, m, n or k, and a length from 1 to " << LongestSide;
+             << "expected batch, m, n, k, d or parallel, and a length from 1 to " << LongestSide;
     sides.push_back(SideAttr::get(parser.getContext(), *role, length, extent, inner,
                                   succeeded(parser.parseOptionalKeyword("wraps"))));
     return success();

@@ -59,7 +59,7 @@ template <class Op> kg::LoadOp plainLoadOf(Op op) {
   auto load = op.getValue().template getDefiningOp<kg::LoadOp>();
   Shape buffer(op.getBuffer());
   return load && buffer.layout && load.getTensor().getType().getElementType() == buffer.element &&
-                 ((std::is_same_v<Op, CopyOp> && load.getPadded()) ||
+                 (load.getPadded() ||
                   llvm::all_of(load.getSubscripts().getTypes(), llvm::IsaPred<IndexType>))
              ? load
              : kg::LoadOp();

@@ -119,7 +119,16 @@ void Epilogue::storeDirectly(const Chunk &chunk) {
   Value allowed =
       kernel.schedule.kind == Kind::Wgmma ? b.boolean(true) : warp < layout.sizeOf(Warp);
   SmallVector<Point> points = llvm::map_to_vector(chunk, [&](int64_t reg) { return pointOf(reg); });
-  tile.store(evaluator, direct, points, allowed);
+  if (direct.empty() || isa<kg::StoreOp>(direct.front()))
+    return evaluator.store(direct, points, allowed);
+  for (Operation *op : direct)
+    for (const Point &point : points) {
+      auto partial = cast<kg::PartialOp>(op);
+      Evaluator::Place place = evaluator.locatePartial(partial.getFields()[0],
+                                                       partial.getSubscripts(), point, tile.split);
+      b.store(evaluator.at(partial.getValue(), point), place.pointer, place.offset,
+              b.both(allowed, b.both(point[MDim].live, point[NDim].live)));
+    }
 }
 
 // Each warp alternates between two stages of its own, so it waits for no other warp.

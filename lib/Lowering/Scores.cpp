@@ -17,29 +17,34 @@ using enum TileLayout::Dimension;
 Scores::Scores(Kernel &kernel, Problem &problem, const GemmTile &tile, const TileLayout &layout,
                Index warp)
     : kernel(kernel), b(kernel.b), problem(problem), chain(problem.structure.chain), tile(tile),
-      layout(layout),
-      own(layout.positionOf(Warp, warp) + layout.positionOf(Lane, kernel.thread % kernel.lanes)) {
+      layout(layout), keys(tile.layout[tile.isChain() ? KDim : NDim]),
+      corner(layout.positionOf(Warp, warp)),
+      own(corner + layout.positionOf(Lane, kernel.thread % kernel.lanes)),
+      shared(kernel, problem.free) {
   for (int64_t reg = 0; reg < layout.sizeOf(Register); ++reg)
     if (Shift shift = layout.positionOf(Register, reg); shift[Columns] == 0)
       rows.push_back(shift[Rows]);
-  auto type = b.getType<simt::RegistersType>(std::ssize(rows), b.getF32Type());
+  auto declare = [&](Type type) -> Value {
+    return b.emit<simt::RegistersOp>(b.getType<simt::RegistersType>(std::ssize(rows), type));
+  };
   for (kg::ReduceOp reduce : chain.ofRows) {
-    states[reduce] = b.emit<simt::RegistersOp>(type);
+    State empty = shared.reducerOf(reduce).emptyAccumulator();
+    for (Value field : empty)
+      states[reduce].push_back(declare(field.getType()));
     for (size_t row = 0; row < rows.size(); ++row)
-      set(identityOf(reduce.getKind()), states[reduce], row);
+      setState(empty, reduce, row);
   }
   if (chain.weight)
-    repair = b.emit<simt::RegistersOp>(type);
+    repair = declare(b.getF32Type());
 
   // What is the same for all keys is loaded once.
-  Evaluator evaluator(kernel, problem.free);
   SmallVector<Value> terms =
       llvm::map_to_vector(chain.ofRows, [](kg::ReduceOp op) -> Value { return op.getValue(); });
   for (const Chain::Link &link : chain.seconds)
     terms.push_back(link.a);
-  for (Value value : evaluator.invariantsOf(terms, chain.k))
+  for (Value value : shared.invariantsOf(terms, chain.k))
     for (size_t row = 0; row < rows.size() && value != chain.top(); ++row)
-      evaluator.at(value, pointOf(row));
+      shared.at(value, pointOf(row));
 }
 
 Point Scores::pointOf(size_t row) {
@@ -52,30 +57,32 @@ size_t Scores::rowOf(const TileLayout &spread, int64_t reg) const {
 }
 
 Value Scores::get(Value registers, size_t position) {
-  return b.emit<simt::GetOp>(b.getF32Type(), registers, position);
+  return b.emit<simt::GetOp>(cast<simt::RegistersType>(registers.getType()).getElementType(),
+                             registers, position);
 }
 
 void Scores::set(Value value, Value registers, size_t position) {
   b.emit<simt::SetOp>(value, registers, position);
 }
 
-Value Scores::identityOf(kg::Reduction kind) {
-  return b.number(b.getF32Type(), kind == kg::Reduction::Sum   ? 0
-                                  : kind == kg::Reduction::Max ? -INFINITY
-                                                               : INFINITY);
+State Scores::stateOf(Operation *reduce, size_t row) {
+  return State(llvm::map_range(states[reduce], [&](Value field) { return get(field, row); }));
 }
 
-Value Scores::join(kg::Reduction kind, Value x, Value y) {
-  return kind == kg::Reduction::Sum   ? b.pure<arith::AddFOp>(x, y)
-         : kind == kg::Reduction::Max ? b.pure<arith::MaximumFOp>(x, y)
-                                      : b.pure<arith::MinimumFOp>(x, y);
+void Scores::setState(const State &state, Operation *reduce, size_t row) {
+  for (auto [value, field] : llvm::zip(state, states[reduce]))
+    set(value, field, row);
 }
 
-Value Scores::acrossLanes(kg::Reduction kind, Value value) {
+State Scores::acrossLanes(const Reducer &reducer, State state) {
   for (int64_t mask = 1; mask < kernel.lanes; mask *= 2)
-    if (layout.positionOf(Lane, mask)[Columns] != 0)
-      value = join(kind, value, b.emit<simt::ShuffleXorOp>(value, mask));
-  return value;
+    if (layout.positionOf(Lane, mask)[Columns] != 0) {
+      State other;
+      for (Value field : state)
+        other.push_back(b.emit<simt::ShuffleXorOp>(field, mask));
+      state = reducer.absorb(state, other, b.boolean(true), b.boolean(false));
+    }
+  return state;
 }
 
 void Scores::map(tile::MapOp op, ValueRange accumulators, Index step) {
@@ -86,19 +93,35 @@ void Scores::map(tile::MapOp op, ValueRange accumulators, Index step) {
                       : b.both(tile.keys.wholeFrom < first + 1,
                                first + (tile.layout[KDim].tile() - 1) < tile.keys.wholeBelow);
   b.when(
-      isWhole, [&] { mapOnce(op, accumulators, first, true); },
-      [&] { mapOnce(op, accumulators, first, false); });
+      isWhole, [&] { mapOnce(accumulators, op.getWeights(), first, true); },
+      [&] { mapOnce(accumulators, op.getWeights(), first, false); });
 }
 
-void Scores::mapOnce(tile::MapOp op, ValueRange accumulators, Index first, bool isWhole) {
-  Evaluator evaluator(kernel, problem.free);
-  tile::KeysOp keys = *problem.nest.getOps<tile::KeysOp>().begin();
-  for (bool holds : {true, false})
-    for (Value condition : holds ? keys.getHolds() : keys.getFails())
-      if (isWhole)
-        evaluator.provide(condition, [this, holds](const Point &) { return b.boolean(holds); });
+void Scores::reduceTile(Value accumulators) {
+  int64_t width = keys.tile(), warps = 1;
+  for (const TileLayout::Digit &digit : layout.digits)
+    warps *= digit.source == Warp && digit.dimension == Columns ? digit.radix : 1;
+  Index first = tile.origin[NDim];
+  b.when(
+      b.both(b.boolean(!chain.isBounded()), first + (width - 1) < kernel.extent(keys.axes)),
+      [&] { mapOnce(accumulators, {}, first, true); },
+      [&] { mapOnce(accumulators, {}, first, false); });
+  // Further warps have repeated the first ones' work, and a ping-pong's have tiles of their own.
+  storeRows((first + corner[Columns]) / (width / warps),
+            kernel.schedule.kind == Kind::Wgmma
+                ? b.boolean(true)
+                : kernel.thread / kernel.lanes < layout.sizeOf(Warp));
+}
 
-  const Axes &axes = tile.layout[KDim].axes;
+void Scores::mapOnce(ValueRange accumulators, ValueRange weights, Index first, bool isWhole) {
+  Evaluator evaluator(kernel, problem.free);
+  for (auto op : problem.nest.getOps<tile::KeysOp>())
+    for (bool holds : {true, false})
+      for (Value condition : holds ? op.getHolds() : op.getFails())
+        if (isWhole)
+          evaluator.provide(condition, [this, holds](const Point &) { return b.boolean(holds); });
+
+  const Axes &axes = keys.axes;
   SmallVector<Point> points;
   SmallVector<Value> live;
   DenseMap<std::pair<int64_t, int64_t>, size_t> registers;
@@ -113,45 +136,47 @@ void Scores::mapOnce(tile::MapOp op, ValueRange accumulators, Index first, bool 
     if (Value start = chain.start(); start && !isWhole)
       live.back() = b.both(live.back(), evaluator.clampedBound(start, axes[0], point) < key + 1);
   }
-  for (auto [scores, from] : llvm::zip(op.getScores(), accumulators))
-    evaluator.provide(scores, [&, from](const Point &point) {
+  for (auto [link, from] : llvm::zip(chain.firsts, accumulators))
+    evaluator.provide(link.sum->getResult(0), [&, from](const Point &point) {
       return get(from, registers.at({point[MDim].at.offset, point.back().at.offset}));
     });
 
   if (chain.weight)
     moveTop(evaluator, points, live);
-  auto termAt = [&](Value term, size_t reg, kg::Reduction kind) {
-    Value value = evaluator.at(term, points[reg]);
-    return term.getDefiningOp() == chain.weight ? value
-                                                : b.select(live[reg], value, identityOf(kind));
+  // A weight is 0 already where it is not live.
+  auto maskOf = [&](Value term, size_t reg) {
+    return chain.weight && term.getDefiningOp() == chain.weight ? b.boolean(true) : live[reg];
   };
   for (kg::ReduceOp reduce : llvm::drop_begin(chain.ofRows, chain.weight != nullptr)) {
-    SmallVector<Value> totals;
+    Reducer reducer = evaluator.reducerOf(reduce);
+    SmallVector<State> totals;
     for (size_t row = 0; row < rows.size(); ++row) {
-      totals.push_back(get(states[reduce], row));
+      State &total = totals.emplace_back(stateOf(reduce, row));
       if (chain.isWeighted(reduce))
-        totals.back() = b.pure<arith::MulFOp>(totals.back(), get(repair, row));
+        total[0] = b.pure<arith::MulFOp>(total[0], get(repair, row));
     }
-    for (size_t reg = 0; reg < points.size(); ++reg) {
-      Value &total = totals[rowOf(layout, static_cast<int64_t>(reg))];
-      total = join(reduce.getKind(), total, termAt(reduce.getValue(), reg, reduce.getKind()));
+    for (auto [reg, point] : llvm::enumerate(points)) {
+      State &total = totals[rowOf(layout, static_cast<int64_t>(reg))];
+      total = reducer.absorb(total, evaluator.elementOf(reduce, reducer, point),
+                             maskOf(reduce.getValue(), reg), b.boolean(false));
     }
     for (auto [row, total] : llvm::enumerate(totals))
-      set(total, states[reduce], row);
+      setState(total, reduce, row);
   }
   for (size_t reg = 0; reg < points.size(); ++reg) {
-    auto weights = llvm::map_to_vector(
-        op.getWeights(), [&](Value weight) { return termAt(weight, reg, kg::Reduction::Sum); });
-    for (auto [weight, into] : llvm::zip(weights, accumulators))
-      set(weight, into, reg);
+    auto values = llvm::map_to_vector(weights, [&](Value weight) {
+      return b.select(maskOf(weight, reg), evaluator.at(weight, points[reg]),
+                      b.number(weight.getType(), 0));
+    });
+    for (auto [value, into] : llvm::zip(values, accumulators))
+      set(value, into, reg);
   }
 }
 
 void Scores::moveTop(Evaluator &evaluator, ArrayRef<Point> points, ArrayRef<Value> live) {
-  constexpr auto Max = kg::Reduction::Max;
   kg::WeightOp weight = chain.weight;
   double rate = weight.getRate().convertToDouble();
-  Value state = states[chain.top()];
+  Value state = states[chain.top()].front(), lowest = b.number(b.getF32Type(), -INFINITY);
   SmallVector<Value> before;
   for (size_t row = 0; row < rows.size(); ++row)
     before.push_back(get(state, row));
@@ -159,12 +184,12 @@ void Scores::moveTop(Evaluator &evaluator, ArrayRef<Point> points, ArrayRef<Valu
   DenseMap<std::pair<int64_t, int64_t>, std::pair<Value, size_t>> terms;
   for (auto [reg, point] : llvm::enumerate(points)) {
     size_t row = rowOf(layout, static_cast<int64_t>(reg));
-    Value term = b.select(live[reg], evaluator.at(weight.getValue(), point), identityOf(Max));
+    Value term = b.select(live[reg], evaluator.at(weight.getValue(), point), lowest);
     terms[{point[MDim].at.offset, point.back().at.offset}] = {term, row};
-    tops[row] = join(Max, tops[row], term);
+    tops[row] = b.pure<arith::MaximumFOp>(tops[row], term);
   }
   for (size_t row = 0; row < rows.size(); ++row) {
-    tops[row] = acrossLanes(Max, tops[row]);
+    tops[row] = acrossLanes(evaluator.reducerOf(chain.top()), {tops[row]}).front();
     set(tops[row], state, row);
     set(weigh(b, before[row], tops[row], rate), repair, row);
   }
@@ -219,25 +244,37 @@ void Scores::clear(tile::ClearOp op, Index step, Index stage) {
   });
 }
 
-void Scores::finish() {
+void Scores::finish() { storeRows(tile.split, b.boolean(true)); }
+
+void Scores::storeRows(Index partial, Value allowed) {
   for (kg::ReduceOp reduce : llvm::drop_begin(chain.ofRows, chain.weight != nullptr))
     for (size_t row = 0; row < rows.size(); ++row)
-      set(acrossLanes(reduce.getKind(), get(states[reduce], row)), states[reduce], row);
-  Evaluator evaluator(kernel, problem.free);
-  provideRows(evaluator);
+      setState(acrossLanes(shared.reducerOf(reduce), stateOf(reduce, row)), reduce, row);
+  allowed = b.both(allowed, b.equal(own[Columns], corner[Columns]));
   auto stores = llvm::filter_to_vector(problem.structure.stores, [&](Operation *store) {
     return sameSet(problem.free.domainOf(store), chain.rows);
   });
   auto points =
       llvm::map_to_vector(llvm::seq(rows.size()), [&](size_t row) { return pointOf(row); });
-  tile.store(evaluator, stores, points, b.isZero(own[Columns]));
+  if (stores.empty() || isa<kg::StoreOp>(stores.front())) {
+    provideRows(shared);
+    return shared.store(stores, points, allowed);
+  }
+  for (auto op : llvm::map_range(stores, llvm::CastTo<kg::PartialOp>))
+    for (auto [row, point] : llvm::enumerate(points))
+      for (auto [value, field] :
+           llvm::zip(stateOf(op.getValue().getDefiningOp(), row), op.getFields())) {
+        Evaluator::Place place = shared.locatePartial(field, op.getSubscripts(), point, partial);
+        b.store(value, place.pointer, place.offset, b.both(allowed, point[MDim].live));
+      }
 }
 
 void Scores::provideRows(Evaluator &evaluator) {
   for (kg::ReduceOp reduce : chain.ofRows)
-    evaluator.provide(reduce, [this, state = states[reduce]](const Point &point) {
+    evaluator.provide(reduce, [this, reduce](const Point &point) mutable {
       int64_t shift = point[MDim].at.offset - (tile.origin[MDim].offset + own[Rows].offset);
-      return get(state, llvm::find(rows, shift) - rows.begin());
+      return shared.reducerOf(reduce).result(
+          stateOf(reduce, llvm::find(rows, shift) - rows.begin()), reduce.getKind());
     });
 }
 

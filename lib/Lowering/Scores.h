@@ -22,20 +22,24 @@ public:
   SmallVector<Value> convert(tile::ConvertOp op, Value accumulators);
   void clear(tile::ClearOp op, Index step, Index stage);
   void finish();
+  /// All of a deep chain's epilogue: maps one tile of `accumulators`, and saves the warp's
+  /// partials.
+  void reduceTile(Value accumulators);
   /// Gives an epilogue the finished reductions of rows.
   void provideRows(Evaluator &evaluator);
 
 private:
-  void mapOnce(tile::MapOp op, ValueRange accumulators, Index first, bool isWhole);
+  void mapOnce(ValueRange accumulators, ValueRange weights, Index first, bool isWhole);
   /// Takes in the terms of a step, and makes `evaluator` weigh against the new maximum.
   void moveTop(Evaluator &evaluator, ArrayRef<Point> points, ArrayRef<Value> live);
+  void storeRows(Index partial, Value allowed);
   Point pointOf(size_t row);
   size_t rowOf(const TileLayout &spread, int64_t reg) const;
   Value get(Value registers, size_t position);
   void set(Value value, Value registers, size_t position);
-  Value identityOf(kg::Reduction kind);
-  Value join(kg::Reduction kind, Value x, Value y);
-  Value acrossLanes(kg::Reduction kind, Value value);
+  State stateOf(Operation *reduce, size_t row);
+  void setState(const State &state, Operation *reduce, size_t row);
+  State acrossLanes(const Reducer &reducer, State state);
 
   Kernel &kernel;
   Builder &b;
@@ -43,12 +47,17 @@ private:
   const Chain &chain;
   const GemmTile &tile;
   const TileLayout &layout;
-  /// The thread's first position in the tile, and how far each of its rows is from there.
-  Place own;
+  /// The dimension of the keys.
+  const Dim &keys;
+  /// The position of the warp in the tile and of the thread, and how far each of the thread's rows
+  /// is from there.
+  Place corner, own;
   SmallVector<int64_t> rows;
-  /// A register for each row: of each reduction, and the factor that repairs the weighted sums.
-  llvm::DenseMap<Operation *, Value> states;
+  /// A register for each row: of each field of each reduction, and the factor that repairs the
+  /// weighted sums.
+  llvm::DenseMap<Operation *, SmallVector<Value, 2>> states;
   Value repair;
+  Evaluator shared;
 };
 
 } // namespace kgen

@@ -45,6 +45,8 @@ SmallVector<Value> coordinatesOf(Kernel &kernel, Value map, const std::array<Ind
                                  int64_t members) {
   SmallVector<Value> at;
   for (kg::SideAttr side : cast<kg::TensorMapType>(map.getType()).getSides()) {
+    if (side.getRole() == kg::Role::Parallel)
+      continue;
     Index position = origin[dimOf(side.getRole())] / kernel.size(side.getInner());
     position = side.getWraps() ? position % kernel.size(side.getExtent()) : position;
     at.push_back(position * (at.empty() ? members : 1));

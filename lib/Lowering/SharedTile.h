@@ -44,7 +44,8 @@ private:
 Value sharedAt(Index byte);
 
 /// The coordinates of the box of `map` that starts at `origin`, along each `GemmDim`. Its innermost
-/// side interleaves `members` accesses.
+/// side interleaves `members` accesses. Those of computed subscripts, which come last, are left
+/// out.
 SmallVector<Value> coordinatesOf(Kernel &kernel, Value map, const std::array<Index, 5> &origin,
                                  int64_t members = 1);
 

@@ -56,21 +56,6 @@ Index GemmTile::firstTermOf(Index step) const {
   return isChain() ? origin[KDim] - distance : origin[KDim] + distance;
 }
 
-void GemmTile::store(Evaluator &evaluator, ArrayRef<Operation *> stores, ArrayRef<Point> points,
-                     Value allowed) const {
-  if (stores.empty() || isa<kg::StoreOp>(stores.front()))
-    return evaluator.store(stores, points, allowed);
-  Builder &b = *split.builder;
-  for (Operation *op : stores)
-    for (const Point &point : points) {
-      auto partial = cast<kg::PartialOp>(op);
-      Evaluator::Place place =
-          evaluator.locatePartial(partial.getFields()[0], partial.getSubscripts(), point, split);
-      b.store(evaluator.at(partial.getValue(), point), place.pointer, place.offset,
-              b.both(allowed, b.both(point[MDim].live, point.back().live)));
-    }
-}
-
 Coordinate GemmTile::along(Kernel &kernel, GemmDim dim, Index within) const {
   Index at = origin[dim] + within, extent = kernel.extent(layout[dim].axes);
   int64_t span = layout[dim].tile() * (dim == MDim ? kernel.schedule[Field::CL] : 1);

@@ -12,15 +12,12 @@ struct GemmTile {
   Coordinate along(Kernel &kernel, GemmDim dim, Index within) const;
   /// Along K. A chain's steps run backwards.
   Index firstTermOf(Index step) const;
-  /// Carries out `kg.store`s or `kg.partial`s.
-  void store(Evaluator &evaluator, ArrayRef<Operation *> stores, ArrayRef<Point> points,
-             Value allowed) const;
   bool isChain() const { return layout.size() > DDim; }
 
   /// A `tile.keys`, for all the tile's rows together.
   struct Keys {
     Index from, below, wholeFrom, wholeBelow;
-    bool mayPassEnd = false, areAllWhole = false;
+    bool mayPassEnd = true, areAllWhole = false;
   };
 
   Layout layout;

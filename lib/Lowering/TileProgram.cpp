@@ -28,6 +28,8 @@ public:
                                           tile::layoutOf(op.getAccumulators().front()), warp);
     });
     for (auto op : program.getOps<tile::StoreOp>()) {
+      if (problem.structure.reducesRows())
+        break;
       auto &epilogue = epilogues[op] = std::make_unique<Epilogue>(
           kernel, problem, tile, op, accumulators[op.getAccumulator()], warp);
       if (scores)
@@ -82,7 +84,12 @@ private:
             tiles[op] = readFragments(kernel, op, warp, before.steps + stepAhead(op));
           })
           .Case([&](tile::PinOp op) { b.emit<simt::PinOp>(accumulators[op.getAccumulator()]); })
-          .Case([&](tile::StoreOp op) { epilogues[op]->run(); })
+          .Case([&](tile::StoreOp op) {
+            if (!problem.structure.reducesRows())
+              return epilogues[op]->run();
+            Scores(kernel, problem, tile, tile::layoutOf(op.getAccumulator()), warp)
+                .reduceTile(accumulators[op.getAccumulator()]);
+          })
           .Case([&](tile::AwaitOp op) { ringOf(op).awaitFull(inRing(op, op.getLate())); })
           .Case([&](tile::AwaitTurnOp op) {
             ringOf(op).awaitTurn(warp / 4, op.getStep() ? inRing(op) : before.tiles / 2);

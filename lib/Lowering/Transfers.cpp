@@ -121,6 +121,22 @@ void Transfers::put(tile::PutOp op, Index step, ArrayRef<Value> elements) {
   }
 }
 
+SmallVector<Value> Transfers::computedCoordinatesOf(kg::LoadOp load) {
+  SmallVector<Value> at;
+  for (auto [subscript, extent] :
+       llvm::zip(load.getSubscripts(), load.getTensor().getType().getShape())) {
+    if (subscript.getType().isIndex())
+      continue;
+    // Any position that is out of range will do, but it must fit 32 bits.
+    Value position = narrow(b, evaluator.at(subscript, {tile.along(kernel, BatchDim, b.index(0))}),
+                            b.getI64Type());
+    Value end = b.pure<arith::IndexCastOp>(b.getI64Type(), kernel.size(extent));
+    Value isInside = b.pure<arith::CmpIOp>(arith::CmpIPredicate::ult, position, end);
+    at.push_back(b.pure<arith::IndexCastOp>(b.getIndexType(), b.select(isInside, position, end)));
+  }
+  return at;
+}
+
 void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier) {
   SharedTile to(b, op.getBuffer());
   Value map = op.getValue().getDefiningOp<kg::LoadOp>().getMap();
@@ -143,6 +159,7 @@ void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier)
     Value start =
         sharedAt(to.byteOf(stage, own, fixed + Shift{static_cast<int64_t>(op.getRow()), 0}));
     SmallVector<Value> at = coordinatesOf(kernel, map, origin);
+    at.append(computedCoordinatesOf(op.getValue().getDefiningOp<kg::LoadOp>()));
     if (pieces == 1)
       b.emit<simt::TmaLoadOp>(start, kernel.argument(map), barrier, at);
     else

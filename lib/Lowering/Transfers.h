@@ -21,6 +21,7 @@ public:
   Index bytesOf(tile::TmaOp op);
 
 private:
+  SmallVector<Value> computedCoordinatesOf(kg::LoadOp load);
   Coordinate inChain(GemmDim dim, Index within, Index step);
   Point pointOf(tile::Side side, const TileLayout &spread, int64_t reg, Index step, bool isWhole);
   Value takesPart(const TileLayout &spread) const {

@@ -36,6 +36,25 @@ bool addSides(Box &box, const Layout &layout, GemmDim dim, int64_t length) {
   return true;
 }
 
+/// TMA reads 0 out of range, so a load with computed subscripts must be one that does too.
+bool addComputedSides(Box &box, const Layout &layout) {
+  const Access &load = box.accesses.front();
+  FreeAxes free;
+  for (auto [subscript, extent, stride] :
+       llvm::zip(load.subscripts, load.type().getShape(), load.type().getStrides())) {
+    if (subscript.getDefiningOp<kg::AxisOp>() && llvm::count(load.subscripts, subscript) > 1)
+      return false;
+    if (subscript.getType().isIndex())
+      continue;
+    if (!cast<kg::LoadOp>(load.op).getPadded() ||
+        !subtract(free.of(subscript), layout[BatchDim].axes).empty())
+      return false;
+    box.sides.push_back(
+        {std::nullopt, {extent, stride, kg::SizeAttr::get(extent.getContext(), 1), true}, 1});
+  }
+  return true;
+}
+
 /// Checks the rules that do not depend on dynamic sizes. The innermost side has stride `step`.
 bool isWellFormed(const Box &box, int64_t step) {
   const Access &access = box.accesses.front();
@@ -47,7 +66,7 @@ bool isWellFormed(const Box &box, int64_t step) {
   for (auto [subscript, stride] : llvm::zip(access.subscripts, access.type().getStrides()))
     if (!isAligned(stride * getConstantIntValue(subscript).value_or(0)))
       return false;
-  return access.type().getAlignment() == 16 && !access.isIrregular() &&
+  return access.type().getAlignment() == 16 && !(access.writes() && access.isIrregular()) &&
          box.sides.size() <= MostSides && box.sides[0].run.stride.is(step) &&
          box.sides[0].length * step * bytes == box.rowBytes &&
          llvm::all_of(box.sides, [&](const Box::Side &side) {
@@ -99,8 +118,9 @@ kg::TensorMapOp Box::describe(OpBuilder &builder) const {
     offset += getConstantIntValue(subscript).value_or(0) * symbols.valueOf(stride) * bytes;
   SmallVector<int64_t> shape, strides, lengths;
   auto type = builder.getType<kg::TensorMapType>(llvm::map_to_vector(sides, [&](const Side &side) {
-    return builder.getAttr<kg::SideAttr>(roleOf(side.dim), side.length, side.run.extent,
-                                         side.run.inner, !side.run.outermost);
+    return builder.getAttr<kg::SideAttr>(side.dim ? roleOf(*side.dim) : kg::Role::Parallel,
+                                         side.length, side.run.extent, side.run.inner,
+                                         !side.run.outermost);
   }));
   kg::SideAttr shrinking = access.writes() ? kg::SideAttr() : shrinkingSideOf(type);
   for (auto [side, described] : llvm::zip(sides, type.getSides())) {
@@ -125,7 +145,7 @@ std::optional<Box> boxOf(Value operand, const Layout &layout, GemmDim rows, Gemm
   if (height % (8 * pieces) == 0 &&
       addSides(box, layout, columns, rowBytes / load.type().getElementBytes()) &&
       addSides(box, layout, rows, height / pieces) && addSides(box, layout, BatchDim, 1) &&
-      isWellFormed(box, 1))
+      addComputedSides(box, layout) && isWellFormed(box, 1))
     return box;
   return std::nullopt;
 }

@@ -161,6 +161,14 @@ int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {
          static_cast<int64_t>(llvm::alignTo(layout[MDim].blockCount(), schedule[Field::CL]));
 }
 
+int64_t partialsPerRow(const Gemm &gemm, const Settings &settings, const Schedule &schedule) {
+  int64_t tiles = llvm::divideCeilSigned(countOf(gemm.n), schedule[Field::BN]);
+  if (schedule.kind == Kind::Wgmma)
+    return tiles;
+  return tiles *
+         WarpGemm(*instructionFor(gemm, settings, schedule), 1, settings, schedule).warps[1];
+}
+
 WarpGemm::WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Settings &settings,
                    const Schedule &s)
     : instruction(instruction), depth(depthOf(s)),

@@ -122,29 +122,50 @@ void splitChain(Problem &problem, int64_t partials) {
   auto b = ImplicitLocOpBuilder::atBlockBegin(nest.getLoc(), rest.getBody());
   Value split = kg::AxisOp::create(b, "split.k", kg::SizeAttr::get(b.getContext(), partials));
 
+  auto merge = [&](kg::Reduction kind, Value term) -> Value {
+    constexpr int64_t MostForOneThread = 64;
+    auto merged = kg::ReduceOp::create(b, kind, term, split, ValueRange(), ValueRange());
+    if (partials <= MostForOneThread)
+      merged->setAttr(kg::UnrolledKey, b.getUnitAttr());
+    return merged;
+  };
+
   Value ownTop, top;
   for (kg::ReduceOp reduce : chain.reductions()) {
     Axes kept = unite(rows, problem.free.of(reduce.getResult()));
     b.setLoc(reduce.getLoc());
     b.setInsertionPoint(nest->getParentOp());
-    Value saved =
-        allocatePartials(b, b.getLoc(), partialsType(reduce.getType(), kept, partials, false));
+    auto fields = llvm::map_to_vector(stateOf(reduce.getKind(), b.getF32Type()), [&](Type type) {
+      return allocatePartials(b, b.getLoc(), partialsType(type, kept, partials, false));
+    });
     b.setInsertionPointToEnd(nest.getBody());
-    kg::PartialOp::create(b, reduce, saved, kept);
+    kg::PartialOp::create(b, reduce, fields, kept);
 
     Value copy = copies.lookup(reduce.getResult());
     b.setInsertionPointAfterValue(copy);
     auto subscripts = llvm::map_to_vector(kept, [&](Value axis) { return copies.lookup(axis); });
     subscripts.push_back(split);
-    Value term = kg::LoadOp::create(b, saved, subscripts);
+    Value term = kg::LoadOp::create(b, fields[0], subscripts);
     if (chain.isWeighted(reduce))
       term = arith::MulFOp::create(
           b, term, kg::WeightOp::create(b, ownTop, top, kg::WeightOp(chain.weight).getRate()));
-    auto merged =
-        kg::ReduceOp::create(b, reduce.getKind(), term, split, ValueRange(), ValueRange());
-    merged->setAttr(kg::UnrolledKey, b.getUnitAttr());
+    bool finds = reduce.getKind() == kg::Reduction::ArgMax;
+    Value merged = merge(finds ? kg::Reduction::Max : reduce.getKind(), term);
     if (reduce == chain.top())
       ownTop = term, top = merged;
+    if (finds) {
+      // The first position among the partials that have the maximum. An empty one has INT32_MAX.
+      using Test = arith::CmpFPredicate;
+      Value none = arith::ConstantIntOp::create(b, INT32_MAX, 32);
+      Value wins = arith::OrIOp::create(b, arith::CmpFOp::create(b, Test::OEQ, term, merged),
+                                        arith::CmpFOp::create(b, Test::UNE, term, term));
+      merged = merge(
+          kg::Reduction::Min,
+          arith::SelectOp::create(b, wins, kg::LoadOp::create(b, fields[1], subscripts), none));
+      merged = arith::SelectOp::create(
+          b, arith::CmpIOp::create(b, arith::CmpIPredicate::eq, merged, none),
+          arith::ConstantIntOp::create(b, 0, 32), merged);
+    }
     copy.replaceAllUsesWith(merged);
   }
   eraseDeadOps(nest);

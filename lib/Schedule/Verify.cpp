@@ -91,8 +91,11 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
   }
   for (auto [index, problem] : llvm::enumerate(problems)) {
     bool saves = !problem->nest.getOps<kg::PartialOp>().empty();
-    if (saves ? index > 0 || schedule[Field::SK] * schedule[Field::SP] == 1
-              : schedule[Field::SK] > 1)
+    if (problem->structure.reducesRows()) {
+      if (!saves || problems.size() > 1 || schedule[Field::SK] > 1)
+        return "a GEMM that reduces its rows needs kg.partial, SK1 and a kernel of its own";
+    } else if (saves ? index > 0 || schedule[Field::SK] * schedule[Field::SP] == 1
+                     : schedule[Field::SK] > 1)
       return "SK needs kg.partial, and kg.partial needs SK or SP";
   }
 
@@ -113,6 +116,13 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
               : WarpGemm(*instruction, std::ssize(gemm.b), settings, schedule).refusal;
       if (!refusal.empty())
         return refusal;
+      for (auto partial : problem->nest.getOps<kg::PartialOp>())
+        if (problem->structure.reducesRows() && !Access::of(partial.getOperation())
+                                                     ->type()
+                                                     .getShape()
+                                                     .back()
+                                                     .is(partialsPerRow(gemm, settings, schedule)))
+          return "its tiles make another number of partials";
     }
   if (tiled || kind == Kind::Plain)
     return {};

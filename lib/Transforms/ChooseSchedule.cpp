@@ -149,7 +149,14 @@ private:
     Contest contest;
     contest.wantsAll = count == tuned.size() + 1 && module->hasAttr(CandidatesKey);
     Family family = problems[0]->structure.family;
-    if (given.kind == Kind::Plain && needsSharedRows(problems[0]->nest, problems[0]->free)) {
+    if (problems[0]->structure.reducesRows()) {
+      Schedule whole = given;
+      whole.set(Field::SK, 1);
+      if (given[Field::SK] > 1 || !isGemm(given.kind.value_or(Kind::Mma)))
+        contest.refuse("a GEMM whose epilogue reduces its rows needs tiles, and SK1");
+      else
+        offerGemm(problems, settings, whole, contest);
+    } else if (given.kind == Kind::Plain && needsSharedRows(problems[0]->nest, problems[0]->free)) {
       contest.refuse("plain cannot update a tensor in the kernel that reduces it");
     } else if (given.kind == Kind::Plain || family == Family::Plain) {
       Schedule plain = given;
@@ -229,7 +236,10 @@ private:
         splitChain(*problems[0], schedule[Field::SK]);
       return success();
     }
-    if (SmallVector<kg::ReduceOp> split = splitReductionsOf(*problems[0], schedule); !split.empty())
+    if (problems[0]->structure.reducesRows())
+      splitChain(*problems[0], partialsPerRow(problems[0]->structure.gemm, settings, schedule));
+    else if (SmallVector<kg::ReduceOp> split = splitReductionsOf(*problems[0], schedule);
+             !split.empty())
       splitBetweenLaunches(*problems[0], split, schedule[Field::SK] * schedule[Field::SP],
                            !isGemm(*schedule.kind));
     if (isGemm(*schedule.kind))

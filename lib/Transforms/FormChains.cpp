@@ -37,7 +37,7 @@ private:
   void consider(kg::ReduceOp reduce) {
     Refusal why;
     std::optional<Chain> chain = Chain::match(reduce, free, &why);
-    if (chain && !canRunChains(target, chain->elementType()))
+    if (chain && !chain->isDeep() && !canRunChains(target, chain->elementType()))
       why = llvm::formatv("{0} has no instruction for a chain of GEMMs in {1}", target.name,
                           nameOf(*kg::toDType(chain->elementType())));
     // The scores of the next chain come from memory.
@@ -66,12 +66,16 @@ private:
     return llvm::filter_to_vector(reached, llvm::IsaPred<kg::ReduceOp, kg::StoreOp>);
   }
 
-  /// With no second GEMM, tiles pay only if the first has many rows and columns.
+  /// With no second GEMM, tiles pay only if the first has many rows and columns. A deep one cannot
+  /// split its sum, and its tiles decide the order of the reductions.
   bool pays(Operation *scores, ArrayRef<Operation *> readers) {
-    constexpr int64_t Many = 16;
+    constexpr int64_t Many = 16, ManyRows = 64;
     return llvm::any_of(readers, [&](Operation *reader) {
       const Chain &chain = chains[reader];
       bool isInvariant = scores->getParentOfType<ModuleOp>()->hasAttr(kg::BatchInvariantKey);
+      if (chain.isDeep())
+        return !isInvariant && countOf(chain.m) >= ManyRows && countOf(chain.k) >= Many &&
+               countOf(chain.n) <= 4 * countOf(chain.k);
       return !chain.seconds.empty() ||
              (!chain.m.empty() &&
               (isInvariant || std::min(countOf(chain.m), countOf(chain.k)) >= Many));

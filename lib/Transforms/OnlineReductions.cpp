@@ -11,6 +11,9 @@
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Transforms/Passes.h"
 
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+
 #include <cmath>
 #include <numbers>
 
@@ -206,14 +209,47 @@ private:
   Path inside, outside;
 };
 
+/// A deep GEMM costs too much to run twice. It is stored after all if some of its reductions still
+/// wait for others.
+void unmarkIfRepeated(Operation *scores, kg::NestOp nest) {
+  FreeAxes free;
+  SmallVector<Operation *> readers;
+  bool isDeep = false, waits = false;
+  for (kg::ReduceOp reduce : nest.getOps<kg::ReduceOp>())
+    if (std::optional<Chain> chain = Chain::of(reduce.getOperation(), free);
+        chain && chain->includes(scores)) {
+      isDeep |= chain->isDeep();
+      waits |= llvm::any_of(sliceOf(reduce.getOperation()), [&](Operation *op) {
+        return llvm::is_contained(readers, op) && op != chain->top();
+      });
+      readers.push_back(reduce);
+    }
+  if (!isDeep || (!waits && Chain::of(readers, free)))
+    return;
+  scores->removeAttr(kg::ScoresKey);
+  for (Operation *reader : readers)
+    reader->removeAttr(kg::ChainedKey);
+}
+
 struct OnlineReductions : impl::OnlineReductionsBase<OnlineReductions> {
   void runOnOperation() override {
-    getOperation().walk([](kg::NestOp nest) {
+    getOperation().walk([&](kg::NestOp nest) {
       FreeAxes free;
-      for (kg::ReduceOp sum : llvm::to_vector(nest.getOps<kg::ReduceOp>()))
-        if (isChained(sum) && sum.getKind() == kg::Reduction::Sum)
+      auto sums = llvm::filter_to_vector(nest.getOps<kg::ReduceOp>(),
+                                         [](kg::ReduceOp op) { return isChained(op); });
+      if (sums.empty())
+        return;
+      for (kg::ReduceOp sum : sums)
+        if (sum.getKind() == kg::Reduction::Sum)
           Rewriter(sum, free).run();
       eraseDeadOps(nest);
+      // Each sum has made a maximum and a weight of its own.
+      IRRewriter rewriter(&getContext());
+      DominanceInfo dominance;
+      eliminateCommonSubExpressions(rewriter, dominance, nest);
+      for (kg::ReduceOp reduce : nest.getOps<kg::ReduceOp>())
+        if (isScores(reduce))
+          unmarkIfRepeated(reduce, nest);
     });
   }
 };

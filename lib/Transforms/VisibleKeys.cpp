@@ -126,7 +126,7 @@ private:
         known.try_emplace(op->getResult(0),
                           propagate(op, llvm::map_to_vector(op->getOperands(), of), ranges));
     return llvm::all_of(chain.reductions(), [&](kg::ReduceOp reduce) {
-      return reduce.getKind() != kg::Reduction::Min &&
+      return llvm::is_contained({kg::Reduction::Sum, kg::Reduction::Max}, reduce.getKind()) &&
              of(reduce.getValue()) ==
                  (reduce.getKind() == kg::Reduction::Sum ? Known::Zero : Known::Lowest);
     });

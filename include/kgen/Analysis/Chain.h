@@ -8,6 +8,9 @@
 //
 // A block owns some rows m, and loops over tiles of the *keys* k. The axes d and n are short enough
 // to fit one tile. A sum may use a `kg.weight` of the maximum that the same loop finds.
+//
+// A chain is *deep* if it has only one GEMM, and that one's d is long. It then runs as an ordinary
+// GEMM whose epilogue reduces the rows of each tile, and a second launch joins the tiles.
 #pragma once
 
 #include "kgen/Analysis/Axes.h"
@@ -48,6 +51,7 @@ struct Chain {
   /// Of the keys; null if there is none.
   Value start() const { return startAlong(reductions().front(), k.front()); }
   Value end() const { return endAlong(reductions().front(), k.front()); }
+  bool isDeep() const;
   bool isBounded() const { return start() || end(); }
   /// That of every operand.
   Type elementType() const;

@@ -85,6 +85,9 @@ struct Structure {
   /// The sweeps of a reduce nest by level, with the stores last.
   SmallVector<Sweep> sweeps(FreeAxes &free) const;
 
+  /// Whether it is a GEMM whose epilogue reduces its rows: a deep chain.
+  bool reducesRows() const { return family == Family::Gemm && !chain.firsts.empty(); }
+
   Family family = Family::Plain;
   SmallVector<Operation *> stores, major;
   /// What the major reductions keep; for a map, the domain.

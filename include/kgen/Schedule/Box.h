@@ -7,9 +7,10 @@
 namespace kgen {
 
 struct Box {
-  /// One axis of the tensor map: a run of one of the GEMM's dimensions.
+  /// One axis of the tensor map: a run of one of the GEMM's dimensions, or with none an axis of the
+  /// tensor whose subscript is computed, and is the same for the whole tile.
   struct Side {
-    GemmDim dim;
+    std::optional<GemmDim> dim;
     Run run;
     int64_t length;
   };

@@ -50,6 +50,9 @@ Layout gemmLayout(Problem &problem, const Schedule &schedule);
 /// Output tiles times the split-K count in this call, with whole clusters along M.
 int64_t tileCountOf(const Layout &layout, const Schedule &schedule);
 
+/// The warps, of all tiles, that have a part of one row.
+int64_t partialsPerRow(const Gemm &gemm, const Settings &settings, const Schedule &schedule);
+
 /// The sizes that follow from a schedule of kind `fma`, `mma`, `mfma` or `wmma`. Every warp both
 /// loads and multiplies.
 struct WarpGemm {

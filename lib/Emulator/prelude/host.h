@@ -215,8 +215,8 @@ KG_DEVICE void kg_wgmma(D *d, long long a, long long b, bool keep) {
                                          kg_code<B>, TransposeA, TransposeB, 1};
   kg_host->wgmma(&Product, d, a, nullptr, b, keep);
 }
-template <int N, class A, class B, bool TransposeA, bool TransposeB, class D>
-KG_DEVICE void kg_wgmma(D *d, kg_vec<A, 8> a, long long b, bool keep) {
+template <int N, class A, class B, bool TransposeA, bool TransposeB, class D, class E>
+KG_DEVICE void kg_wgmma(D *d, kg_vec<E, 8> a, long long b, bool keep) {
   static_assert(kg_bytes<A> == 2 && !TransposeA && __is_same(D, float),
                 "a fragment has 16 bytes of K");
   static constexpr kg_product Product = {64, N, 16, kg_code<A>, kg_code<B>, false, TransposeB, 1};

@@ -98,8 +98,8 @@ KG_DEVICE long long kg_descriptor(const void *shared, long long fields) {
 // contiguous along M or N. The printer adds the specialization it needs.
 template <int N, class A, class B, bool TransposeA, bool TransposeB, class D>
 KG_DEVICE void kg_wgmma(D *d, long long a, long long b, bool keep);
-template <int N, class A, class B, bool TransposeA, bool TransposeB, class D>
-KG_DEVICE void kg_wgmma(D *d, kg_vec<A, 8> a, long long b, bool keep);
+template <int N, class A, class B, bool TransposeA, bool TransposeB, class D, class E>
+KG_DEVICE void kg_wgmma(D *d, kg_vec<E, 8> a, long long b, bool keep);
 KG_DEVICE void kg_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 KG_DEVICE void kg_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> KG_DEVICE void kg_wgmma_wait() {
