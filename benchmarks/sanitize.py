@@ -23,6 +23,7 @@ GEMMS = [
     "SK2_nS1_mma",
     "fma",
 ]
+CHAINS = ["", "BM128_BK32_SK1_PP1_wgmma", "BM64_BK32_SK2_wgmma", "BK32_SK1_mma"]
 GROUPS = ["", "SP1_CL1_columns", "SP1_CL4_columns", "SP4_CL1_columns", "SP3_rows", "plain"]
 
 PEAK = """op peak(q: T[H, S], keys: T[H, L, S], at: i32[]) -> (y: T[H]) {
@@ -74,6 +75,40 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
     for config in GEMMS if dtype != torch.float32 else [""]:
         yield "matmul", config, lambda: ops.matmul(a, b), a.double() @ b.double()
     yield "matmul, unaligned", "", lambda: ops.matmul(odd, odd.T), odd.double() @ odd.double().T
+
+    if dtype != torch.float32:
+        yield from chains(normal)
+
+
+def chains(normal: Callable[..., torch.Tensor]) -> Iterator[Case]:
+    q, k, v = normal(1, 2, 150, 40), normal(1, 1, 150, 40), normal(1, 1, 150, 72)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
+        if q.dtype != torch.float64:
+            return ops.attention(q, k, v, causal=True)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    exact = attend(q.double(), k.double(), v.double())
+    for config in CHAINS:
+        yield "attention", config, lambda: attend(q, k, v), exact
+    seed = normal(*exact.shape)
+
+    def gradients(wide: torch.dtype) -> Any:
+        leaves = [it.to(wide).detach().requires_grad_() for it in (q, k, v)]
+        found = torch.autograd.grad(attend(*leaves), leaves, seed.to(wide))
+        return torch.cat([it.flatten() for it in found])
+
+    yield "attention, backward", "", lambda: gradients(q.dtype), gradients(torch.float64)
+
+    x, weight = normal(100, 328), normal(300, 328) / 16
+    target = torch.randint(300, (100,), device=DEVICE)
+    logits = x.double() @ weight.double().T
+    yield (
+        "linear_cross_entropy",
+        "",
+        lambda: ops.linear_cross_entropy(x, weight, target, reduction="none"),
+        torch.nn.functional.cross_entropy(logits, target, reduction="none"),
+    )
 
 
 def main() -> int:

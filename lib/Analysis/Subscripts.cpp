@@ -12,6 +12,17 @@ Interval spanning(std::initializer_list<int64_t> values) {
   return llvm::isInt<32>(low) && llvm::isInt<32>(high) ? Interval({low, high}) : std::nullopt;
 }
 
+/// `y` if `op` is `x - x // y * y`, which is how `x % y` is built.
+Value modulusOf(Operation *op) {
+  auto product =
+      isa<arith::SubIOp>(op) ? op->getOperand(1).getDefiningOp<arith::MulIOp>() : arith::MulIOp();
+  auto quotient =
+      product ? product.getLhs().getDefiningOp<arith::FloorDivSIOp>() : arith::FloorDivSIOp();
+  return quotient && quotient.getLhs() == op->getOperand(0) && quotient.getRhs() == product.getRhs()
+             ? quotient.getRhs()
+             : Value();
+}
+
 Interval derive(Operation *op, function_ref<Interval(Value)> of) {
   if (auto axis = dyn_cast<kg::AxisOp>(op))
     return spanning({0, std::max<int64_t>(countOf(axis.getResult()) - 1, 0)});
@@ -19,6 +30,9 @@ Interval derive(Operation *op, function_ref<Interval(Value)> of) {
     return spanning({kg::Symbols(op).valueOf(extent.getSize())});
   if (isa<arith::IndexCastOp, arith::ExtSIOp>(op))
     return of(op->getOperand(0));
+  if (Value modulus = modulusOf(op))
+    if (Interval range = of(modulus); range && range->first > 0)
+      return spanning({0, range->second - 1});
   if (!isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::FloorDivSIOp, arith::MinSIOp,
            arith::MaxSIOp>(op))
     return std::nullopt;

@@ -186,6 +186,17 @@ def test_any_order_of_axes(target, rng):
         check_fused(op, *moved, target=target, config="SK1")
 
 
+@pytest.mark.parametrize("head", ["h // 3", "h % 2", "pick[h] % 2"])
+def test_tma_loads_a_head_that_is_computed(head, rng):
+    op = kgen.jit(f"""
+        op f(q: T[H, S, D], k: T[G, L, D], v: T[G, L, D], pick: i32[H]) -> (o: T[H, S, D]) {{
+          z[h, i, j] = sum(d: q[h, i, d] * k[{head}, j, d]) * rsqrt(D)
+          o[h, i, d] = sum(j: T(exp(z[h, i, j] - logsumexp(t: z[h, i, t]))) * v[{head}, j, d])
+        }}""")
+    q, k, v = normal(rng, 6, 70, 32), normal(rng, 2, 90, 32), normal(rng, 2, 90, 32)
+    check_fused(op, q, k, v, np.int32([1, 0, -4, -1, 7, 0]), config="SK1_wgmma")
+
+
 @pytest.mark.parametrize("target", CHIPS)
 def test_reductions_of_scores_need_no_second_gemm(target, rng):
     op = kgen.jit("""
@@ -199,7 +210,9 @@ def test_reductions_of_scores_need_no_second_gemm(target, rng):
 
 
 @pytest.mark.parametrize("target", CHIPS)
-@pytest.mark.parametrize("name", ["division last", "division first", "logsumexp", "range", "sigmoid"])
+@pytest.mark.parametrize(
+    "name", ["division last", "division first", "logsumexp", "range", "sigmoid"]
+)
 def test_gradients_store_no_scores(name, target, rng):
     op = op_of(SPELLINGS[name]).with_options(target=f"emu:{target}")
     arrays = [*operands(rng, 70, 90, 32, 16), normal(rng, 2, 70, 16)]

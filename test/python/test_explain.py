@@ -109,9 +109,9 @@ def test_a_warning_points_at_the_callers_line():
 
 
 def test_a_workspace_far_above_the_arguments_warns():
-    op = kgen.jit("""op nearest(x: T[M, K], w: T[N, K]) -> (y: i32[M]) {
+    op = kgen.jit("""op spread(x: T[M, K], w: T[N, K]) -> (y: f32[M]) {
       score[m, n] = sum(k: x[m, k] * w[n, k])
-      y[m] = argmax(n: score[m, n])
+      y[m] = var(n: score[m, n])
     }""")
     (message,) = warnings_of(op.compile, half(16384, 64), half(16384, 64))
     assert re.search("line 2: 1.0 GiB .* workspace", message)
@@ -179,6 +179,7 @@ LIBRARY = [
     ("matmul.linear", [X, WEIGHT, half(14336)], [half(4096, 14336)], {"act": "gelu"}),
     ("matmul.swiglu", [X, WEIGHT], [half(4096, 7168)], {}),
     ("losses.cross_entropy", [half(4096, 128256), kgen.spec((4096,), "i64")], [single()], {}),
+    ("attention.attention", [half(2, 32, 4096, 128)] * 3, [half(2, 32, 4096, 128)], {}),
     ("rope.rope", [HEADS, TABLE, TABLE], [HEADS], {}),
     ("rope.rope_theta", [HEADS], [HEADS], ROTARY),
     ("rope_qk.rope_qk", [HEADS, HEADS, TABLE, TABLE], [HEADS, HEADS], {}),

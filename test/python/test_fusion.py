@@ -200,7 +200,8 @@ def test_a_gemm_of_few_rows_skips_the_columns_past_a_bound(rng, rows, kind):
     op = kgen.jit("""op f(q: f16[G, Q, S], k: f16[G, L, S], at: i32[]) -> (y: f32[G, Q]) {
       y[g, h] = max(t < at[]: sum(s: q[g, h, s] * k[g, t, s]))
     }""")
-    plan = check(op, normal(rng, 2, rows, 64), normal(rng, 2, 128, 64), np.array(70, np.int32))
+    # A sum this long makes no chain of a few rows.
+    plan = check(op, normal(rng, 2, rows, 320), normal(rng, 2, 128, 320), np.array(70, np.int32))
     assert plan.config.partition("+")[0].endswith(f"_{kind}")
 
 

@@ -1,6 +1,7 @@
 """A slice of the random programs. fuzz/__init__.py says how to run more."""
 
 import pytest
+from fuzz.chains import ChainTrial
 from fuzz.trials import Trial
 from fuzz.wide.trials import WideTrial
 
@@ -61,3 +62,19 @@ def test_most_elements_of_wide_programs_are_judged_in_device_arrays():
 def test_a_wide_program_is_as_accurate_on_a_gpu(gpu, seed, monkeypatch):
     monkeypatch.delenv("KGEN_TARGET")
     run(WideTrial(seed, gpu))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_chain_matches_the_reference(seed):
+    run(ChainTrial(seed))
+
+
+@pytest.mark.parametrize("seed", range(16, 19))
+def test_a_random_chain_does_in_device_arrays(seed):
+    run(ChainTrial(seed, kgen._core.emulator("sm_90")))
+
+
+@pytest.mark.parametrize("seed", range(19, 59))
+def test_a_random_chain_does_on_a_gpu(gpu, seed, monkeypatch):
+    monkeypatch.delenv("KGEN_TARGET")
+    run(ChainTrial(seed, gpu))

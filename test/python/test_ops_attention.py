@@ -181,7 +181,8 @@ def test_groups_of_seven_heads():
 def test_options_that_are_off_leave_nothing():
     q = kgen.spec((2, 4, 64, 16), "f16")
     ir = library_op("attention", "attention").compile(q, q, q).ir
-    assert not [word for word in ("tanh", "cmpi", "below[") if word in ir]
+    assert "tanh" not in ir and "below[" not in ir
+    assert ir.count("cmpi") == 1, "only whether there are any keys"
 
 
 def zeros(*shape, dtype=F16):

@@ -99,7 +99,7 @@ def test_an_mlp_with_dynamic_rows_stays_on_wgmma(rows):
 
 
 def test_a_temporary_of_odd_width_is_padded_for_tma(rng):
-    x, up, down = normal(rng, 70, 64), normal(rng, 75, 64), normal(rng, 64, 80)[:, :75]
+    x, up, down = normal(rng, 70, 264), normal(rng, 75, 264), normal(rng, 264, 80)[:, :75]
     op = kgen.jit(MLP)
     assert kinds(op.compile(x, up, down).config) == ["wgmma", "wgmma"]
     hidden = np.maximum(wide(x) @ wide(up).T, 0).astype(F16)

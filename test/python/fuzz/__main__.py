@@ -9,6 +9,7 @@ import tempfile
 
 import kgen
 
+from .chains import ChainTrial
 from .trials import Trial
 from .wide.trials import WideTrial
 
@@ -22,7 +23,7 @@ def work(seeds, current, shares, flags):
         os.environ |= {"KGEN_CACHE_DIR": cache, "KGEN_VERIFY": "1"}
         for current.value in seeds:
             signal.alarm(flags.seconds)
-            kind = WideTrial if flags.wide else Trial
+            kind = WideTrial if flags.wide else ChainTrial if flags.chains else Trial
             trial = kind(current.value, kgen._core.gpu() if flags.gpu else None)
             try:
                 trial.run()
@@ -60,7 +61,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz")
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
-    parser.add_argument("--wide", action="store_true", help="floats of every scale, and gradients")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--wide", action="store_true", help="floats of every scale, and gradients")
+    kinds.add_argument("--chains", action="store_true", help="relatives of attention")
     parser.add_argument("--gpu", action="store_true", help="run on the first GPU")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seconds", type=int, default=120, help="the limit for one seed")

@@ -2,8 +2,11 @@
 
 import ml_dtypes
 import numpy as np
+from checking import as_tuple
 
 import kgen
+
+from .mirror import Mirror
 
 TARGETS = ["sm_90"] * 5 + ["sm_80", "sm_80", "sm_75", "gfx942", "gfx950", "gfx1201", "gfx1100"]
 SCORES = [
@@ -36,9 +39,11 @@ PARAMETERS = """q: T[B, R, S, D], k: T[B, L, D], v: T[B, L, E], bias: T[R, S, L]
 class ChainTrial:
     """Every element must be within the rounding of the weights and the result of its reference."""
 
-    def __init__(self, seed, gpu=None):
+    def __init__(self, seed, device=None):
+        """With a device, the arrays are copied to it, and it decides the target."""
         self.rng = rng = np.random.default_rng(seed)
-        self.target = gpu or f"emu:{self.pick(TARGETS)}"
+        self.device, drawn = device, self.pick(TARGETS)
+        self.target = device.target if device else drawn
         self.dtype = self.pick([np.float16, ml_dtypes.bfloat16])
         self.sizes = {"B": self.pick([1, 2, 3]), "R": self.pick([1, 1, 2, 3])}
         self.sizes |= {name: int(rng.integers(9, 150)) for name in "SL"}
@@ -70,7 +75,7 @@ class ChainTrial:
         z, p, top, total = "z[b, r, i, j]", "p[b, r, i, j]", "top[b, r, i]", "total[b, r, i]"
         lines = [f"{z} = {mask.format(score, self.condition())}"]
         if self.rng.random() < 0.2:
-            lines += [f"{p} = sigmoid({z})", f"{top} = 0 * edge[b, i] * r"]
+            lines += [f"{p} = sigmoid({z})", f"{top} = 0.5 * q[b, r, i, 0]"]
         else:
             lines += [f"{top} = maximum(max({keys}: {z}), -1e4)", f"{p} = exp({z} - {top})"]
         lines.append(f"{total} = sum({keys}: {p}) + 1e-3")
@@ -86,7 +91,7 @@ class ChainTrial:
             results += ", lse: f32[B, R, S]"
             lines.append(f"lse[b, r, i] = log({total}) + {top}")
         dynamic = self.pick(["", "dynamic(B, S, L)"])
-        body = "\n  ".join(lines).replace("0 * edge[b, i] * r", "f32(0 * q[b, r, i, 0])")
+        body = "\n  ".join(lines)
         return f"op chain({PARAMETERS}) -> ({results}) {dynamic} {{\n  {body}\n}}"
 
     def floats(self, axes):
@@ -101,19 +106,28 @@ class ChainTrial:
         arguments = [self.floats(axes) for axes in ("BRSD", "BLD", "BLE", "RSL", "BRSE")]
         arguments.append(np.sort(self.rng.integers(-3, keys + 3, (batch, queries)), 1).astype("i4"))
         arguments += [self.rng.integers(-1, keys + 9, batch), int(self.rng.integers(0, 70))]
-        op = kgen.jit(self.text).with_options(target=self.target)
+        op = kgen.jit(self.text).with_options(target=None if self.device else f"emu:{self.target}")
         if self.has_gradient:
             op, keywords = op.vjp, {"wrt": ["q", "k", "v"]}
             arguments.append(self.floats("BRSE"))
         else:
-            op, keywords = self.configured(op, arguments), {}
-        found, wanted = op(*arguments, **keywords), op.reference(*arguments, **keywords)
+            op, keywords = self.configured(op, self.placed(arguments)), {}
+        found, wanted = (
+            op(*self.placed(arguments), **keywords),
+            op.reference(*arguments, **keywords),
+        )
         rounding = float(ml_dtypes.finfo(self.dtype).eps)
-        for one, reference in zip(*map(_as_tuple, (found, wanted)), strict=True):
+        for one, reference in zip(*map(as_tuple, (found, wanted)), strict=True):
+            values = (one.numpy() if self.device else one).astype(np.float64)
             largest = max(np.abs(reference).max(), 4 if self.has_gradient else 1)
-            np.testing.assert_allclose(
-                one.astype(np.float64), reference, rtol=0, atol=4 * rounding * largest
-            )
+            np.testing.assert_allclose(values, reference, rtol=0, atol=4 * rounding * largest)
+
+    def placed(self, arguments):
+        if not self.device:
+            return arguments
+        views = [it[...] if isinstance(it, np.ndarray) else it for it in arguments]
+        mirror = Mirror(self.device, [it.base for it in views if isinstance(it, np.ndarray)])
+        return [mirror.view(it) if isinstance(it, np.ndarray) else it for it in views]
 
     def configured(self, op, arguments):
         """A chip may refuse the config."""
@@ -122,7 +136,3 @@ class ChainTrial:
         except ValueError:
             return op
         return op.with_options(config=self.config)
-
-
-def _as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
