@@ -54,7 +54,8 @@ SPELLINGS = {
     "sink": """z[h, i, j] = QK * rsqrt(D)
         top[h, i] = maximum(max(j: z[h, i, j]), 2)
         p[h, i, j] = exp(z[h, i, j] - top[h, i])
-        o[h, i, e] = sum(j: T(p[h, i, j]) * v[h, j, e]) / (exp(2 - top[h, i]) + sum(j: p[h, i, j]))""",
+        total[h, i] = exp(2 - top[h, i]) + sum(j: p[h, i, j])
+        o[h, i, e] = sum(j: T(p[h, i, j]) * v[h, j, e]) / total[h, i]""",
     "sigmoid": "o[h, i, e] = sum(j: T(where(j <= i, sigmoid(QK * rsqrt(D)), 0)) * v[h, j, e])",
 }
 
@@ -159,7 +160,8 @@ def test_huge_masks_and_rows_whose_first_steps_are_masked(low, target, rng):
 @pytest.mark.parametrize("target", CHIPS)
 def test_few_rows_split_the_keys(target, rng):
     op = kgen.jit("""
-        op decode(q: T[(G, R), D], k: T[L, G, D], v: T[L, G, D]) -> (o: T[(G, R), D], lse: f32[(G, R)]) {
+        op decode(q: T[(G, R), D], k: T[L, G, D], v: T[L, G, D])
+            -> (o: T[(G, R), D], lse: f32[(G, R)]) {
           z[g, r, j] = sum(d: q[g, r, d] * k[j, g, d]) * rsqrt(D)
           lse[g, r] = logsumexp(j: z[g, r, j])
           o[g, r, d] = sum(j: T(exp(z[g, r, j] - lse[g, r])) * v[j, g, d])

@@ -1,4 +1,4 @@
-"""Random chains of GEMMs: attention's relatives, with their masks, ranges, layouts and schedules."""
+"""Random chains of GEMMs: attention's relatives, with masks, ranges, layouts and schedules."""
 
 import ml_dtypes
 import numpy as np
@@ -96,7 +96,7 @@ class ChainTrial:
 
     def floats(self, axes):
         """In any order of axes, but mostly with the last one contiguous."""
-        order = list(self.rng.permutation(len(axes) - 1)) + [len(axes) - 1]
+        order = [*self.rng.permutation(len(axes) - 1), len(axes) - 1]
         order = self.pick([order] * 9 + [order[::-1]])
         stored = self.rng.standard_normal([self.sizes[axes[at]] for at in order])
         return stored.astype(self.dtype).transpose(np.argsort(order))
