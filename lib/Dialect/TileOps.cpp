@@ -58,9 +58,7 @@ template <class Op> LogicalResult verifyTransfer(Op op) {
 template <class Op> kg::LoadOp plainLoadOf(Op op) {
   auto load = op.getValue().template getDefiningOp<kg::LoadOp>();
   Shape buffer(op.getBuffer());
-  return load && buffer.layout && load.getTensor().getType().getElementType() == buffer.element &&
-                 (load.getPadded() ||
-                  llvm::all_of(load.getSubscripts().getTypes(), llvm::IsaPred<IndexType>))
+  return load && buffer.layout && load.getTensor().getType().getElementType() == buffer.element
              ? load
              : kg::LoadOp();
 }
@@ -151,8 +149,7 @@ LogicalResult CopyOp::verify() {
   const TileLayout &layout = getLayout().getValue();
   Shape buffer(getBuffer());
   if (!plainLoadOf(*this) || getPiece() >= getPieces())
-    return emitOpError(
-        "needs a load of the buffer's type that cannot read NaN, and one of its pieces");
+    return emitOpError("needs a load of the buffer's type, and one of its pieces");
   if (!layout.covers(rowsOf(*this, getSide()), buffer.columns) ||
       layout.runAlong(contiguousDimensionOf(getBuffer())) * buffer.bytes() != 16)
     return emitOpError("needs a layout that covers its tile in runs of 16 bytes");
@@ -165,6 +162,8 @@ LogicalResult TmaOp::verify() {
   auto into = getBuffer().getDefiningOp<BufferOp>();
   if (!load || !load.getMap() || !ring || !into || !getStep() != ring.getPerTile())
     return emitOpError("needs a step, and a load of the buffer's type through a tensor map");
+  if (!load.getPadded() && !llvm::all_of(load.getSubscripts().getTypes(), llvm::IsaPred<IndexType>))
+    return emitOpError("needs a load that cannot read NaN");
   if (into.getStages() != ring.getStages())
     return into.emitOpError("needs as many stages as the ring");
   Shape buffer(getBuffer());

@@ -3,6 +3,7 @@
 #include "kgen/Lowering/Scalars.h"
 #include "kgen/Schedule/Box.h"
 
+#include <limits>
 #include <numeric>
 
 using namespace mlir;
@@ -81,17 +82,38 @@ void Transfers::copy(tile::CopyOp op, Index step) {
   auto firstOf = [&](uint64_t piece) {
     return static_cast<int64_t>(piece * runs / op.getPieces()) * run;
   };
+  auto negate = [&](Value condition) { return b.pure<arith::XOrIOp>(condition, b.boolean(true)); };
+  // A float that is gathered from out of range is NaN, and cp.async can fill only with zeros.
+  bool readsNan =
+      isa<FloatType>(to.element) && !load.getPadded() && Access::of(op.getValue())->isIrregular();
+  SmallVector<std::pair<SharedTile::Address, Value>> strays;
+  Value anyStray = b.boolean(false);
   for (int64_t reg = firstOf(op.getPiece()); reg < firstOf(op.getPiece() + 1); reg += run) {
-    Evaluator::Place from = evaluator.locate(load.getTensor(), load.getSubscripts(),
-                                             pointOf(op.getSide(), spread, reg, step, false));
-    Value place =
+    Point point = pointOf(op.getSide(), spread, reg, step, false);
+    Evaluator::Place from = evaluator.locate(load.getTensor(), load.getSubscripts(), point);
+    SharedTile::Address address =
         to.at(step, spread.positionOf(Thread, kernel.thread),
               spread.positionOf(Register, reg) + Shift{static_cast<int64_t>(op.getRow()), 0});
+    Value place = address, copies = takesPart(spread);
     // In two moves, so that the constant becomes the instruction's immediate offset.
     Value source = b.advance(b.advance(from.pointer, from.offset + -from.offset.offset),
                              b.index(from.offset.offset));
-    b.when(takesPart(spread), [&] { b.emit<simt::CopyAsyncOp>(place, source, from.live); });
+    if (readsNan) {
+      Value isStray =
+          b.both(b.both(copies, b.both(point[1].live, point[2].live)), negate(from.found));
+      strays.emplace_back(address, isStray);
+      anyStray = b.pure<arith::OrIOp>(anyStray, isStray);
+      copies = b.both(copies, negate(isStray));
+    }
+    b.when(copies, [&] { b.emit<simt::CopyAsyncOp>(place, source, from.live); });
   }
+  b.when(anyStray, [&] {
+    Value nan =
+        narrow(b, b.number(b.getF32Type(), std::numeric_limits<double>::quiet_NaN()), to.element);
+    for (auto [address, isStray] : strays)
+      for (int64_t element = 0; element < run; ++element)
+        b.store(nan, address.base, address.offset + element, isStray);
+  });
 }
 
 SmallVector<Value> Transfers::fetch(tile::FetchOp op, Index step) {

@@ -12,6 +12,10 @@ namespace {
 
 /// For one multiprocessor and cycle: 16-bit multiply-adds, instructions, and bytes from L2.
 constexpr double WgmmaRate = 2048, FragmentRate = 1300, IssueRate = 128, PortRate = 40;
+/// A lone warp issues in about half of its scheduler's cycles.
+constexpr double WarpIssueShare = 0.5;
+/// Instructions to load 16 bytes without TMA, and what a gather adds to them.
+constexpr double LoadInstructions = 3, GatherInstructions = 11;
 /// For each step, each tile, and the launch that merges splits.
 constexpr double StepLatency = 300, TileLatency = 3000, MergeLatency = 4000;
 /// Splitting fills a GPU that has few tiles. It is not worth much workspace.
@@ -33,6 +37,9 @@ public:
           !intersect(problem.free.of(op->getResult(0)), chain.k).empty() &&
           !intersect(problem.free.of(op->getResult(0)), chain.m).empty())
         instructions += instructionsFor(op);
+    for (const Access &load : loadsBehind(chain.firsts[0].b))
+      if (load.isIrregular())
+        perLoad = LoadInstructions + GatherInstructions;
   }
 
   void run() {
@@ -74,6 +81,12 @@ private:
     SmallVector<int64_t> depths = {128, 64, 32};
     if (settings.batchInvariant)
       depths = {32};
+    // With few rows, memory sets the pace. One depth then serves all lengths, in fewer kernels.
+    kg::SizeAttr height = extentOf(problem.nest.getContext(), chain.m);
+    bool takesFirst = !settings.batchInvariant && height.isStatic() && height.getFactor() <= 16 &&
+                      !extentOf(problem.nest.getContext(), chain.k).isStatic();
+    if (takesFirst)
+      depths = {64, 32};
     for (int64_t rows : given.choices(Field::BM, {192, 128, 64, 32, 16}))
       for (int64_t warps :
            given.choices(Field::Warps, {rows / 16, std::max<int64_t>(rows / 32, 1)}))
@@ -81,17 +94,22 @@ private:
           s.set(Field::BM, rows), s.set(Field::Warps, warps), s.set(Field::BK, depth);
           if (isWgmma)
             s.set(Field::PP, given.lookup(Field::PP).value_or(warps > 4));
-          consider(s);
+          if (consider(s) && takesFirst)
+            break;
         }
   }
 
-  void consider(Schedule s) {
-    if (Refusal refusal = refusalOf(chain, s, target); !refusal.empty())
-      return contest.refuse(refusal);
-    Layout layout = chainLayout(problem, s);
-    if (s.kind == Kind::Wgmma && operandBoxes(chain, layout).empty())
-      return contest.refuse("wgmma needs operands that TMA can load: not computed or gathered, "
-                            "contiguous along the head, and aligned to 16 bytes");
+  /// Whether the schedule is possible.
+  bool consider(Schedule s) {
+    Refusal refusal = refusalOf(chain, s, target);
+    Layout layout = refusal.empty() ? chainLayout(problem, s) : Layout();
+    if (refusal.empty() && s.kind == Kind::Wgmma && operandBoxes(chain, layout).empty())
+      refusal = "wgmma needs operands that TMA can load: not computed or gathered, "
+                "contiguous along the head, and aligned to 16 bytes";
+    if (!refusal.empty()) {
+      contest.refuse(refusal);
+      return false;
+    }
     for (int64_t splits : splitChoices()) {
       if (splits > 1 && !given.lookup(Field::SK) &&
           4 * countOf(chain.rows) * splits * (countOf(chain.n) + countOf(chain.d)) >
@@ -100,6 +118,7 @@ private:
       s.set(Field::SK, splits);
       contest.offer(s, costOf(s, layout));
     }
+    return true;
   }
 
   double costOf(const Schedule &s, const Layout &layout) const {
@@ -142,7 +161,9 @@ private:
     double shared = (isWgmma ? warps / 4 * (stepBytes + 128 * resident)
                              : warps * stepBytes + 2 * bm * resident) /
                     128;
-    double matrix = std::max(multiply, shared), scalar = bm * bk * instructions / IssueRate / used;
+    double matrix = std::max(multiply, shared);
+    double scalar = (bm * bk * instructions + (isWgmma ? 0 : stepBytes / 16 * perLoad)) /
+                    (IssueRate * std::min(warps * blocks * WarpIssueShare / 4, 1.0));
     // One scheduler's warps hide each other's scalar work and latency.
     double partners = std::max(warps * blocks / 4, 1.0);
     double step = std::max({matrix, scalar, stepBytes / PortRate}) +
@@ -166,6 +187,7 @@ private:
   Contest &contest;
   /// For each score.
   double instructions = 0;
+  double perLoad = LoadInstructions;
 };
 
 } // namespace

@@ -41,10 +41,22 @@ const MatrixInstruction *fmaFor(const Gemm &gemm, const Target &target, const Sc
   return count >= s[Field::Warps] && s[Field::BN] >= wide->n * std::ssize(gemm.b) ? wide : find(8);
 }
 
+/// The loads that give an operand its values, without those that only give subscripts.
+SmallVector<Access> sourcesOf(Value operand) {
+  SmallVector<Access> loads = loadsBehind(operand);
+  DenseSet<Operation *> indices;
+  for (const Access &load : loads)
+    for (Value subscript : load.subscripts)
+      for (const Access &index : loadsBehind(subscript))
+        indices.insert(index.op);
+  llvm::erase_if(loads, [&](const Access &load) { return indices.contains(load.op); });
+  return loads;
+}
+
 } // namespace
 
 Axes orderFor(Value operand, ArrayRef<Value> axes) {
-  SmallVector<Access> loads = loadsBehind(operand);
+  SmallVector<Access> loads = sourcesOf(operand);
   return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
 }
 
@@ -80,7 +92,7 @@ const MatrixInstruction *instructionFor(const Gemm &gemm, const Settings &settin
 }
 
 bool runsAlong(Value operand, ArrayRef<Value> rows) {
-  SmallVector<Access> loads = loadsBehind(operand);
+  SmallVector<Access> loads = sourcesOf(operand);
   Axes order = loads.empty() ? Axes() : largestOf(loads).walkingOrder();
   return !order.empty() && llvm::is_contained(rows, order.back());
 }
@@ -95,16 +107,16 @@ bool isCopyable(Value operand, Type element, ArrayRef<Value> axes) {
     return false;
   if (!load.isIrregular())
     return true;
-  // cp.async fills a vector that is out of range with zeros, so all of it must be in or out.
+  // A vector that is out of range is filled as a whole, so all of it must be in or out.
   FreeAxes free;
   kg::SizeAttr run = runsOf(load, axes).front().extent;
   Axes inner;
   while (extentOf(op.getContext(), inner) != run)
     inner.push_back(axes[axes.size() - inner.size() - 1]);
-  return op.getPadded() && llvm::all_of(load.subscripts, [&](Value subscript) {
-           return subscript.getType().isIndex() ? llvm::count(load.subscripts, subscript) == 1
-                                                : intersect(free.of(subscript), inner).empty();
-         });
+  return llvm::all_of(load.subscripts, [&](Value subscript) {
+    return subscript.getType().isIndex() ? llvm::count(load.subscripts, subscript) == 1
+                                         : intersect(free.of(subscript), inner).empty();
+  });
 }
 
 bool hasInstruction(DType a, DType b, const Target &target) {

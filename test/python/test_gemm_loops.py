@@ -118,3 +118,20 @@ def test_operands_of_two_types_meet_in_tf32(rng):
         "_mma"
         in check(op, normal(rng, 72, 136), normal(rng, 136, 80, dtype=BF16), target="sm_80").config
     )
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, np.int8])
+@pytest.mark.parametrize(
+    "product", ["x[at[m], k] * w[n, k]", "x[m, k] * w[at[n], k]", "x[m, k] * v[at[k], n]"]
+)
+def test_gathered_operands_are_copied_and_read_nan_out_of_range(rng, product, dtype):
+    op = kgen.jit(f"""op f(x: T[S, S], w: T[S, S], v: T[S, S], at: i64[S]) -> (y: f32[S, S]) {{
+      y[m, n] = sum(k: {product})
+    }}""")
+    arrays = [rng.integers(-3, 4, (80, 80)).astype(dtype) for _ in range(3)]
+    at = rng.integers(0, 80, 80)
+    for strays in ([], [-1, 80, 2**32]):
+        at[7 : 7 + len(strays)] = strays
+        plan = check(op, *arrays, at, target="sm_80", config="BM32_BN32_BK32_SK1")
+    if dtype == F16:
+        assert not re.search(r"kg_load<(kg_vec<)?kg_f16", plan.kernels[0].source)

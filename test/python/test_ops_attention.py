@@ -305,6 +305,16 @@ def test_paged_gradients_in_jax(jax, rng):
     assert_gradients(jax.jit(gradient)(*arguments), paged_gradients(unpaged, seed, {}), F32)
 
 
+def test_decoding_at_many_sizes_needs_few_kernels(rng, nvrtc):
+    op, sources = library_op("attention", "paged_attention").with_options(target="sm_90"), set()
+    for batch, width in zip(rng.integers(1, 65, 300), 2 ** rng.uniform(6, 12, 300), strict=True):
+        pages = kgen.spec((batch * int(width), 16, 8, 128), "bf16")
+        table, lengths = kgen.spec((batch, int(width)), "i32"), kgen.spec((batch,), "i32")
+        plan = op.compile(kgen.spec((batch, 32, 128), "bf16"), pages, pages, table, lengths)
+        sources |= {kernel.source for kernel in plan.kernels}
+    assert len(sources) <= 12
+
+
 def test_a_page_or_a_length_out_of_range(rng):
     (*arrays, _), unpaged = draw_paged(rng, F16)
     found = kgen.ops.paged_attention(*arrays, np.int32([14, -5, 7, 2**31 - 1]))
