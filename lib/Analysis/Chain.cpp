@@ -129,11 +129,14 @@ Value splitTerm(kg::ReduceOp reduce, Chain &chain, FreeAxes &free) {
         !own.empty() && varies(b, chain.k, free) && !firstsOf(a, chain.k, free).empty())
       ways.push_back({a, b, reduce, own});
   }
-  // If both operands are GEMMs, the one that is only rounded is more likely a projection.
+  // If both operands are GEMMs, one that is deep or only rounded is more likely a projection.
+  auto rank = [&](const Link &way) {
+    return std::pair(llvm::all_of(firstsOf(way.a, chain.k, free), fitsOneTile),
+                     partsOf(way.a).size());
+  };
   if (!ways.empty())
-    chain.seconds = {*llvm::max_element(ways, [](const Link &x, const Link &y) {
-      return partsOf(x.a).size() < partsOf(y.a).size();
-    })};
+    chain.seconds = {
+        *llvm::max_element(ways, [&](const Link &x, const Link &y) { return rank(x) < rank(y); })};
   return ways.empty() ? reduce.getValue() : chain.seconds[0].a;
 }
 

@@ -242,7 +242,19 @@ Range Ranges::derive(Operation *op) {
       .Default(Range::of(type));
 }
 
+std::optional<std::pair<unsigned, double>> scalingIn(Operation *op) {
+  if (!isa_and_present<arith::MulFOp, arith::DivFOp>(op))
+    return std::nullopt;
+  unsigned side = isa<arith::MulFOp>(op) && !std::isnan(foldedValueOf(op->getOperand(0)));
+  double scale = foldedValueOf(op->getOperand(1 - side));
+  if (!(scale > 0x1p-16 && scale < 0x1p16))
+    return std::nullopt;
+  return std::pair(side, isa<arith::DivFOp>(op) ? 1 / scale : scale);
+}
+
 double foldedValueOf(Value value) {
+  if (auto literal = value.getDefiningOp<kg::LiteralOp>())
+    return literal.getValue().convertToDouble();
   if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant)))
     return constant.convertToDouble();
   Operation *op = value.getDefiningOp();

@@ -3,6 +3,7 @@
 // leaves sums of plain products, whose common parts `kgen-factor-sums` can find.
 #include "ChainRule.h"
 
+#include "kgen/Analysis/Range.h"
 #include "kgen/Analysis/Structure.h"
 
 #include "llvm/Support/SaveAndRestore.h"
@@ -46,6 +47,30 @@ Type narrowTypeOf(Value factor) {
         type = round.getTo();
   }
   return type;
+}
+
+/// `value` without its constant factors, which go to `scale`.
+Value withoutScales(Value value, double &scale) {
+  while (auto scaling = scalingIn(value.getDefiningOp())) {
+    value = value.getDefiningOp()->getOperand(scaling->first);
+    scale *= scaling->second;
+  }
+  return value;
+}
+
+/// Constants leave a product only if that leaves operands for the tensor cores.
+std::optional<GemmProduct> factorsOf(Value term) {
+  GemmProduct bare;
+  if (auto product = withoutScales(term, bare.scale).getDefiningOp<arith::MulFOp>()) {
+    bare.operands = {withoutScales(product.getLhs(), bare.scale),
+                     withoutScales(product.getRhs(), bare.scale)};
+    if (llvm::all_of(bare.operands,
+                     [](Value each) { return narrowTypeOf(each).getIntOrFloatBitWidth() < 32; }))
+      return bare;
+  }
+  if (auto product = term.getDefiningOp<arith::MulFOp>())
+    return GemmProduct{{product.getLhs(), product.getRhs()}};
+  return std::nullopt;
 }
 
 class ChainRule {
@@ -178,11 +203,13 @@ private:
   /// would need a copy of each operand for that, and makes it only under a mask.
   /// `range` has the conditions of the sum's bounds. Each goes outside the new sum if it can, and
   /// else on the other operand.
-  void visitGemm(kg::ReduceOp sum, arith::MulFOp product, const Adjoint &g, ArrayRef<Value> range) {
+  void visitGemm(kg::ReduceOp sum, const GemmProduct &product, const Adjoint &g,
+                 ArrayRef<Value> range) {
     Type narrow = operandTypeOf(sum, b.free);
-    Value weight = settle(roundedFor(sum, g));
+    Value weight =
+        settle(roundedFor(sum, product.scale == 1 ? g : times(g, b.real(product.scale))));
     for (unsigned side : {0, 1}) {
-      Value own = product->getOperand(side), other = product->getOperand(1 - side);
+      Value own = product.operands[side], other = product.operands[1 - side];
       if (g.guard >= (narrow ? Guard::Mask : Guard::Choice)) {
         other = b.onlyIf(
             compare(arith::CmpFPredicate::OLT, b.make<math::AbsFOp>(other), b.real(INFINITY)),
@@ -332,8 +359,8 @@ private:
     auto share = [&](double total) { return times(g, b.divide(b.real(total), termsOf(reduce))); };
     switch (reduce.getKind()) {
     case kg::Reduction::Sum:
-      if (arith::MulFOp product = gemmProductOf(reduce, b.free))
-        return visitGemm(reduce, product, unbounded,
+      if (std::optional<GemmProduct> product = gemmProductOf(reduce, b.free))
+        return visitGemm(reduce, *product, unbounded,
                          ArrayRef(g.conditions).drop_front(unbounded.conditions.size()));
       return send(body, g);
     case kg::Reduction::Mean:
@@ -363,26 +390,26 @@ private:
 
 } // namespace
 
-arith::MulFOp gemmProductOf(Value value, FreeAxes &free) {
+std::optional<GemmProduct> gemmProductOf(Value value, FreeAxes &free) {
   auto sum = value.getDefiningOp<kg::ReduceOp>();
   if (!sum || sum.getKind() != kg::Reduction::Sum)
     return {};
-  auto product = sum.getValue().getDefiningOp<arith::MulFOp>();
+  std::optional<GemmProduct> product = factorsOf(sum.getValue());
   // Its bounds must be able to mask one operand.
   Axes bounding =
       unite(unite(free.of(sum.getBounds()), free.of(sum.getStarts())), Axes(sum.getAxes()));
-  if (product && !sum.getBounds().empty() &&
-      llvm::none_of(product->getOperands(),
-                    [&](Value operand) { return subtract(bounding, free.of(operand)).empty(); }))
+  if (product && !sum.getBounds().empty() && llvm::none_of(product->operands, [&](Value operand) {
+        return subtract(bounding, free.of(operand)).empty();
+      }))
     return {};
-  return product && Gemm::fits(free.of(product.getLhs()), free.of(product.getRhs()),
+  return product && Gemm::fits(free.of(product->operands[0]), free.of(product->operands[1]),
                                Axes(sum.getAxes()))
              ? product
-             : arith::MulFOp();
+             : std::nullopt;
 }
 
 Type operandTypeOf(Value value, FreeAxes &free) {
-  arith::MulFOp product = gemmProductOf(value, free);
+  std::optional<GemmProduct> product = gemmProductOf(value, free);
   if (!product)
     return {};
   // bf16 holds every 8-bit number, and has the range for a gradient that their scales multiply.
@@ -390,8 +417,8 @@ Type operandTypeOf(Value value, FreeAxes &free) {
     Type type = narrowTypeOf(factor);
     return type.getIntOrFloatBitWidth() == 8 ? BFloat16Type::get(type.getContext()) : type;
   };
-  Type type = widened(product.getLhs());
-  return (type.isF16() || type.isBF16()) && type == widened(product.getRhs()) ? type : Type();
+  Type type = widened(product->operands[0]);
+  return (type.isF16() || type.isBF16()) && type == widened(product->operands[1]) ? type : Type();
 }
 
 SmallVector<std::pair<kg::LoadOp, Gradient>> applyChainRule(NestBuilder &nest, Value result,

@@ -15,8 +15,14 @@ using Gemms = llvm::SparseBitVector<>;
 /// the way from there.
 using Active = llvm::DenseMap<Value, Gemms>;
 
+/// The terms of a GEMM: two operands, times a constant.
+struct GemmProduct {
+  std::array<Value, 2> operands;
+  double scale = 1;
+};
+
 /// The product that `value` sums, if that makes it a GEMM.
-mlir::arith::MulFOp gemmProductOf(Value value, FreeAxes &free);
+std::optional<GemmProduct> gemmProductOf(Value value, FreeAxes &free);
 
 /// If `value` is a GEMM of narrow operands, the 16-bit type that holds both; otherwise null.
 Type operandTypeOf(Value value, FreeAxes &free);

@@ -75,6 +75,7 @@ GemmTile locateChainTile(Kernel &kernel, Problem &problem, Index number) {
       !extent.isConstant() || extent.offset % depth != 0 || extent.offset == 0 || splits > 1;
   keys.areAllWhole = !keys.mayPassEnd && op.getHolds().empty() && op.getFails().empty() &&
                      !problem.structure.chain.isBounded();
+  keys.hasStart = problem.structure.chain.start() != nullptr;
 
   Index end = divideCeil(keys.below, depth), steps = end - minimum(keys.from / depth, end);
   Index count = divideCeil(steps - minimum(tile.split, steps), splits);

@@ -17,7 +17,7 @@ struct GemmTile {
   /// A `tile.keys`, for all the tile's rows together.
   struct Keys {
     Index from, below, wholeFrom, wholeBelow;
-    bool mayPassEnd = true, areAllWhole = false;
+    bool mayPassEnd = true, areAllWhole = false, hasStart = false;
   };
 
   Layout layout;

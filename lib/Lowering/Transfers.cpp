@@ -28,7 +28,7 @@ Value isBefore(Index at, Index end) {
 
 } // namespace
 
-// Keys that no row sees read as 0, since they may hold anything.
+// Keys outside every row's range read as 0, since they may hold anything.
 Coordinate Transfers::inChain(GemmDim dim, Index within, Index step) {
   Coordinate coordinate = tile.along(kernel, dim, within);
   coordinate.mayBeEmpty = true;
@@ -37,7 +37,7 @@ Coordinate Transfers::inChain(GemmDim dim, Index within, Index step) {
   coordinate.at = tile.firstTermOf(step) + within;
   Index end = b.index(b.select(step < tile.steps, tile.keys.below, b.index(0)));
   coordinate.live = coordinate.at < end;
-  if (!tile.keys.from.isConstant() || tile.keys.from.offset > 0)
+  if (tile.keys.hasStart)
     coordinate.live = b.both(coordinate.live, tile.keys.from < coordinate.at + 1);
   return coordinate;
 }

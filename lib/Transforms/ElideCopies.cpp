@@ -95,6 +95,11 @@ bool writeInPlace(const Copy &copy) {
     return false;
   if (!isTemporary(source) || hasViews(source))
     return replaceWhole(copy, source, copy.to.tensor);
+  // The copy may have been declared after those kernels.
+  if (Operation *declared = copy.to.tensor.getDefiningOp())
+    for (Operation *op : sliceOf(declared))
+      if (source.getDefiningOp()->isBeforeInBlock(op))
+        op->moveBefore(source.getDefiningOp());
   Type held = copy.from.type().getElementType();
   for (Operation *user : llvm::to_vector(source.getUsers()))
     if (auto store = dyn_cast<kg::StoreOp>(user)) {

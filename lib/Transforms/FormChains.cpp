@@ -15,38 +15,86 @@ public:
   Former(kg::NestOp nest, const Target &target) : nest(nest), target(target) {}
 
   void run() {
-    for (kg::ReduceOp reduce : nest.getOps<kg::ReduceOp>())
-      consider(reduce);
+    for (kg::ReduceOp reduce : llvm::to_vector(nest.getOps<kg::ReduceOp>()))
+      if (!consider(reduce))
+        considerPartOf(reduce);
     // Dropping a chain can leave its other GEMM with a reader that is none.
     for (bool dropped = true; dropped;) {
       dropped = false;
       for (Operation *scores : allScores())
         dropped = dropUnlessServed(scores) || dropped;
     }
-    auto unit = UnitAttr::get(nest.getContext());
     for (Operation *scores : allScores())
-      scores->setAttr(kg::ScoresKey, unit);
-    for (Operation *reduce : chains.keys())
-      reduce->setAttr(kg::ChainedKey, unit);
+      scores->setAttr(kg::ScoresKey, UnitAttr::get(nest.getContext()));
+    for (auto &[outer, axes] : splits)
+      if (auto inner = outer.getValue().getDefiningOp<kg::ReduceOp>(); !isChained(inner)) {
+        outer.getValueMutable().assign(inner.getValue());
+        outer.getAxesMutable().assign(axes);
+        inner.erase();
+      }
+    free = FreeAxes();
+    for (const Chain &chain : chains.values())
+      for (const Chain::Link &link : chain.seconds)
+        roundFromFloat(link.a.getDefiningOp<kg::RoundOp>());
     for (auto reduce : nest.getOps<kg::ReduceOp>())
       if (Gemm::match(reduce, free) && !isScores(reduce))
         explain(reduce);
   }
 
 private:
-  void consider(kg::ReduceOp reduce) {
+  /// Whether `reduce` ends a chain. It is marked at once, so that no later chain takes it for
+  /// scores.
+  bool consider(kg::ReduceOp reduce) {
     Refusal why;
     std::optional<Chain> chain = Chain::match(reduce, free, &why);
     if (chain && !chain->isDeep() && !canRunChains(target, chain->elementType()))
       why = llvm::formatv("{0} has no instruction for a chain of GEMMs in {1}", target.name,
                           nameOf(*kg::toDType(chain->elementType())));
-    // The scores of the next chain come from memory.
-    if (chain && llvm::any_of(chain->firsts, [&](auto &link) { return chains.contains(link.sum); }))
-      return;
     if (!why.empty())
       refusals[reduce] = why;
-    else if (chain)
-      chains[reduce] = std::move(*chain);
+    if (!chain || !why.empty())
+      return false;
+    chains[reduce] = std::move(*chain);
+    reduce->setAttr(kg::ChainedKey, UnitAttr::get(nest.getContext()));
+    return true;
+  }
+
+  /// A reduction over a GEMM's columns and further axes may be a chain over the columns alone,
+  /// whose results are then reduced.
+  void considerPartOf(kg::ReduceOp outer) {
+    using enum kg::Reduction;
+    Axes axes(outer.getAxes());
+    if (axes.size() < 2 || !outer.getBounds().empty() ||
+        !llvm::is_contained({Sum, Max, Min}, outer.getKind()) || outer->hasAttr(kg::ClauseKey))
+      return;
+    SmallVector<Operation *> slice = sliceOf(outer.getOperation());
+    for (Operation *op : llvm::reverse(slice)) {
+      std::optional<Gemm> gemm = op == outer ? std::nullopt : Gemm::match(op, free);
+      for (int side = 0; gemm && side < 2; ++side, gemm->swapOperands()) {
+        Axes keys = intersect(axes, gemm->n);
+        if (keys.empty() || keys.size() == axes.size())
+          continue;
+        OpBuilder b(outer);
+        auto inner = kg::ReduceOp::create(b, outer.getLoc(), outer.getKind(), outer.getValue(),
+                                          keys, ValueRange(), ValueRange());
+        if (consider(inner)) {
+          outer.getValueMutable().assign(inner);
+          outer.getAxesMutable().assign(subtract(axes, keys));
+          splits.emplace_back(outer, axes);
+          return;
+        }
+        refusals.erase(inner);
+        inner.erase();
+        free = FreeAxes();
+      }
+    }
+  }
+
+  /// The accumulators that become a second GEMM's operand are f32. Both roundings are to one type,
+  /// so the second changes nothing.
+  static void roundFromFloat(kg::RoundOp round) {
+    if (!round.getValue().getType().isF32())
+      round.getValueMutable().assign(OpBuilder(round).clone(*round)->getResult(0));
   }
 
   llvm::SetVector<Operation *> allScores() {
@@ -84,23 +132,29 @@ private:
 
   bool dropUnlessServed(Operation *scores) {
     SmallVector<Operation *> readers = readersOf(scores);
-    // A schedule clause was written for the kernels of its statement.
-    if (!scores->hasAttr(kg::ClauseKey) &&
-        llvm::all_of(readers,
-                     [&](Operation *reader) {
-                       return chains.contains(reader) && chains[reader].includes(scores) &&
-                              !reader->hasAttr(kg::ClauseKey);
-                     }) &&
-        pays(scores, readers))
+    auto isServed = [&](Operation *reader) {
+      return chains.contains(reader) && chains[reader].includes(scores);
+    };
+    auto hasClause = [](Operation *op) { return op->hasAttr(kg::ClauseKey); };
+    if (!llvm::all_of(readers, isServed))
+      for (Operation *reader : llvm::make_filter_range(readers, isServed))
+        stopped.try_emplace(reader, "it has a reader that no chain of GEMMs can run");
+    else if (hasClause(scores) || llvm::any_of(readers, hasClause))
+      refusals[readers.front()] = "a schedule clause rules out a chain of GEMMs";
+    else if (pays(scores, readers))
       return false;
-    chains.remove_if([&](const auto &entry) { return entry.second.includes(scores); });
+    chains.remove_if([&](const auto &entry) {
+      return entry.second.includes(scores) && entry.first->removeAttr(kg::ChainedKey);
+    });
     return true;
   }
 
   void explain(Operation *gemm) {
-    for (Operation *reader : readersOf(gemm))
-      if (auto found = refusals.find(reader); found != refusals.end())
-        gemm->setAttr(kg::ReasonKey, StringAttr::get(gemm->getContext(), found->second));
+    // A reader's own refusal says more than that of a chain which it has stopped.
+    for (auto *reasons : {&stopped, &refusals})
+      for (Operation *reader : readersOf(gemm))
+        if (auto found = reasons->find(reader); found != reasons->end())
+          gemm->setAttr(kg::ReasonKey, StringAttr::get(gemm->getContext(), found->second));
   }
 
   kg::NestOp nest;
@@ -109,7 +163,9 @@ private:
   llvm::MapVector<Operation *, Chain, DenseMap<Operation *, unsigned>,
                   SmallVector<std::pair<Operation *, Chain>, 0>>
       chains;
-  DenseMap<Operation *, Refusal> refusals;
+  DenseMap<Operation *, Refusal> refusals, stopped;
+  /// Each reduction that has given some axes to a chain, with all that it had.
+  SmallVector<std::pair<kg::ReduceOp, Axes>> splits;
 };
 
 struct FormChains : impl::FormChainsBase<FormChains> {

@@ -25,17 +25,6 @@ namespace kgen {
 
 namespace {
 
-/// If `op` scales an operand by a moderate, positive constant: that operand, and the scale.
-std::optional<std::pair<unsigned, double>> scalingIn(Operation *op) {
-  if (!isa_and_present<arith::MulFOp, arith::DivFOp>(op))
-    return std::nullopt;
-  unsigned side = isa<arith::MulFOp>(op) && !std::isnan(foldedValueOf(op->getOperand(0)));
-  double scale = foldedValueOf(op->getOperand(1 - side));
-  if (!(scale > 0x1p-16 && scale < 0x1p16))
-    return std::nullopt;
-  return std::pair(side, isa<arith::DivFOp>(op) ? 1 / scale : scale);
-}
-
 /// Some ops, outermost first, each of which takes the next through the operand that is named.
 using Path = SmallVector<OpOperand *>;
 
@@ -58,7 +47,9 @@ public:
     if (!findLinearPart(exponent, rate))
       return;
     Value x = exponent.back()->get();
-    if (!sameSet(free.of(x), free.of(power->getResult(0))))
+    bool isMasked =
+        llvm::any_of(inside, [](OpOperand *use) { return isa<arith::SelectOp>(use->getOwner()); });
+    if (!sameSet(free.of(x), free.of(power->getResult(0))) || (isMasked && !findPeaked(x)))
       return;
     auto [unscaled, scaling] = withoutScale(x, rate);
     kg::ReduceOp top = reduce(kg::Reduction::Max, unscaled);
@@ -70,9 +61,12 @@ public:
 
     Value weight = kg::WeightOp::create(b, unscaled, top, APFloat(rate));
     Value total = reduce(kg::Reduction::Sum, wrap(inside, weight));
+    Value zero = arith::ConstantOp::create(b, b.getF32FloatAttr(0));
+    // If masks hide all its terms, a sum is 0, whatever has left it.
+    Value isLive =
+        isMasked ? arith::CmpFOp::create(b, arith::CmpFPredicate::UNE, total, zero) : hasTerms();
     total = wrap(outside, arith::MulFOp::create(b, total, wrap(exponent, largest)));
-    sum.replaceAllUsesWith(b.createOrFold<arith::SelectOp>(
-        hasTerms(), total, arith::ConstantOp::create(b, b.getF32FloatAttr(0))));
+    sum.replaceAllUsesWith(b.createOrFold<arith::SelectOp>(isLive, total, zero));
   }
 
 private:
@@ -90,6 +84,26 @@ private:
     if (Value end = endAlong(sum, keys[0]))
       to = arith::MinSIOp::create(b, end, to);
     return b.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::slt, from, to);
+  }
+
+  /// What a mask outside the exponential hides may be huge or NaN, and must not become the maximum
+  /// unless the text has it so. Replaces `x` by the form of it whose maximum the text takes, if
+  /// any.
+  bool findPeaked(Value &x) {
+    auto hasMaximum = [&](Value value) {
+      return llvm::any_of(value.getUsers(), [&](Operation *op) { return isMaximumOf(op, value); });
+    };
+    for (OpOperand *use : inside)
+      for (Operation *user : x.getUsers())
+        if (unsigned place = use->getOperandNumber();
+            isa<arith::SelectOp>(use->getOwner()) && isa<arith::SelectOp>(user) &&
+            user->getOperand(0) == use->getOwner()->getOperand(0) && user->getOperand(place) == x &&
+            foldedValueOf(user->getOperand(3 - place)) == -INFINITY && user->isBeforeInBlock(sum) &&
+            hasMaximum(user->getResult(0))) {
+          x = user->getResult(0);
+          return true;
+        }
+    return hasMaximum(x);
   }
 
   /// The one operand of `op` that waits and varies, or null.
@@ -164,7 +178,8 @@ private:
     // Before any maximum of x, which is to be replaced.
     Operation *first = sum;
     for (Operation *user : x.getUsers())
-      first = isMaximumOf(user, x) && user->isBeforeInBlock(first) ? user : first;
+      if (isMaximumOf(user, x) && !user->use_empty() && user->isBeforeInBlock(first))
+        first = user;
     b.setInsertionPoint(first);
     return {scalings.empty() ? x : wrap(masks, rest), scalings};
   }
@@ -172,8 +187,7 @@ private:
   bool isMaximumOf(Operation *op, Value x) {
     auto other = dyn_cast<kg::ReduceOp>(op);
     return isChained(op) && other.getKind() == kg::Reduction::Max && other.getValue() == x &&
-           llvm::equal(op->getOperands().drop_front(), sum->getOperands().drop_front()) &&
-           !op->use_empty();
+           llvm::equal(op->getOperands().drop_front(), sum->getOperands().drop_front());
   }
 
   /// Scaling keeps the order of floats, so `largest` has the same bits.

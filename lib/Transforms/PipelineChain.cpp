@@ -56,10 +56,17 @@ struct SerialChain {
   std::array<SmallVector<tile::MmaOp>, 2> products;
 };
 
-void alternate(SerialChain serial, const Schedule &schedule) {
+void alternate(SerialChain serial, const Schedule &schedule, const Chain &chain) {
   ImplicitLocOpBuilder b(serial.loop.getLoc(), serial.loop);
-  Loaders resident(b, serial.resident, schedule), keys(b, serial.stages[0], schedule),
-      values(b, serial.stages[1], schedule);
+  // cp.async takes or leaves a whole vector, so a range must not end inside one.
+  auto loadersOf = [&](ArrayRef<tile::StageOp> stages) {
+    return Loaders(b, stages, schedule,
+                   !chain.isBounded() || llvm::none_of(stages, [&](tile::StageOp op) {
+                     return runsAlong(op.getValue(), chain.k);
+                   }));
+  };
+  Loaders resident(b, serial.resident, schedule), keys = loadersOf(serial.stages[0]),
+                                                  values = loadersOf(serial.stages[1]);
   auto start = [](Loaders &loaders, Value step, int64_t ahead) {
     loaders.copy(step, ahead, 0, 1);
     return loaders.fetch(step, ahead, false);
@@ -245,12 +252,12 @@ LogicalResult pipelineChain(tile::ProgramOp program, const Schedule &schedule) {
   std::optional<SerialChain> serial = SerialChain::match(program);
   if (!serial)
     return failure();
+  Problem problem(program->getParentOfType<kg::NestOp>());
   if (schedule.kind == Kind::Wgmma) {
-    Problem problem(program->getParentOfType<kg::NestOp>());
     Specializer(*serial, schedule, problem.structure.chain.isBounded()).run();
     return success();
   }
-  alternate(*serial, schedule);
+  alternate(*serial, schedule, problem.structure.chain);
   for (tile::StageOp op : serial->allStages())
     op.erase();
   return success();

@@ -7,6 +7,8 @@
 #include "kgen/Analysis/Subscripts.h"
 #include "kgen/Dialect/Tile.h"
 
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
 using namespace mlir;
 
 namespace kgen {
@@ -136,6 +138,8 @@ private:
   template <class Op, class... Operands> Value make(Operands... operands) {
     return b.createOrFold<Op>(operands...);
   }
+  Value plus(Value x, int64_t y) { return make<arith::AddIOp>(x, number(y)); }
+  Value times(Value x, int64_t y) { return make<arith::MulIOp>(x, number(y)); }
   Span meet(Span x, Span y) {
     return {make<arith::MaxSIOp>(x.from, y.from), make<arith::MinSIOp>(x.below, y.below)};
   }
@@ -162,7 +166,11 @@ private:
   std::optional<Solution> solve(Value condition, bool wanted) {
     Span everything = {number(0), number(Far)}, nothing = {number(Far), number(0)};
     Operation *op = condition.getDefiningOp();
-    if (intersect(free.of(condition), keys).empty()) {
+    if (isa_and_present<arith::ExtUIOp>(op) && op->getOperand(0).getType().isInteger(1))
+      return solve(op->getOperand(0), wanted);
+    if (!condition.getType().isInteger(1) && !isa_and_present<arith::SelectOp>(op))
+      return std::nullopt;
+    if (condition.getType().isInteger(1) && intersect(free.of(condition), keys).empty()) {
       Span span =
           wanted ? choose(condition, everything, nothing) : choose(condition, nothing, everything);
       return Solution{span, span};
@@ -176,34 +184,73 @@ private:
         return std::nullopt;
       return isConjunction(op, wanted) ? both(*x, *y) : either(*x, *y);
     }
+    if (auto select = dyn_cast<arith::SelectOp>(op)) {
+      std::array parts = {solve(select.getCondition(), true), solve(select.getTrueValue(), wanted),
+                          solve(select.getCondition(), false),
+                          solve(select.getFalseValue(), wanted)};
+      if (llvm::is_contained(llvm::map_range(parts, [](auto &part) { return part.has_value(); }),
+                             false))
+        return std::nullopt;
+      return either(both(*parts[0], *parts[1]), both(*parts[2], *parts[3]));
+    }
     auto compare = dyn_cast<arith::CmpIOp>(op);
     if (!compare)
       return std::nullopt;
     Test test = wanted ? compare.getPredicate() : arith::invertPredicate(compare.getPredicate());
     Value left = compare.getLhs(), right = compare.getRhs();
-    if (test == Test::sgt || test == Test::sge) {
-      std::swap(left, right);
-      test = test == Test::sgt ? Test::slt : Test::sle;
-    }
-    if (test != Test::slt && test != Test::sle)
-      return std::nullopt;
-    auto distance = left.getDefiningOp<math::AbsIOp>();
-    std::optional<Line> x = lineOf(distance ? distance.getOperand() : left), y = lineOf(right);
-    if (!x || !y || std::abs(x->slope - y->slope) != 1 || (distance && y->slope != 0))
-      return std::nullopt;
-    Span span = whereBelow(*x, *y, test == Test::sle);
-    if (distance)
-      span = meet(span, whereBelow({-x->slope, make<arith::SubIOp>(number(0), x->offset)}, *y,
-                                   test == Test::sle));
-    return Solution{span, span};
+    // `where` makes integers of the conditions that it picks from.
+    if ((test == Test::eq || test == Test::ne) && matchPattern(right, m_Zero()) &&
+        left.getDefiningOp<arith::SelectOp>())
+      return solve(left, test == Test::ne);
+    std::optional<Span> span;
+    if (test == Test::slt || test == Test::sle)
+      span = whereBelow(left, right, test == Test::sle);
+    if (test == Test::sgt || test == Test::sge)
+      span = whereBelow(right, left, test == Test::sge);
+    if (test == Test::eq)
+      if (auto x = whereBelow(left, right, true), y = whereBelow(right, left, true); x && y)
+        span = meet(*x, *y);
+    return span ? std::optional(Solution{*span, *span}) : std::nullopt;
   }
 
-  Span whereBelow(Line x, Line y, bool orEqual) {
-    if (x.slope > y.slope)
-      return {number(0),
-              make<arith::AddIOp>(make<arith::SubIOp>(y.offset, x.offset), number(orEqual))};
-    return {make<arith::AddIOp>(make<arith::SubIOp>(x.offset, y.offset), number(!orEqual)),
-            number(Far)};
+  std::optional<Span> whereBelow(Value left, Value right, bool orEqual) {
+    auto distance = left.getDefiningOp<math::AbsIOp>();
+    auto [dividend, over] = quotientIn(distance ? distance.getOperand() : left);
+    auto [bound, under] = quotientIn(right);
+    std::optional<Line> x = lineOf(dividend), y = lineOf(bound);
+    if (!x || !y || x->slope == y->slope || ((distance || over > 1) && y->slope != 0) ||
+        (under > 1 && x->slope != 0) || (distance && over > 1))
+      return std::nullopt;
+    // From here on, x < y. For whole numbers, x // c < y is x < y * c, and x < y // c is
+    // (x + 1) * c <= y.
+    if (under > 1)
+      x->offset = plus(times(plus(x->offset, !orEqual), under), -1);
+    else
+      y->offset = times(plus(y->offset, orEqual), over);
+    Span span = whereBelow(*x, *y);
+    return distance ? meet(span, whereBelow({-x->slope, times(x->offset, -1)}, *y)) : span;
+  }
+
+  Span whereBelow(Line x, Line y) {
+    Value gap = make<arith::SubIOp>(y.offset, x.offset);
+    int64_t slope = x.slope - y.slope;
+    auto over = [&](Value value, int64_t divisor) {
+      return make<arith::FloorDivSIOp>(value, number(divisor));
+    };
+    if (slope > 0)
+      return {number(0), over(plus(gap, slope - 1), slope)};
+    return {plus(over(times(gap, -1), -slope), 1), number(Far)};
+  }
+
+  /// `value` as a dividend and a constant divisor, which is 1 unless the keys are divided.
+  std::pair<Value, int64_t> quotientIn(Value value) {
+    constexpr int64_t Largest = 1 << 20;
+    if (auto quotient = value.getDefiningOp<arith::FloorDivSIOp>();
+        quotient && !intersect(free.of(value), keys).empty())
+      if (int64_t divisor = getConstantIntValue(quotient.getRhs()).value_or(0);
+          divisor > 1 && divisor <= Largest)
+        return {quotient.getLhs(), divisor};
+    return {value, 1};
   }
 
   std::optional<Line> lineOf(Value value) {

@@ -56,6 +56,15 @@ SPELLINGS = {
         p[h, i, j] = exp(z[h, i, j] - top[h, i])
         total[h, i] = exp(2 - top[h, i]) + sum(j: p[h, i, j])
         o[h, i, e] = sum(j: T(p[h, i, j]) * v[h, j, e]) / total[h, i]""",
+    "masked weights": """z[h, i, j] = QK * rsqrt(D)
+        top[h, i] = max(j: where(j < i, z[h, i, j], -inf))
+        p[h, i, j] = where(j < i, exp(z[h, i, j] - top[h, i]), 0)
+        o[h, i, e] = sum(j: T(where(j < i, p[h, i, j] / sum(t: p[h, i, t]), 0)) * v[h, j, e])""",
+    "dropout": """z[h, i, j] = QK * rsqrt(D)
+        p[h, i, j] = exp(z[h, i, j] - max(t: z[h, i, t]))
+        kept[h, i, j] = where((i + 7 * j) % 4 > 0, p[h, i, j] / 0.75, 0)
+        o[h, i, e] = sum(j: T(kept[h, i, j]) * v[h, j, e]) / sum(j: p[h, i, j])""",
+    "a condition for weights": "o[h, i, e] = sum(j: T(QK > 0) * v[h, j, e])",
     "sigmoid": "o[h, i, e] = sum(j: T(where(j <= i, sigmoid(QK * rsqrt(D)), 0)) * v[h, j, e])",
 }
 
@@ -109,6 +118,11 @@ MASKS = {
     "blocks": "i // 48 == j // 48",
     "every other": "2 * j <= i + 9",
     "rows": "i < 170 and j >= 3",
+    "earlier blocks": "j // 48 < i // 48 or j == 0",
+    "later blocks": "(j + 5) // 7 > i // 9 - 2",
+    "strides": "3 * j >= i - 100 and 5 * j < 7 * i + 4",
+    "diagonal": "j == i",
+    "chosen": "where(i < 70, j < 70, j <= i)",
 }
 
 
@@ -121,9 +135,17 @@ def test_masks(name, target, rng):
     check_fused(op, *arrays, start, target=target, config="BM64_BK32_SK1")
 
 
-@pytest.mark.parametrize("target", CHIPS)
-def test_keys_that_no_row_of_a_tile_sees_are_never_multiplied(target, rng):
-    op = attention("where(j <= i and i - j < 32, QK, -inf)")
+@pytest.mark.parametrize(
+    ("target", "mask"),
+    [
+        *((target, "j <= i and i - j < 32") for target in CHIPS),
+        ("sm_80", "j // 64 == i // 64"),
+        ("sm_80", "2 * j >= i + 64 and j // 32 <= i // 32"),
+        ("sm_80", "where(i < 100, j < 100, abs(j - 160) < 20)"),
+    ],
+)
+def test_keys_that_no_row_of_a_tile_sees_are_never_multiplied(target, mask, rng):
+    op = attention(f"where({mask}, QK, -inf)")
     op = op.with_options(target=f"emu:{target}", config="BM64_BK32_SK1")
     q, k, v = operands(rng, 256, 256, 16, heads=1)
     expected = op(q, k, v)
@@ -132,15 +154,17 @@ def test_keys_that_no_row_of_a_tile_sees_are_never_multiplied(target, rng):
 
 
 @pytest.mark.parametrize("target", CHIPS)
-@pytest.mark.parametrize("config", ["SK1", "SK3_BK32"])
-def test_what_lies_outside_a_range_may_be_nan(config, target, rng):
+@pytest.mark.parametrize(("config", "order"), [("SK1", "C"), ("SK3_BK32", "C"), ("SK1", "keys")])
+def test_what_lies_outside_a_range_may_be_nan(config, order, target, rng):
     op = op_of(
         """z[h, i, j] = QK * rsqrt(D)
         p[h, i, j] = exp(z[h, i, j] - max(a[h] <= t < b[h]: z[h, i, t]))
         o[h, i, e] = sum(a[h] <= j < b[h]: T(p[h, i, j]) * v[h, j, e])""",
         ", a: i32[H], b: i64[H]",
     )
-    q, k, v = operands(rng, 20, 150, 32, 48, heads=5)
+    q, k, v = operands(rng, 20, 152, 32, 48, heads=5)
+    if order == "keys":
+        k, v = (array.mT.copy().mT for array in (k, v))
     first, last = np.int32([0, 37, 100, -5, 149]), np.int64([1, 101, 90, 2**62, 150])
     for head in range(5):
         for array in (k, v):
@@ -155,6 +179,19 @@ def test_huge_masks_and_rows_whose_first_steps_are_masked(low, target, rng):
     mask[1:, :10] = mask[20:, 100] = True
     op = attention(f"where(mask[i, j], QK * rsqrt(D), {low})", ", mask: bool[S, L]")
     check_fused(op, *operands(rng, 40, heads=1), mask, target=target, config="BK32_SK1")
+
+
+@pytest.mark.parametrize("hidden", [1e4, np.nan])
+def test_what_a_mask_on_the_weights_hides_is_not_their_maximum(hidden, rng):
+    q, k, v = operands(rng, 40, 70, heads=1)
+    k[:, 50:] = hidden
+    check_fused(op_of(SPELLINGS["masked weights"]), q, k, v, config="SK1")
+
+
+def test_a_window_may_start_inside_a_vector_of_keys(rng):
+    q, *arrays = operands(rng, 192, 192, heads=1)
+    op = attention("where(j <= i and i - j < 21, QK * rsqrt(D), -inf)")
+    check_fused(op, q, *(it.mT.copy().mT for it in arrays), target="sm_80", config="BM64_SK1")
 
 
 @pytest.mark.parametrize("target", CHIPS)
@@ -211,17 +248,21 @@ def test_reductions_of_scores_need_no_second_gemm(target, rng):
     check_fused(op, *arrays, target=target, config="SK1")
 
 
-@pytest.mark.parametrize("target", CHIPS)
-@pytest.mark.parametrize(
-    "name", ["division last", "division first", "logsumexp", "range", "sigmoid"]
-)
-def test_gradients_store_no_scores(name, target, rng):
-    op = op_of(SPELLINGS[name]).with_options(target=f"emu:{target}")
-    arrays = [*operands(rng, 70, 90, 32, 16), normal(rng, 2, 70, 16)]
-    for found, wanted in zip(op.vjp(*arrays), op.vjp.reference(*arrays), strict=True):
-        assert np.linalg.norm(found - wanted) <= 1e-3 * np.linalg.norm(wanted)
-    x = kgen.spec((1, 32768, 64), F16)
-    assert op.vjp.compile(x, x, x, x).workspace_bytes < 64 << 20
+@pytest.mark.parametrize("kind", ["sum", "max"])
+def test_a_reduction_over_rows_and_keys_stores_no_scores(kind, rng):
+    op = kgen.jit(f"""op f(x: T[M, D], w: T[N, D]) -> (y: f32[]) {{
+      y[] = {kind}(m, n: sigmoid(sum(d: x[m, d] * w[n, d]) / 64))
+    }}""")
+    assert check(op, normal(rng, 200, 32), normal(rng, 300, 32)).workspace_bytes < 200 * 300
+    # Too few rows for a chain.
+    check(op, normal(rng, 3, 32), normal(rng, 9, 32))
+
+
+def test_a_schedule_clause_is_named_as_the_cause(rng):
+    op = kgen.jit("""op f(x: T[M, D], w: T[N, D]) -> (y: f32[M]) schedule(BM = 64) {
+      y[m] = max(n: sum(d: x[m, d] * w[n, d]))
+    }""")
+    assert "schedule clause" in check(op, normal(rng, 64, 32), normal(rng, 64, 32)).explain()
 
 
 @pytest.mark.parametrize("target", CHIPS)

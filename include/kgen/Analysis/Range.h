@@ -35,6 +35,8 @@ private:
 
 /// NaN unless `value` is made of constants in the ways that scales are.
 double foldedValueOf(Value value);
+/// If `op` scales an operand by a moderate, positive constant: that operand, and the scale.
+std::optional<std::pair<unsigned, double>> scalingIn(Operation *op);
 
 /// The special cases that the data of a `mean` or `var` may hold. Handling each costs a few
 /// instructions.

@@ -27,6 +27,9 @@ CONDITIONS = [
     "j < edge[b, i] + 40",
     "i < n",
     "j == i",
+    "j // 16 <= i // 24",
+    "3 * j > 2 * i - n",
+    "where(i < n, j < n, j // 8 >= edge[b, i] // 8)",
     "j % 3 != 1",
     "bias[r, i, j] > -1",
 ]
@@ -55,7 +58,8 @@ class ChainTrial:
         self.text = self.program()
 
     def __str__(self):
-        return f"{self.text}\n{self.target} {self.dtype.__name__} {self.sizes} {self.config}"
+        call = "vjp" if self.has_gradient else self.config
+        return f"{self.text}\n{self.target} {self.dtype.__name__} {self.sizes} {call}"
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
