@@ -92,7 +92,8 @@ def FormChains : Kgen_Pass<"form-chains"> {
     In `o[i, e] = sum(j: f16(relu(sum(d: q[i, d] * k[j, d]))) * v[j, e])`, marks the inner sum as `kg.scores` and
     the outer one as `kg.chained`. A GEMM is marked only if every path from it ends in a reduction that a
     chain's kernel can do. Each kernel that needs such scores computes them again. A GEMM that is reduced, but
-    cannot be marked, gets a `kg.reason`.
+    cannot be marked, gets a `kg.reason`. Where that lets a chain form, a reduction over several axes is split in
+    two, or a GEMM's summed axis is replaced by another of the same length.
   }];
 }
 
@@ -102,7 +103,8 @@ def OnlineReductions : Kgen_Pass<"online-reductions"> {
     Rewrites `sum(j: exp(x - c) * v)`, where `c` needs a reduction over `j`, as
     `sum(j: weight(x, top) * v) * exp(top - c)` with `top = max(j: x)`. Other factors that need such a
     reduction leave the sum too, even from inside a cast: `sum(j: f16(p / total) * v)` becomes
-    `sum(j: f16(p) * v) / total`. A constant scale of `x` becomes the weight's rate.
+    `sum(j: f16(p) * v) / total`. A constant scale of `x` becomes the weight's rate. A sum with a mask
+    outside the exponential is rewritten only if the text takes the maximum of `x`, with that mask or none.
   }];
 }
 

@@ -16,7 +16,7 @@ public:
 
   void run() {
     for (kg::ReduceOp reduce : llvm::to_vector(nest.getOps<kg::ReduceOp>()))
-      if (!consider(reduce))
+      if (!consider(reduce) && !considerRenamed(reduce))
         considerPartOf(reduce);
     // Dropping a chain can leave its other GEMM with a reader that is none.
     for (bool dropped = true; dropped;) {
@@ -39,6 +39,7 @@ public:
     for (auto reduce : nest.getOps<kg::ReduceOp>())
       if (Gemm::match(reduce, free) && !isScores(reduce))
         explain(reduce);
+    eraseDeadOps(nest);
   }
 
 private:
@@ -56,6 +57,49 @@ private:
       return false;
     chains[reduce] = std::move(*chain);
     reduce->setAttr(kg::ChainedKey, UnitAttr::get(nest.getContext()));
+    return true;
+  }
+
+  /// A chain has room for two head axes. Where it has three, a first GEMM may as well sum over the
+  /// second one's columns, if it has as many terms.
+  bool considerRenamed(kg::ReduceOp reduce) {
+    std::optional<Gemm> second =
+        refusals.contains(reduce) ? Gemm::match(reduce, free) : std::nullopt;
+    if (!second)
+      return false;
+    for (Operation *op : sliceOf(reduce.getOperation()))
+      if (auto sum = dyn_cast<kg::ReduceOp>(op);
+          op != reduce && Gemm::match(op, free) && sum.getAxes().size() == 1)
+        for (Value axis : unite(second->m, second->n))
+          if (Value own = sum.getAxes()[0]; extentOf(axis) == extentOf(own) && rename(sum, axis)) {
+            if (consider(reduce)) {
+              refusals.erase(reduce);
+              return true;
+            }
+            rename(sum, own);
+          }
+    return false;
+  }
+
+  /// Lets `sum` run over `axis` in place of its own. That leaves dead ops.
+  bool rename(kg::ReduceOp sum, Value axis) {
+    Value own = sum.getAxes()[0];
+    SmallVector<Operation *> terms = sliceOf(sum.getValue().getDefiningOp(), [&](Value value) {
+      return value == own || !llvm::is_contained(free.of(value), own);
+    });
+    if (llvm::is_contained(free.of(sum.getValue()), axis) ||
+        llvm::any_of(terms, llvm::IsaPred<kg::ReduceOp>))
+      return false;
+    if (sum->isBeforeInBlock(axis.getDefiningOp()))
+      axis.getDefiningOp()->moveBefore(sum);
+    IRMapping mapping;
+    mapping.map(own, axis);
+    OpBuilder b(sum);
+    for (Operation *op : terms)
+      b.clone(*op, mapping);
+    sum.getValueMutable().assign(mapping.lookup(sum.getValue()));
+    sum.getAxesMutable().assign(axis);
+    free = FreeAxes();
     return true;
   }
 

@@ -248,6 +248,14 @@ def test_reductions_of_scores_need_no_second_gemm(target, rng):
     check_fused(op, *arrays, target=target, config="SK1")
 
 
+@pytest.mark.parametrize("target", CHIPS)
+def test_scores_that_add_two_gemms(target, rng):
+    op = attention("(QK + sum(r: a[h, i, r] * b[j, r])) / 8", ", a: T[H, S, R], b: T[L, R]")
+    turned = normal(rng, 2, 150, 16), normal(rng, 200, 16)
+    check_fused(op, *operands(rng), *turned, target=target, config="SK1")
+    assert "two head axes" in check(op, *operands(rng, values=48), *turned).explain()
+
+
 @pytest.mark.parametrize("kind", ["sum", "max"])
 def test_a_reduction_over_rows_and_keys_stores_no_scores(kind, rng):
     op = kgen.jit(f"""op f(x: T[M, D], w: T[N, D]) -> (y: f32[]) {{
