@@ -182,7 +182,7 @@ private:
     auto hasClause = [](Operation *op) { return op->hasAttr(kg::ClauseKey); };
     if (!llvm::all_of(readers, isServed))
       for (Operation *reader : llvm::make_filter_range(readers, isServed))
-        stopped.try_emplace(reader, "it has a reader that no chain of GEMMs can run");
+        stopped.try_emplace(reader, "a chain of GEMMs cannot run all that reads it");
     else if (hasClause(scores) || llvm::any_of(readers, hasClause))
       refusals[readers.front()] = "a schedule clause rules out a chain of GEMMs";
     else if (pays(scores, readers))
