@@ -66,19 +66,12 @@ bool isProportional(Value value, kg::WeightOp weight) {
   Operation *op = value.getDefiningOp();
   if (op == weight)
     return true;
-  if (!isa_and_present<kg::RoundOp, arith::MulFOp, arith::DivFOp, arith::SelectOp>(op))
+  if (!op)
     return false;
   auto uses = llvm::filter_to_vector(llvm::make_pointer_range(op->getOpOperands()), [&](auto *use) {
     return llvm::is_contained(partsOf(use->get()), weight);
   });
-  if (uses.size() != 1)
-    return false;
-  unsigned place = uses[0]->getOperandNumber();
-  if (isa<arith::SelectOp>(op)
-          ? place == 0 || !matchPattern(op->getOperand(3 - place), m_AnyZeroFloat())
-          : isa<arith::DivFOp>(op) && place == 1)
-    return false;
-  return isProportional(uses[0]->get(), weight);
+  return uses.size() == 1 && passesScale(*uses[0]) && isProportional(uses[0]->get(), weight);
 }
 
 bool fitsOneTile(const Link &link) {
@@ -175,6 +168,14 @@ Refusal complete(Chain &chain, kg::ReduceOp reduce, Value made, FreeAxes &free) 
 
 } // namespace
 
+bool passesScale(OpOperand &use) {
+  Operation *op = use.getOwner();
+  unsigned place = use.getOperandNumber();
+  if (isa<arith::SelectOp>(op))
+    return place > 0 && matchPattern(op->getOperand(3 - place), m_AnyZeroFloat());
+  return isa<kg::RoundOp, arith::MulFOp>(op) || (isa<arith::DivFOp>(op) && place == 0);
+}
+
 std::optional<Chain> Chain::match(Operation *op, FreeAxes &free, Refusal *why) {
   auto reduce = dyn_cast<kg::ReduceOp>(op);
   if (!reduce || !isMajor(op))
@@ -235,6 +236,11 @@ SmallVector<kg::ReduceOp> Chain::reductions() const {
   for (const Link &link : seconds)
     all.push_back(link.sum);
   return all;
+}
+
+SmallVector<Operation *> Chain::sliceAfterScores() const {
+  return sliceOf(llvm::to_vector_of<Operation *>(reductions()),
+                 [](Value value) { return isScores(value.getDefiningOp()); });
 }
 
 bool Chain::includes(ArrayRef<Operation *> ops) const {

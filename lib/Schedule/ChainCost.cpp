@@ -30,9 +30,7 @@ public:
   ChainSearch(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest)
       : problem(problem), chain(problem.structure.chain), settings(settings),
         target(settings.target), given(given), contest(contest) {
-    auto terms = llvm::to_vector_of<Operation *>(chain.reductions());
-    for (Operation *op :
-         sliceOf(terms, [](Value value) { return isScores(value.getDefiningOp()); }))
+    for (Operation *op : chain.sliceAfterScores())
       if (!isa<kg::AxisOp, arith::CmpIOp, arith::IndexCastOp, arith::SelectOp>(op) &&
           !intersect(problem.free.of(op->getResult(0)), chain.k).empty() &&
           !intersect(problem.free.of(op->getResult(0)), chain.m).empty())

@@ -119,14 +119,9 @@ private:
   Operation *findPower() {
     Operation *op = sum.getValue().getDefiningOp();
     while (!isa_and_present<math::ExpOp, math::Exp2Op>(op)) {
-      if (!isa_and_present<kg::RoundOp, arith::MulFOp, arith::DivFOp, arith::SelectOp>(op))
-        return nullptr;
-      OpOperand *use = pendingIn(op);
-      if (!use || !use->get().getType().isF32() || !op->getResult(0).getType().isF32())
-        return nullptr;
-      unsigned place = use->getOperandNumber();
-      if ((isa<arith::DivFOp>(op) && place == 1) ||
-          (isa<arith::SelectOp>(op) && !matchPattern(op->getOperand(3 - place), m_AnyZeroFloat())))
+      OpOperand *use = op ? pendingIn(op) : nullptr;
+      if (!use || !passesScale(*use) || !use->get().getType().isF32() ||
+          !op->getResult(0).getType().isF32())
         return nullptr;
       (llvm::count_if(op->getOperands(), [&](Value v) { return waits(v); }) > 1 ? outside : inside)
           .push_back(use);

@@ -91,8 +91,7 @@ void alternate(SerialChain serial, const Schedule &schedule, const Chain &chain)
   b.setInsertionPoint(body.getTerminator());
   keys.put(fetched, step, 1);
   b.setInsertionPointAfter(serial.loop);
-  if (keys.copies())
-    simt::CopyWaitOp::create(b, 0);
+  keys.awaitCopies(0);
 }
 
 class Specializer {

@@ -89,8 +89,7 @@ class Solver {
 public:
   Solver(ImplicitLocOpBuilder &b, Problem &problem, ArrayRef<Value> keys)
       : b(b), chain(problem.structure.chain), free(problem.free), keys(keys),
-        slice(sliceOf(llvm::to_vector_of<Operation *>(chain.reductions()),
-                      [](Value value) { return isScores(value.getDefiningOp()); })) {}
+        slice(chain.sliceAfterScores()) {}
 
   void run() {
     Span bounds = {chain.start() ? chain.start() : number(0),
@@ -188,8 +187,7 @@ private:
       std::array parts = {solve(select.getCondition(), true), solve(select.getTrueValue(), wanted),
                           solve(select.getCondition(), false),
                           solve(select.getFalseValue(), wanted)};
-      if (llvm::is_contained(llvm::map_range(parts, [](auto &part) { return part.has_value(); }),
-                             false))
+      if (llvm::is_contained(parts, std::nullopt))
         return std::nullopt;
       return either(both(*parts[0], *parts[1]), both(*parts[2], *parts[3]));
     }

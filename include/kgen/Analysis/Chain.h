@@ -20,6 +20,9 @@ namespace kgen {
 inline bool isScores(Operation *op) { return op && op->hasAttr(kg::ScoresKey); }
 inline bool isChained(Operation *op) { return op && op->hasAttr(kg::ChainedKey); }
 
+/// Whether the result of an elementwise op is proportional to this operand, rounding apart.
+bool passesScale(mlir::OpOperand &use);
+
 struct Chain {
   /// One GEMM. `b` varies along the keys, and not along the rows.
   struct Link {
@@ -42,6 +45,8 @@ struct Chain {
 
   /// Those over the keys, with the running maximum first.
   SmallVector<kg::ReduceOp> reductions() const;
+  /// The reductions, and all that they depend on but the scores, in block order.
+  SmallVector<Operation *> sliceAfterScores() const;
   bool includes(ArrayRef<Operation *> ops) const;
   bool canStore(ArrayRef<Value> domain) const;
   /// Whether a sum must be repaired when the running maximum grows.
