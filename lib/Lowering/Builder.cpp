@@ -113,6 +113,22 @@ void Builder::when(Value condition, function_ref<void()> body, function_ref<void
   }
 }
 
+Builder::Values Builder::replaceIf(Value condition, ValueRange usual, function_ref<Values()> rare) {
+  if (std::optional<int64_t> known = getConstantIntValue(condition))
+    return *known ? rare() : Values(usual);
+  auto branch = emit<scf::IfOp>(usual.getTypes(), condition, true);
+  InsertionGuard guard(*this);
+  setInsertionPointToEnd(branch.thenBlock());
+  emit<scf::YieldOp>(rare());
+  setInsertionPointToEnd(branch.elseBlock());
+  emit<scf::YieldOp>(usual);
+  // A constant that both sides agree on stays one.
+  Values results(branch.getResults());
+  for (auto [result, x, y] : llvm::zip(results, usual, branch.thenYield().getResults()))
+    result = x == y ? x : result;
+  return results;
+}
+
 Builder::Values Builder::loop(Index from, Index to, Index step, ValueRange carried,
                               function_ref<Values(Index, ValueRange)> body) {
   Value first = from, limit = to, stride = step;

@@ -305,33 +305,46 @@ State Evaluator::elementOf(kg::ReduceOp reduce, const Reducer &reducer, const Po
 }
 
 State Evaluator::fold(const Reducer &reducer, Index count, Index lane, int64_t lanes,
-                      function_ref<State(Index, Value &)> fetch) {
-  constexpr int64_t MostUnrolled = 16, Batch = 8;
-  // Fetches a batch before using any of it.
-  auto absorb = [&](State accumulator, Index from, int64_t steps, Value first) {
-    SmallVector<std::pair<State, Value>> states;
+                      function_ref<State(Index, Value &)> fetch, int64_t mostUnrolled) {
+  constexpr int64_t Batch = 8;
+  using States = SmallVector<std::pair<State, Value>>;
+  // A batch is fetched before any of it is used.
+  auto fetchAll = [&](Index from, int64_t steps) {
+    States states;
     for (int64_t i = 0; i < steps; ++i) {
       Value live = from + i * lanes < count;
       State state = fetch(from + i * lanes, live);
       states.emplace_back(state, live);
     }
+    return states;
+  };
+  auto absorb = [&](const Reducer &own, State accumulator, const States &states, Value first) {
     Value typical =
-        steps >= Batch ? reducer.typicalOf([&](size_t i) { return states[i]; }) : Value();
-    for (auto &[state, live] : states)
+        std::ssize(states) >= Batch ? own.typicalOf([&](size_t i) { return states[i]; }) : Value();
+    for (const auto &[state, live] : states)
       accumulator =
-          reducer.absorb(accumulator, state, live, std::exchange(first, b.boolean(false)), typical);
+          own.absorb(accumulator, state, live, std::exchange(first, b.boolean(false)), typical);
     return accumulator;
   };
-  if (count.isConstant() && count.offset <= MostUnrolled * lanes)
-    return reducer.seal(absorb(reducer.emptyAccumulator(), lane,
-                               llvm::divideCeilSigned(count.offset, lanes), b.boolean(true)));
+  if (count.isConstant() && count.offset <= mostUnrolled * lanes) {
+    States states = fetchAll(lane, llvm::divideCeilSigned(count.offset, lanes));
+    auto step = [&](const Reducer &own) {
+      return own.seal(absorb(own, own.emptyAccumulator(), states, b.boolean(true)));
+    };
+    // One state has no deviation. In a lone thread, branches would hold up other points' loads.
+    return states.size() <= 1 ? step(reducer) : reducer.guard(step, lanes > 1);
+  }
   bool isLong = reducer.isLong(count.isConstant() ? count / lanes : count);
-  return reducer.seal(State(b.loop(lane, count, b.index(Batch * lanes), reducer.emptyAccumulator(),
-                                   [&](Index from, ValueRange carried) {
-                                     State next =
-                                         absorb(State(carried), from, Batch, b.equal(from, lane));
-                                     return Builder::Values(isLong ? reducer.recenter(next) : next);
-                                   })));
+  auto step = [&](const Reducer &own) {
+    int64_t batch = &own == &reducer ? Batch : 1;
+    return own.seal(State(b.loop(lane, count, b.index(batch * lanes), own.emptyAccumulator(),
+                                 [&](Index from, ValueRange carried) {
+                                   State next = absorb(own, State(carried), fetchAll(from, batch),
+                                                       b.equal(from, lane));
+                                   return Builder::Values(isLong ? own.recenter(next) : next);
+                                 })));
+  };
+  return reducer.guard(step, true);
 }
 
 Value Evaluator::reduceSerially(kg::ReduceOp op, const Point &point) {
@@ -341,13 +354,15 @@ Value Evaluator::reduceSerially(kg::ReduceOp op, const Point &point) {
   evaluate(invariantsOf(op.getValue(), axes), point);
   Reducer reducer = reducerOf(op);
   Index beginning = beginningOf(op, axes, point);
-  State state = fold(reducer, limitOf(op, axes, point) - beginning, b.index(0), 1,
-                     [&](Index position, Value &live) {
-                       Point inner = extend(point, {axes, position + beginning, live, true});
-                       applyBounds(op, inner, point.size());
-                       live = inner.back().live;
-                       return elementOf(op, reducer, inner);
-                     });
+  State state = fold(
+      reducer, limitOf(op, axes, point) - beginning, b.index(0), 1,
+      [&](Index position, Value &live) {
+        Point inner = extend(point, {axes, position + beginning, live, true});
+        applyBounds(op, inner, point.size());
+        live = inner.back().live;
+        return elementOf(op, reducer, inner);
+      },
+      op->hasAttr(kg::UnrolledKey) ? kg::MostUnrolled : UsuallyUnrolled);
   return reducer.result(state, op.getKind());
 }
 
@@ -355,16 +370,19 @@ Value Evaluator::mergeSerially(kg::MergeOp op, const Point &point) {
   Reducer reducer = reducerOf(op);
   Index partials = kernel.size(Access::of(op.getOperation())->type().getShape().back());
   // The partials are few, and unrolled whole so that those of neighbouring points load as vectors.
-  State accumulator = reducer.emptyAccumulator();
-  for (int64_t partial = 0; partial < partials.offset; ++partial) {
-    State state;
-    for (Value field : op.getFields()) {
-      Place place = locatePartial(field, op.getSubscripts(), point, b.index(partial));
-      state.push_back(b.loadInvariant(place.pointer, place.offset, place.live));
+  auto step = [&](const Reducer &own) {
+    State accumulator = own.emptyAccumulator();
+    for (int64_t partial = 0; partial < partials.offset; ++partial) {
+      State state;
+      for (Value field : op.getFields()) {
+        Place place = locatePartial(field, op.getSubscripts(), point, b.index(partial));
+        state.push_back(b.loadInvariant(place.pointer, place.offset, place.live));
+      }
+      accumulator = own.absorb(accumulator, state, b.boolean(true), b.boolean(partial == 0));
     }
-    accumulator = reducer.absorb(accumulator, state, b.boolean(true), b.boolean(partial == 0));
-  }
-  return reducer.result(reducer.seal(accumulator), op.getKind());
+    return own.seal(accumulator);
+  };
+  return reducer.result(reducer.guard(step, false), op.getKind());
 }
 
 } // namespace kgen

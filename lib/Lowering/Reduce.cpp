@@ -1,11 +1,10 @@
 // Distributes reduce nests.
 //
-// Each sweep goes through the same steps. Threads accumulate their own points. A *team* of lanes
-// then gathers the states of one kept point: in `rows` these are the threads that swept it, and in
-// `columns` the block regroups through shared memory. Blocks of a cluster exchange their teams'
-// states. At last the team saves its partial, or makes the result known to the later sweeps.
-#include "kgen/Schedule/Reduce.h"
-#include "kgen/Lowering/Evaluator.h"
+// Each sweep goes through the same steps. Threads accumulate their own points (Sweeper.h). A *team*
+// of lanes then gathers the states of one kept point: in `rows` these are the threads that swept
+// it, and in `columns` the block regroups through shared memory. Blocks of a cluster exchange their
+// teams' states. At last the team saves its partial, or makes the result known to the later sweeps.
+#include "Sweeper.h"
 #include "kgen/Schedule/Split.h"
 
 #include <numeric>
@@ -31,176 +30,21 @@ struct Table {
   SmallVector<Value> fields;
 };
 
-class ReduceLowering {
+class ReduceLowering : Sweeper {
 public:
-  ReduceLowering(Kernel &kernel, Problem &problem, Index block)
-      : kernel(kernel), b(kernel.b), problem(problem), evaluator(kernel, problem.free),
-        layout(layoutOf(problem.nest)), sweeps(problem.structure.sweeps(problem.free)),
-        columns(layout.back().role == kg::Role::Slab), cluster(kernel.schedule[Field::CL]),
-        width(kernel.schedule[Field::TX]), height(kernel.schedule[Field::TY]),
-        x(kernel.thread % width), y(kernel.thread / width), active(y < height) {
-    // The blocks of a cluster are neighbours. Otherwise, neighbours take the slabs of the same
-    // rows.
-    split = takeDigit(block, b.index(cluster));
-    Index slab = columns ? takeDigit(block, kernel.blocksAlong(layout.back())) : b.index(0);
-    split = split + takeDigit(block, b.index(kernel.schedule[Field::SP]));
-
-    const Dim &kept = layout.front();
-    if (!columns) {
-      Index row = block * height + y;
-      bool whole = b.multipleOf(kernel.extent(kept.axes)) % height == 0;
-      origins = {
-          {{kept.axes, row, whole ? active : b.both(active, row < kernel.extent(kept.axes))}}};
-      results = height;
-      return;
-    }
-    const Dim &dim = layout.back();
-    slabKept = intersect(dim.axes, problem.structure.kept);
-    reduced = extentOf(b.getContext(), subtract(dim.axes, slabKept)).getFactor();
-    firstResult = slab * (dim.tile() / reduced);
-    Index extent = kernel.extent(dim.axes), start = slab * dim.tile() + x * dim.vector;
-    for (int64_t v = 0; v < dim.vector; ++v) {
-      Value live =
-          b.multipleOf(extent) % dim.tile() == 0 ? active : b.both(active, start + v < extent);
-      origins.push_back({{kept.axes, block, b.boolean(true)}, {dim.axes, start + v, live}});
-    }
-  }
+  ReduceLowering(Kernel &kernel, Problem &problem, Index block) : Sweeper(kernel, problem, block) {}
 
   void run() {
     if (cluster > 1)
       setUpCluster();
-    if (std::optional<Need> need = skippedBy(problem, kernel.schedule)) {
-      // `lowerReduce` has already waited for the previous kernel.
-      Value &live = origins[0][0].live;
-      live = b.both(live, evaluator.isBelow(need->bound, need->axis, origins[0]));
-    } else {
-      prefetch(true);
-      // For `rows` and for splits, the prefetch costs more on data in L2 than it gains otherwise.
-      if (columns && kernel.schedule[Field::SP] == 1)
-        kernel.waitForPredecessor([&] { prefetchToL2(); });
-      else
-        kernel.waitForPredecessor();
-    }
-    prefetch(false);
-    bool isCrowded = columns && ReduceShape(problem).isCrowded;
-    for (const Sweep &sweep : sweeps) {
+    start();
+    for (const Sweep &sweep : sweeps)
       sweep.stores() ? store(sweep) : reduce(sweep);
-      if (isCrowded && !sweep.stores() && takesOneStep(sweep))
-        evaluator.forgetAlong(problem.nest, dimOf(sweep).axes);
-    }
     awaitCluster();
   }
 
 private:
-  const Dim &dimOf(const Sweep &sweep) const { return layout[1 + (&sweep - sweeps.begin())]; }
-  Index sweeper() const { return columns ? y : x; }
   Index lane() const { return kernel.thread % kernel.lanes; }
-
-  bool takesOneStep(const Sweep &sweep) const {
-    const Dim &dim = dimOf(sweep);
-    kg::SizeAttr extent = extentOf(b.getContext(), dim.axes);
-    return extent.isStatic() && extent.getFactor() <= dim.blocks * dim.tile();
-  }
-
-  Index startOf(const Sweep &sweep) {
-    auto reduce = dyn_cast<kg::ReduceOp>(sweep.ops.front());
-    return (dimOf(sweep).blocks > 1 ? split * dimOf(sweep).tile() : b.index(0)) +
-           (reduce ? evaluator.beginningOf(reduce, dimOf(sweep).axes, origins.front())
-                   : b.index(0));
-  }
-
-  Index limitOf(const Sweep &sweep) {
-    auto reduce = dyn_cast<kg::ReduceOp>(sweep.ops.front());
-    return reduce ? evaluator.limitOf(reduce, dimOf(sweep).axes, origins.front())
-                  : kernel.extent(dimOf(sweep).axes);
-  }
-
-  /// The thread's points in the step that begins at `start`, with the slab's positions innermost.
-  SmallVector<Point> pointsOf(const Sweep &sweep, Index start, Index limit) {
-    const Dim &dim = dimOf(sweep);
-    bool whole = !takesOneStep(sweep) && b.multipleOf(limit) % dim.tile() == 0 &&
-                 llvm::none_of(dim.axes, [&](Value axis) { return sweep.startAlong(axis); });
-    SmallVector<Point> points;
-    for (int64_t u = 0; u < dim.unroll; ++u)
-      for (int64_t v = 0; v < dim.vector; ++v)
-        for (const Point &origin : origins) {
-          Index at = start + sweeper() * dim.vector + (u * dim.threads * dim.vector + v);
-          Point point = extend(
-              origin, {dim.axes, at, b.both(active, whole ? b.boolean(true) : at < limit), true});
-          if (auto reduce = dyn_cast<kg::ReduceOp>(sweep.ops.front()))
-            evaluator.applyBounds(reduce, point, origin.size());
-          points.push_back(std::move(point));
-        }
-    return points;
-  }
-
-  static SmallVector<Value> rootsOf(const Sweep &sweep) {
-    if (sweep.stores())
-      return operandsOf(sweep.ops);
-    return llvm::map_to_vector(sweep.ops, [](Operation *op) { return op->getOperand(0); });
-  }
-
-  /// Whether a sweep's points are known at the start, since no bound decides them.
-  static bool startsUnaided(const Sweep &sweep) {
-    return !sweep.merges() &&
-           llvm::all_of(sweep.axes, [&](Value axis) { return sweep.boundAlong(axis) == nullptr; });
-  }
-
-  void prefetchToL2() {
-    for (const Sweep &sweep : llvm::make_filter_range(sweeps, startsUnaided)) {
-      Index start = startOf(sweep), limit = limitOf(sweep);
-      SmallVector<Point> points = pointsOf(sweep, start, limit);
-      // Inside a loop, points are not masked against the loop's limit, so it is tested here.
-      b.when(takesOneStep(sweep) ? b.boolean(true) : start < limit,
-             [&] { evaluator.prefetchToL2(rootsOf(sweep), points); });
-    }
-  }
-
-  /// Starts the loads of later sweeps, where the registers can be spared, so that they are in
-  /// flight during the first one's barriers.
-  void prefetch(bool independentOnly) {
-    bool light = columns || sweeps.front().merges() || dimOf(sweeps.front()).unroll <= 2;
-    for (const Sweep &sweep : sweeps) {
-      if (!startsUnaided(sweep) || (!light && &sweep != sweeps.begin() && !sweep.axes.empty()))
-        continue;
-      SmallVector<Value> loads = evaluator.loadsOf(rootsOf(sweep), independentOnly);
-      if (takesOneStep(sweep)) {
-        evaluator.evaluate(loads, pointsOf(sweep, startOf(sweep), limitOf(sweep)));
-        continue;
-      }
-      llvm::erase_if(loads, [&](Value load) {
-        return !intersect(problem.free.of(load), dimOf(sweep).axes).empty();
-      });
-      evaluator.evaluate(loads, origins);
-    }
-  }
-
-  using Step = function_ref<Builder::Values(ArrayRef<Point>, Value first, ValueRange carried)>;
-
-  Builder::Values forEachStep(const Sweep &sweep, ValueRange carried, Step step) {
-    const Dim &dim = dimOf(sweep);
-    Index start = startOf(sweep), limit = limitOf(sweep);
-    if (takesOneStep(sweep))
-      return step(pointsOf(sweep, start, limit), b.boolean(true), carried);
-    evaluator.evaluate(evaluator.invariantsOf(rootsOf(sweep), dim.axes), origins);
-    return b.loop(start, limit, b.index(dim.blocks * dim.tile()), carried,
-                  [&](Index at, ValueRange values) -> Builder::Values {
-                    return step(pointsOf(sweep, at, limit), b.equal(at, start), values);
-                  });
-  }
-
-  void store(const Sweep &sweep) {
-    bool repeated = dimOf(sweep).blocks < cluster * kernel.schedule[Field::SP];
-    bool coversSlab = !columns || subtract(layout.back().axes, unite(slabKept, sweep.axes)).empty();
-    forEachStep(sweep, {}, [&](ArrayRef<Point> points, Value, ValueRange) {
-      SmallVector<Point> own(points);
-      if (!coversSlab)
-        for (Point &point : own)
-          point.back().live = b.both(point.back().live, b.isZero(point[1].at % reduced));
-      evaluator.store(sweep.ops, own, repeated ? b.isZero(split) : b.boolean(true));
-      return Builder::Values();
-    });
-  }
 
   void reduce(const Sweep &sweep) {
     if (columns) {
@@ -231,73 +75,6 @@ private:
     }
     if (published && columns)
       b.emit<simt::BarrierOp>();
-  }
-
-  /// Whether an accumulator that takes `count` points per iteration takes enough for an outlier to
-  /// matter.
-  bool isMany(const Sweep &sweep, size_t count) const {
-    return count >= (takesOneStep(sweep) ? 48 : 3);
-  }
-
-  /// How many points an accumulator takes in all.
-  Index shareOf(const Sweep &sweep) {
-    const Dim &dim = dimOf(sweep);
-    Index extent = kernel.extent(dim.axes);
-    return extent.isConstant() ? extent * together / (dim.blocks * dim.threads) : extent;
-  }
-
-  /// The thread's own states: for each run of its slab positions that lies in one kept point, one
-  /// for each reduction.
-  SmallVector<SmallVector<State>> accumulate(const Sweep &sweep, ArrayRef<Operation *> ops) {
-    size_t runs = origins.size() / together;
-    SmallVector<SmallVector<State>> states(
-        runs, llvm::map_to_vector(reducers, [](auto &r) { return r.emptyAccumulator(); }));
-    auto flatten = [&] {
-      Builder::Values values;
-      for (auto &run : states)
-        for (State &state : run)
-          llvm::append_range(values, state);
-      return values;
-    };
-    auto unflatten = [&](ValueRange values) {
-      for (auto &run : states)
-        for (State &state : run)
-          for (Value &field : state)
-            field = values.front(), values = values.drop_front();
-    };
-    unflatten(
-        forEachStep(sweep, flatten(), [&](ArrayRef<Point> points, Value first, ValueRange carried) {
-          unflatten(carried);
-          evaluator.evaluate(evaluator.loadsOf(rootsOf(sweep)), points);
-          SmallVector<Value> isFirst(runs, first);
-          for (auto [index, point] : llvm::enumerate(points)) {
-            size_t run = index % origins.size() / together;
-            for (auto [op, reducer, state] : llvm::zip(ops, reducers, states[run])) {
-              // The run's points, from its first on.
-              auto fetch = [&](size_t i) {
-                const Point &own = points[index + i / together * origins.size() + i % together];
-                return std::pair(evaluator.elementOf(cast<kg::ReduceOp>(op), reducer, own),
-                                 own.back().live);
-              };
-              bool starts = index == run * together;
-              Value typical = starts && isMany(sweep, points.size() / runs)
-                                  ? reducer.typicalOf(fetch)
-                                  : Value();
-              state =
-                  reducer.absorb(state, fetch(0).first, point.back().live, isFirst[run], typical);
-            }
-            isFirst[run] = b.boolean(false);
-          }
-          for (auto &run : states)
-            for (auto [reducer, state] : llvm::zip(reducers, run))
-              if (!takesOneStep(sweep) && reducer.isLong(shareOf(sweep)))
-                state = reducer.recenter(state);
-          return flatten();
-        }));
-    for (auto &run : states)
-      for (auto [reducer, state] : llvm::zip(reducers, run))
-        state = reducer.seal(state);
-    return states;
   }
 
   /// Teams for all the block's kept points, each with enough lanes for `states` of them.
@@ -332,7 +109,7 @@ private:
       State own = evaluator.fold(
           reducers[i], b.index(count), memberOf(team), team.size,
           [&](Index entry, Value &live) { return fetch(i, entry, b.both(live, team.live)); });
-      team.states.push_back(reducers[i].acrossLanes(own, lane(), team.size));
+      team.states.push_back(reducers[i].acrossLanes(own, lane(), team.size, kernel.lanes));
     }
   }
 
@@ -364,7 +141,7 @@ private:
   SmallVector<Team> gatherRows(SmallVector<State> states) {
     int64_t warps = llvm::divideCeilSigned(width, kernel.lanes);
     for (auto [reducer, state] : llvm::zip(reducers, states))
-      state = reducer.acrossLanes(state, lane(), std::min(width, kernel.lanes));
+      state = reducer.acrossLanes(state, lane(), std::min(width, kernel.lanes), kernel.lanes);
     SmallVector<Team> teams = formTeams(warps > 1 ? warps : width);
     teams[0].states.assign(states.begin(), states.end());
     if (warps == 1)
@@ -500,33 +277,10 @@ private:
     });
   }
 
-  Kernel &kernel;
-  Builder &b;
-  Problem &problem;
-  Evaluator evaluator;
-  Layout layout;
-  SmallVector<Sweep> sweeps;
-  bool columns, clusterIsRunning = false;
-  int64_t cluster, width, height;
-  Index x, y;
-  /// False for the threads that only fill the last warp.
-  Value active;
-  /// Which of the blocks that spread a sweep this is.
-  Index split;
+  bool clusterIsRunning = false;
   Value arrivals;
-  /// The thread's points before any sweep: one, or one for each of its positions in the slab.
-  SmallVector<Point> origins;
-  /// The block's results for each reduction of the current sweep.
-  int64_t results = 0;
-  Index firstResult;
-  Axes slabKept;
-  /// The points of the slab's reduced axes.
-  int64_t reduced = 1;
-  /// For the current sweep: slab positions per result, and how many of a thread's positions are
-  /// sure to belong to the same result.
-  int64_t inner = 1, together = 1;
-  /// Those of the current sweep.
-  SmallVector<Reducer> reducers;
+  /// For the current sweep: the block's results for each reduction, and slab positions per result.
+  int64_t results = height, inner = 1;
 };
 
 /// A persistent loop: does the work of the blocks from `first` on, a grid apart, that have a needed
@@ -554,6 +308,12 @@ Section lowerReduce(Kernel &kernel, Problem &problem) {
   if ((kernel.schedule.kind == Kind::Rows && !ReduceShape(problem).hasLongStores()) ||
       kernel.settings.target.threadsPerMultiprocessor <= 1024)
     kernel.lowered->setAttr(simt::MinBlocksKey, kernel.b.getI64IntegerAttr(1));
+  else if (holdsMany(kernel, problem))
+    kernel.lowered->setAttr(
+        simt::MinBlocksKey,
+        kernel.b.getI64IntegerAttr(std::max<int64_t>(
+            kernel.settings.target.registersPerMultiprocessor / (kernel.threads * PackedRegisters),
+            1)));
   Layout layout = layoutOf(problem.nest);
   Index blocks = kernel.blocksAlong(layout.front()) *
                  (kernel.schedule[Field::SP] * kernel.schedule[Field::CL]);

@@ -28,8 +28,8 @@ State Reducer::element(Value value, function_ref<Value()> position) const {
 }
 
 State Reducer::emptyAccumulator() const {
-  // A moment's accumulator is the count, the sums of deviations and of their squares, any scaled
-  // copy of the last, and then what `shiftFor` gives.
+  // A moment's accumulator is the count, the sums of deviations and of their squares, and then
+  // what `shiftFor` gives.
   if (isMoment()) {
     State empty(sumCount(), real(0));
     empty.append(shiftFor(real(0)));
@@ -57,9 +57,10 @@ Value Reducer::isBelow(Value value, double size) const {
 
 State Reducer::shiftFor(Value mean) const {
   Value shift = b->select(isBelow(mean, Infinity), mean, real(0));
-  if (!hazards.overflow)
+  if (!isScaled())
     return {shift};
-  Value scale = b->select(isBelow(mean, HugeShift), real(1), real(HugeScale));
+  Value scale =
+      isRepair ? real(HugeScale) : b->select(isBelow(mean, HugeShift), real(1), real(HugeScale));
   return {b->pure<arith::MulFOp>(shift, scale), scale};
 }
 
@@ -71,7 +72,7 @@ Value Reducer::quotient(Value a, Value count) const {
 }
 
 State Reducer::deviate(State sums, const State &state, ArrayRef<Value> shift, Value live) const {
-  Value count = state[0], scale = hazards.overflow ? shift[1] : real(1);
+  Value count = state[0], scale = isScaled() ? shift[1] : real(1);
   // Multiplying by 1 is free, and the scale is a power of two, so nothing here rounds twice.
   auto addProduct = [&](Value sum, Value x, Value y) {
     if (matchPattern(y, m_OneFloat()))
@@ -86,29 +87,39 @@ State Reducer::deviate(State sums, const State &state, ArrayRef<Value> shift, Va
   sums[1] = addProduct(sums[1], each, count);
   if (kind != Reduction::Var)
     return sums;
-  if (!matchPattern(state[2], m_AnyZeroFloat())) {
-    Value squares = b->select(live, state[2], real(0));
-    sums[2] = addProduct(sums[2], squares, b->pure<arith::MulFOp>(scale, scale));
-    if (hasScaledSquares())
-      sums[3] = addProduct(sums[3], squares, real(HugeScale * HugeScale));
-  }
-  Value all = b->pure<arith::MulFOp>(each, count);
-  sums[2] = addProduct(sums[2], all, each);
-  if (hasScaledSquares())
-    sums[3] = addProduct(sums[3], all, b->pure<arith::MulFOp>(each, real(HugeScale * HugeScale)));
+  if (!matchPattern(state[2], m_AnyZeroFloat()))
+    sums[2] = addProduct(sums[2], b->select(live, state[2], real(0)),
+                         b->pure<arith::MulFOp>(scale, scale));
+  sums[2] = addProduct(sums[2], b->pure<arith::MulFOp>(each, count), each);
   return sums;
 }
 
-State Reducer::scaleDownIfOverflowed(State accumulator) const {
-  if (!hasScaledSquares())
-    return accumulator;
-  Value overflowed = b->both(b->pure<arith::CmpFOp>(FloatTest::OEQ, accumulator[2], real(Infinity)),
-                             b->pure<arith::CmpFOp>(FloatTest::OEQ, accumulator.back(), real(1)));
-  Value scale = b->select(overflowed, real(HugeScale), real(1));
-  accumulator[2] = b->select(overflowed, accumulator[3], accumulator[2]);
-  for (Value *field : {&accumulator[1], &accumulator[sumCount()], &accumulator.back()})
-    *field = b->pure<arith::MulFOp>(*field, scale);
-  return accumulator;
+Value Reducer::overflowed(const State &state) const {
+  if (kind != Reduction::Var || !hazards.overflow)
+    return b->boolean(false);
+  return b->pure<arith::CmpFOp>(FloatTest::UGE, state[2], real(Infinity));
+}
+
+Reducer Reducer::scaledDown() const {
+  Reducer scaled = *this;
+  scaled.isRepair = kind == Reduction::Var;
+  return scaled;
+}
+
+State Reducer::repair(const State &state, const State &again) const {
+  State chosen = state;
+  for (size_t i = 1; i < state.size(); ++i)
+    chosen[i] = b->select(overflowed(state), again[i], state[i]);
+  return chosen;
+}
+
+State Reducer::guard(function_ref<State(const Reducer &)> step, bool branches) const {
+  State state = step(*this);
+  Value needed = overflowed(state);
+  if (!branches && !matchPattern(needed, m_Zero()))
+    needed = b->boolean(true);
+  return State(b->replaceIf(needed, state,
+                            [&] { return Builder::Values(repair(state, step(scaledDown()))); }));
 }
 
 State Reducer::join(const State &a, const State &c) const {
@@ -183,7 +194,6 @@ bool Reducer::isLong(Index count) const {
 }
 
 State Reducer::recenter(State accumulator) const {
-  accumulator = scaleDownIfOverflowed(std::move(accumulator));
   Value count = accumulator[0], before = accumulator[1];
   Value &shift = accumulator[sumCount()];
   // An empty accumulator's mean is NaN.
@@ -201,17 +211,14 @@ State Reducer::recenter(State accumulator) const {
   if (kind == Reduction::Var)
     accumulator[2] =
         b->pure<math::FmaOp>(step, b->pure<arith::AddFOp>(before, accumulator[1]), accumulator[2]);
-  if (hasScaledSquares())
-    accumulator[3] = b->pure<arith::MulFOp>(accumulator[2], real(HugeScale * HugeScale));
   return accumulator;
 }
 
 State Reducer::seal(State accumulator) const {
   if (!isMoment())
     return accumulator;
-  accumulator = scaleDownIfOverflowed(std::move(accumulator));
   Value count = accumulator[0], undo = real(1);
-  if (hazards.overflow)
+  if (isScaled())
     undo = b->select(isBelow(accumulator.back(), 1), real(1 / HugeScale), undo);
   Value drift = quotient(accumulator[1], b->pure<arith::MaximumFOp>(count, real(1)));
   Value shift = accumulator[sumCount()], mean = b->pure<arith::AddFOp>(shift, drift);
@@ -230,25 +237,39 @@ State Reducer::seal(State accumulator) const {
   return state;
 }
 
-State Reducer::acrossLanes(const State &state, Index lane, int64_t lanes) const {
-  if (lanes == 1)
-    return state;
-  // Each step is symmetric, so all lanes end with the same bits.
-  auto exchange = [&](State own) {
-    for (int64_t mask = lanes / 2; mask > 0; mask /= 2) {
-      State other;
-      for (Value field : own)
-        other.push_back(
-            matchPattern(field, m_Constant()) ? field : b->emit<simt::ShuffleXorOp>(field, mask));
-      own = join(own, other);
-    }
-    return own;
-  };
-  if (!isMoment())
-    return exchange(state);
+// Each step is symmetric, so all lanes end with the same bits.
+State Reducer::exchange(State state, int64_t lanes) const {
+  for (int64_t mask = lanes / 2; mask > 0; mask /= 2) {
+    State other;
+    for (Value field : state)
+      other.push_back(matchPattern(field, m_Constant()) ? field
+                                                        : b->emit<simt::ShuffleXorOp>(field, mask));
+    state = join(state, other);
+  }
+  return state;
+}
+
+State Reducer::acrossLanes(const State &state, Index lane, int64_t lanes, int64_t warp) const {
+  if (lanes == 1 || !isMoment())
+    return exchange(state, lanes);
+  State joined = momentAcross(state, lane, lanes);
+  if (matchPattern(overflowed(joined), m_Zero()))
+    return joined;
+  // Shuffles need the whole warp, so its teams repair together.
+  Value any = b->pure<arith::ExtUIOp>(b->getI32Type(), overflowed(joined));
+  for (int64_t mask = lanes; mask < warp; mask *= 2)
+    any = b->pure<arith::OrIOp>(any, b->emit<simt::ShuffleXorOp>(any, mask));
+  return State(b->replaceIf(
+      b->pure<arith::CmpIOp>(IntegerTest::ne, any, b->number(any.getType(), 0)), joined, [&] {
+        return Builder::Values(repair(joined, scaledDown().momentAcross(state, lane, lanes)));
+      }));
+}
+
+State Reducer::momentAcross(const State &state, Index lane, int64_t lanes) const {
   auto around = [&](Value mean) {
     State shift = shiftFor(mean);
-    State sums = exchange(deviate(State(sumCount(), real(-0.0)), state, shift, b->boolean(true)));
+    State sums =
+        exchange(deviate(State(sumCount(), real(-0.0)), state, shift, b->boolean(true)), lanes);
     sums.append(shift);
     return seal(sums);
   };

@@ -264,14 +264,19 @@ private:
   }
 
   LogicalResult print(scf::IfOp branch) {
+    for (Value result : branch.getResults())
+      line(declare(result) + ";");
     line("if (" + nameOf(branch.getCondition()) + ") {");
-    if (failed(print(*branch.thenBlock())))
-      return failure();
-    if (branch.elseBlock()) {
-      line("} else {");
-      if (failed(print(*branch.elseBlock())))
-        return failure();
-    }
+    for (Region &region : branch->getRegions())
+      for (Block &block : region) {
+        if (&block != branch.thenBlock())
+          line("} else {");
+        if (failed(print(block)))
+          return failure();
+        for (auto [result, value] :
+             llvm::zip(branch.getResults(), block.getTerminator()->getOperands()))
+          line("  " + nameOf(result) + " = " + nameOf(value) + ";");
+      }
     line("}");
     return success();
   }
@@ -279,7 +284,7 @@ private:
   LogicalResult print(Operation *op) {
     if (auto loop = dyn_cast<scf::ForOp>(op))
       return print(loop);
-    if (auto branch = dyn_cast<scf::IfOp>(op); branch && op->getNumResults() == 0)
+    if (auto branch = dyn_cast<scf::IfOp>(op))
       return print(branch);
     if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
       names[constant] = literal(constant);

@@ -43,9 +43,13 @@ ReduceShape::ReduceShape(Problem &problem)
     longest = std::max(longest, lengthOf(sweep));
   }
   // The first long sweep decides, so that the answer holds when a split takes the later ones away.
+  // One that only rides along cannot be split, and reads less.
   dominant = leaderOf(kgen::accessesOf(problem.structure.stores));
   for (auto [sweep, leader] : llvm::reverse(llvm::zip(sweeps, leaders)))
-    if (leader && isLong(sweep))
+    if (leader && isLong(sweep) && (sweep.stores() || llvm::any_of(sweep.ops, [&](Operation *op) {
+                                      return problem.free.of(op->getResult(0)).size() >=
+                                             problem.structure.kept.size();
+                                    })))
       dominant = *leader;
 
   isCrowded = llvm::count_if(kgen::accessesOf(problem.nest), [&](const Access &access) {

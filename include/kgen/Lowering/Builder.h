@@ -85,6 +85,8 @@ public:
 
   void when(Value condition, llvm::function_ref<void()> body,
             llvm::function_ref<void()> otherwise = nullptr);
+  /// `usual`, or what `rare` gives if `condition` holds. Other threads pay only for a branch.
+  Values replaceIf(Value condition, ValueRange usual, llvm::function_ref<Values()> rare);
   /// A loop whose body maps carried values to their next values. Returns the last ones.
   Values loop(Index from, Index to, Index step, ValueRange carried,
               llvm::function_ref<Values(Index, ValueRange)> body);

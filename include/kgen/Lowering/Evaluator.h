@@ -87,9 +87,12 @@ public:
   /// of `lanes`. `fetch` gives the state at a position, masked by its second argument, and may
   /// narrow that.
   State fold(const Reducer &reducer, Index count, Index lane, int64_t lanes,
-             llvm::function_ref<State(Index, Value &)> fetch);
+             llvm::function_ref<State(Index, Value &)> fetch,
+             int64_t mostUnrolled = UsuallyUnrolled);
 
 private:
+  static constexpr int64_t UsuallyUnrolled = 16;
+
   Value compute(Operation *op, const Point &point);
   Index positionAlong(Value axis, const Point &point);
   Value load(kg::LoadOp op, const Point &point);

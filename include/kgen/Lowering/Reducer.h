@@ -8,9 +8,10 @@
 // Squares of data near 100 with a spread of 0.01 would cancel; squares of its deviations do not. An
 // outlier would make a poor shift for many states, so those take the median of three. Several
 // outliers defeat that, so an accumulator that takes many more moves its shift to the mean so far.
-// Deviations from a huge shift are scaled down, so that their sums overflow no sooner than those of
-// the data would. Huge data may also follow a small shift, so the squares are summed a second time,
-// scaled down, to stand in if the first sum overflows.
+//
+// Deviations from a shift may overflow where those from the mean would not. A `mean` scales them
+// down if the shift is huge. A `var` can overflow after a small shift too, so a step whose sum is
+// not finite is done again, with all its deviations scaled down.
 #pragma once
 
 #include "kgen/Analysis/Range.h"
@@ -40,16 +41,23 @@ public:
   /// The same accumulator, with the mean so far as its shift.
   State recenter(State accumulator) const;
   State seal(State accumulator) const;
-  /// Every lane gets the state of its aligned team of `lanes`, a power of two.
-  State acrossLanes(const State &state, Index lane, int64_t lanes) const;
+  /// Whether the step that sealed `state` must be done again by `scaledDown()`.
+  Value overflowed(const State &state) const;
+  Reducer scaledDown() const;
+  /// `state`, or `again` where that has overflowed.
+  State repair(const State &state, const State &again) const;
+  /// What `step` gives with this reducer, repaired. If `branches`, the repair runs only at need.
+  State guard(llvm::function_ref<State(const Reducer &)> step, bool branches) const;
+  /// Every lane of the `warp` gets the state of its aligned team of `lanes`, a power of two.
+  State acrossLanes(const State &state, Index lane, int64_t lanes, int64_t warp) const;
   /// `wanted` is this reducer's kind, or `mean` for a variance.
   Value result(const State &state, kg::Reduction wanted) const;
 
 private:
   bool isMoment() const { return kind == kg::Reduction::Mean || kind == kg::Reduction::Var; }
-  bool hasScaledSquares() const { return kind == kg::Reduction::Var && hazards.overflow; }
+  bool isScaled() const { return hazards.overflow && (kind == kg::Reduction::Mean || isRepair); }
   /// A moment's accumulator starts with this many sums.
-  size_t sumCount() const { return kind == kg::Reduction::Mean ? 2 : hasScaledSquares() ? 4 : 3; }
+  size_t sumCount() const { return kind == kg::Reduction::Mean ? 2 : 3; }
   Value real(double value) const { return b->number(type, value); }
   Value isZero(Value count) const;
   Value isBelow(Value value, double size) const;
@@ -58,13 +66,15 @@ private:
   Value quotient(Value a, Value count) const;
   /// Adds a state to the sums of deviations from `shift`.
   State deviate(State sums, const State &state, ArrayRef<Value> shift, Value live) const;
-  State scaleDownIfOverflowed(State accumulator) const;
+  State exchange(State state, int64_t lanes) const;
+  State momentAcross(const State &state, Index lane, int64_t lanes) const;
   State join(const State &a, const State &c) const;
 
   Builder *b;
   kg::Reduction kind;
   Type type;
   Hazards hazards;
+  bool isRepair = false;
 };
 
 } // namespace kgen
