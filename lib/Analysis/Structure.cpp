@@ -27,11 +27,11 @@ bool hasNestedDependence(ArrayRef<Operation *> ops, ArrayRef<Value> stacked, Fre
   });
 }
 
-/// Whether `host` is the only major reduction that the result of `op` goes into.
-bool servesOnly(Operation *op, Operation *host) {
+/// Whether the result of `op` goes into `host` and no other reduction for which `isOther` holds.
+bool servesOnly(Operation *op, Operation *host, function_ref<bool(Operation *)> isOther) {
   llvm::SetVector<Operation *> reached(op->user_begin(), op->user_end());
   for (size_t i = 0; i < reached.size(); ++i) {
-    if (reached[i] != host && isMajor(reached[i]))
+    if (reached[i] != host && isOther(reached[i]))
       return false;
     if (reached[i] != host)
       reached.insert_range(reached[i]->getUsers());
@@ -83,17 +83,31 @@ bool ridesAlong(Operation *op, Operation *host, FreeAxes &free) {
   if (!small || !large)
     return false;
   Axes fewer(free.of(small.getResult())), more(free.of(large.getResult())), swept(small.getAxes());
-  if (fewer.size() >= more.size() || !subtract(fewer, more).empty() ||
-      !sameSet(swept, Axes(large.getAxes())) || llvm::any_of(swept, [&](Value axis) {
-        return boundAlong(small, axis) != boundAlong(large, axis) ||
-               startAlong(small, axis) != startAlong(large, axis);
-      }))
+  auto sweepsAlike = [&](kg::ReduceOp other) {
+    return sameSet(swept, Axes(other.getAxes())) && llvm::all_of(swept, [&](Value axis) {
+             return boundAlong(small, axis) == boundAlong(other, axis) &&
+                    startAlong(small, axis) == startAlong(other, axis);
+           });
+  };
+  if (fewer.size() >= more.size() || !subtract(fewer, more).empty() || !sweepsAlike(large))
     return false;
+  // Reductions with the same axes ride along together, as a softmax's maximum and sum do. That
+  // saves a launch, but a longer sweep gains more from being split.
+  constexpr int64_t LongestTogether = 4096;
+  auto module = op->getParentOfType<ModuleOp>();
+  bool isAlone = module->hasAttr(kg::LiteralPlanKey) || module->hasAttr(kg::BatchInvariantKey) ||
+                 countOf(swept) > LongestTogether;
+  auto isOther = [&](Operation *each) {
+    auto peer = dyn_cast<kg::ReduceOp>(each);
+    return isMajor(each) && each != op &&
+           (isAlone || !peer || !sameSet(free.of(peer.getResult()), fewer) || !sweepsAlike(peer));
+  };
   SmallVector<Operation *> needed = sliceOf(op),
                            present = sliceOf(host, [&](Value v) { return v == small.getResult(); });
-  bool isAwaited = llvm::count_if(sliceOf(host), isMajor) > 1;
-  return llvm::count_if(needed, isMajor) == 1 && llvm::count_if(present, isMajor) == 1 &&
-         (!isAwaited || servesOnly(op, host)) && llvm::all_of(needed, [&](Operation *each) {
+  bool isAwaited = llvm::is_contained(sliceOf(host), op);
+  return llvm::none_of(needed, isOther) && llvm::count_if(present, isOther) == 1 &&
+         (!isAwaited || servesOnly(op, host, isOther)) &&
+         llvm::all_of(needed, [&](Operation *each) {
            return !isa<kg::LoadOp>(each) || llvm::is_contained(present, each);
          });
 }

@@ -115,9 +115,16 @@ private:
     for (Value condition : adjoint.conditions)
       if (keep(condition))
         result.conditions.push_back(condition);
-      else if (tested.lookup(condition) != adjoint.value)
+      else if (!isScaled(adjoint.value, tested.lookup(condition)))
         result.value = b.onlyIf(condition, result.value);
     return result;
+  }
+
+  /// Whether `value` is `base` times some constants, and so is 0 where `base` is.
+  static bool isScaled(Value value, Value base) {
+    auto scaling = value == base ? std::nullopt : scalingIn(value.getDefiningOp());
+    return scaling ? isScaled(value.getDefiningOp()->getOperand(scaling->first), base)
+                   : value == base;
   }
 
   Value settle(const Adjoint &adjoint) {

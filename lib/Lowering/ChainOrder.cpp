@@ -41,11 +41,12 @@ Index extremeOf(Kernel &kernel, Problem &problem, const GemmTile &tile, Value bo
 
 } // namespace
 
-bool hasUnevenTiles(Problem &problem) {
+Work workOfTiles(Problem &problem) {
   Layout layout = layoutOf(problem.nest);
   tile::KeysOp keys = keysOf(problem);
-  return variesWithRow(keys.getFrom(), problem, layout) !=
-         variesWithRow(keys.getBelow(), problem, layout);
+  bool starts = variesWithRow(keys.getFrom(), problem, layout),
+       ends = variesWithRow(keys.getBelow(), problem, layout);
+  return starts != ends ? Work::Sloped : starts ? Work::Irregular : Work::Equal;
 }
 
 GemmTile locateChainTile(Kernel &kernel, Problem &problem, Index number) {

@@ -109,8 +109,8 @@ void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRe
     }
 }
 
-void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, Index step, Value keeps,
-                     Value accumulators, ArrayRef<Value> left) {
+void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, std::array<Index, 2> steps,
+                     Value keeps, Value accumulators, ArrayRef<Value> left) {
   const MatrixInstruction &instruction = instructionOf(op);
   const TileLayout &layout = tile::layoutOf(op.getAccumulator());
   int64_t columns = op.getAccumulator().getType().getColumns();
@@ -118,12 +118,12 @@ void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, Index step, Value k
   for (int64_t term = 0; term < cast<tile::SharedType>(op.getB().getType()).getColumns();
        term += instruction.k)
     for (int64_t reg = 0; reg < layout.sizeOf(Register); reg += columns / 2) {
-      Value a = left.empty() ? descriptorOf(b, op.getA(), step, firstRow,
+      Value a = left.empty() ? descriptorOf(b, op.getA(), steps[0], firstRow,
                                             {layout.positionOf(Register, reg)[Rows], term})
                              : b.pure<simt::PackOp>(VectorType::get(8, left[0].getType()),
                                                     left.slice(term / 2, 8));
       b.emit<simt::WgmmaOp>(accumulators, a,
-                            descriptorOf(b, op.getB(), step, b.index(0), {0, term}),
+                            descriptorOf(b, op.getB(), steps[1], b.index(0), {0, term}),
                             term > 0 ? b.boolean(true) : keeps, reg, instruction.name, columns,
                             left.empty() && tile::contiguousDimensionOf(op.getA()) == Rows,
                             tile::contiguousDimensionOf(op.getB()) == Rows);

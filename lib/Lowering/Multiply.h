@@ -14,8 +14,8 @@ void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRe
 
 /// wgmma, on the buffers' stage for `step`. `keeps` is false if it overwrites the accumulators.
 /// `left` has the thread's elements of A, if that is not a buffer.
-void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, Index step, Value keeps,
-                     Value accumulators, ArrayRef<Value> left);
+void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, std::array<Index, 2> steps,
+                     Value keeps, Value accumulators, ArrayRef<Value> left);
 /// Adds the sums in `partial` to those of `total` from `position` on.
 void promote(Builder &b, mlir::Value partial, mlir::Value total, int64_t position);
 

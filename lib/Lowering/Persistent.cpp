@@ -22,20 +22,18 @@ public:
   void run() {
     setUp();
     kernel.waitForPredecessor();
-    // 384 threads start with 168 registers each, and 512 with 128. The producer's warpgroup gives
-    // most of its own up.
+    // The producer's warpgroup gives most of its registers up.
     bool trades = ring.groups > 1;
-    int64_t kept = ring.groups == 3 ? 32 : isChain() ? 40 : 24;
     b.when(
         warp < 4 * ring.groups,
         [&] {
           if (trades)
-            b.emit<simt::RegistersAcquireOp>((512 - kept) / ring.groups / 8 * 8);
+            b.emit<simt::RegistersAcquireOp>(consumerRegisters(ring.groups, isChain()));
           consume();
         },
         [&] {
           if (trades)
-            b.emit<simt::RegistersReleaseOp>(kept);
+            b.emit<simt::RegistersReleaseOp>(producerRegisters(ring.groups, isChain()));
           // A chain's producer needs its warp to find a tile's keys.
           b.when(isChain() ? b.equal(warp, b.index(4 * ring.groups))
                            : b.equal(kernel.thread, b.index(4 * ring.groups * kernel.lanes)),
@@ -96,7 +94,7 @@ private:
     return b.index(before[0]);
   }
 
-  /// Where tiles are uneven, a block takes a long one and then its mirror image, a short one.
+  /// Where the work slopes, a block takes a long one and then its mirror image, a short one.
   Index runChain(Problem &problem, tile::ProgramOp program) {
     Layout layout = layoutOf(problem.nest);
     auto runOne = [&](Index number, ValueRange carried) {
@@ -109,12 +107,21 @@ private:
     };
     Index blocks = b.index(b.pure<simt::BlockCountOp>()), zero = b.index(0);
     Builder::Values none = {zero, zero};
-    if (!hasUnevenTiles(problem))
+    Work work = workOfTiles(problem);
+    if (work == Work::Equal)
       return b.index(b.loop(block, tileCount(kernel, layout), blocks, none, runOne)[0]);
-    Index rows = kernel.blocksAlong(layout[MDim]), pairs = divideCeil(rows, 2);
-    Index count = pairs * kernel.extent(layout[BatchDim].axes) * layout[KDim].blocks;
+    Index rows = kernel.blocksAlong(layout[MDim]),
+          places = work == Work::Sloped ? divideCeil(rows, 2) : rows;
+    Index count = places * kernel.extent(layout[BatchDim].axes) * layout[KDim].blocks;
     return b.index(b.loop(block, count, blocks, none, [&](Index entry, ValueRange carried) {
-      Index first = takeDigit(entry, pairs), gap = rows - (first * 2 + 1);
+      // Each round moves a block on by about 0.62 of the places, the golden section, so that it
+      // gets an even sample of them whatever the size of the grid.
+      Index first = takeDigit(entry, places), round = entry * places;
+      Index skew = takeDigit(round, blocks);
+      first = (first + skew + round % 256 * 159 % 256 * places / 256) % places;
+      if (work != Work::Sloped)
+        return runOne(entry * rows + first, carried);
+      Index gap = rows - (first * 2 + 1);
       return b.loop(zero, minimum(gap + 1, b.index(2)), b.index(1), carried,
                     [&](Index half, ValueRange before) {
                       return runOne(entry * rows + first + half * gap, before);

@@ -3,6 +3,7 @@
 #include "kgen/Lowering/Scalars.h"
 
 #include <cmath>
+#include <numbers>
 
 using namespace mlir;
 
@@ -45,6 +46,22 @@ Scores::Scores(Kernel &kernel, Problem &problem, const GemmTile &tile, const Til
   for (Value value : shared.invariantsOf(terms, chain.k))
     for (size_t row = 0; row < rows.size() && value != chain.top(); ++row)
       shared.at(value, pointOf(row));
+  for (Value load : shared.loadsOf(terms))
+    if (ArrayRef<Value> axes = problem.free.of(load);
+        intersect(axes, chain.m).empty() && !intersect(axes, chain.k).empty())
+      keyLoads.push_back(load);
+}
+
+void Scores::startLoads(Index step) {
+  Evaluator evaluator(kernel, problem.free);
+  loaded.clear();
+  for (int64_t first = 0; first < keys.tile() && !keyLoads.empty(); first += kernel.lanes) {
+    Index key = tile.firstTermOf(step) + kernel.thread % kernel.lanes + first;
+    Point point = {tile.along(kernel, BatchDim, b.index(0)),
+                   {keys.axes, key, key < kernel.extent(keys.axes), true}};
+    for (Value load : keyLoads)
+      loaded[load].push_back(evaluator.at(load, point));
+  }
 }
 
 Point Scores::pointOf(size_t row) {
@@ -141,6 +158,13 @@ void Scores::mapOnce(ValueRange accumulators, ValueRange weights, Index first, b
       return get(from, registers.at({point[MDim].at.offset, point.back().at.offset}));
     });
 
+  for (const auto &[load, parts] : loaded)
+    evaluator.provide(load, [&, &parts = parts](const Point &point) -> Value {
+      int64_t column = point.back().at.offset - (first.offset + own[Columns].offset);
+      return b.emit<simt::ShuffleOp>(parts[column / kernel.lanes],
+                                     own[Columns] + column % kernel.lanes);
+    });
+
   if (chain.weight)
     moveTop(evaluator, points, live);
   // A weight is 0 already where it is not live.
@@ -181,22 +205,59 @@ void Scores::moveTop(Evaluator &evaluator, ArrayRef<Point> points, ArrayRef<Valu
   for (size_t row = 0; row < rows.size(); ++row)
     before.push_back(get(state, row));
   SmallVector<Value> tops = before;
-  DenseMap<std::pair<int64_t, int64_t>, std::pair<Value, size_t>> terms;
+  SmallVector<Value> terms;
   for (auto [reg, point] : llvm::enumerate(points)) {
     size_t row = rowOf(layout, static_cast<int64_t>(reg));
-    Value term = b.select(live[reg], evaluator.at(weight.getValue(), point), lowest);
-    terms[{point[MDim].at.offset, point.back().at.offset}] = {term, row};
-    tops[row] = b.pure<arith::MaximumFOp>(tops[row], term);
+    terms.push_back(b.select(live[reg], evaluator.at(weight.getValue(), point), lowest));
+    tops[row] = b.pure<arith::MaximumFOp>(tops[row], terms.back());
   }
   for (size_t row = 0; row < rows.size(); ++row) {
     tops[row] = acrossLanes(evaluator.reducerOf(chain.top()), {tops[row]}).front();
     set(tops[row], state, row);
     set(weigh(b, before[row], tops[row], rate), repair, row);
   }
-  evaluator.provide(weight, [this, terms, tops, rate](const Point &point) {
-    auto [term, row] = terms.at({point[MDim].at.offset, point.back().at.offset});
-    return weigh(b, term, tops[row], rate);
+  bool isRounded = llvm::any_of(
+      chain.seconds, [&](const Chain::Link &link) { return chain.isWeighted(link.sum); });
+  if (isRounded)
+    terms = weighFast(terms, tops, rate);
+  else
+    for (auto [reg, term] : llvm::enumerate(terms))
+      term = weigh(b, term, tops[rowOf(layout, static_cast<int64_t>(reg))], rate);
+  DenseMap<std::pair<int64_t, int64_t>, Value> weights;
+  for (auto [point, term] : llvm::zip(points, terms))
+    weights[{point[MDim].at.offset, point.back().at.offset}] = term;
+  evaluator.provide(weight, [weights](const Point &point) {
+    return weights.at({point[MDim].at.offset, point.back().at.offset});
   });
+}
+
+// One FMA gives each exponent, with the rounding error of the scaled top. That is under 2^-20 for a
+// small top. A large one is subtracted first, in a branch that other threads skip.
+SmallVector<Value> Scores::weighFast(ArrayRef<Value> terms, ArrayRef<Value> tops, double rate) {
+  constexpr double Small = 32;
+  using Test = arith::CmpFPredicate;
+  auto number = [&](double value) { return b.number(b.getF32Type(), value); };
+  double slope = rate * std::numbers::log2e;
+  SmallVector<Value> shifts, offsets;
+  Value anyIsLarge = b.boolean(false);
+  for (Value top : tops) {
+    top = b.select(b.pure<arith::CmpFOp>(Test::OEQ, top, number(-INFINITY)), number(0), top);
+    Value offset = b.pure<arith::MulFOp>(top, number(-slope));
+    Value isLarge = b.pure<arith::CmpFOp>(Test::UGE, b.pure<math::AbsFOp>(offset), number(Small));
+    shifts.push_back(b.select(isLarge, top, number(0)));
+    offsets.push_back(b.select(isLarge, number(0), offset));
+    anyIsLarge = b.pure<arith::OrIOp>(anyIsLarge, isLarge);
+  }
+  auto rowAt = [&](size_t reg) { return rowOf(layout, static_cast<int64_t>(reg)); };
+  Builder::Values weights = b.replaceIf(anyIsLarge, terms, [&] {
+    Builder::Values shifted;
+    for (auto [reg, term] : llvm::enumerate(terms))
+      shifted.push_back(b.pure<arith::SubFOp>(term, shifts[rowAt(reg)]));
+    return shifted;
+  });
+  for (auto [reg, each] : llvm::enumerate(weights))
+    each = b.pure<simt::FastExp2Op>(b.pure<math::FmaOp>(each, number(slope), offsets[rowAt(reg)]));
+  return weights;
 }
 
 void Scores::rescale(Value accumulators, const TileLayout &spread) {

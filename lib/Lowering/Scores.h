@@ -16,6 +16,9 @@ public:
   Scores(Kernel &kernel, Problem &problem, const GemmTile &tile, const TileLayout &layout,
          Index warp);
 
+  /// Starts the loads that a step's map has for each key, so that they arrive during its first
+  /// GEMMs. Each lane takes keys of its own, and the map gets them by shuffles.
+  void startLoads(Index step);
   void map(tile::MapOp op, ValueRange accumulators, Index step);
   void rescale(Value accumulators, const TileLayout &spread);
   /// The thread's elements, in the order of its registers.
@@ -32,6 +35,7 @@ private:
   void mapOnce(ValueRange accumulators, ValueRange weights, Index first, bool isWhole);
   /// Takes in the terms of a step, and makes `evaluator` weigh against the new maximum.
   void moveTop(Evaluator &evaluator, ArrayRef<Point> points, ArrayRef<Value> live);
+  SmallVector<Value> weighFast(ArrayRef<Value> terms, ArrayRef<Value> tops, double rate);
   void storeRows(Index partial, Value allowed);
   Point pointOf(size_t row);
   size_t rowOf(const TileLayout &spread, int64_t reg) const;
@@ -57,6 +61,9 @@ private:
   /// weighted sums.
   llvm::DenseMap<Operation *, SmallVector<Value, 2>> states;
   Value repair;
+  /// The loads that vary with the key and not with the row, and this step's values of each.
+  SmallVector<Value> keyLoads;
+  llvm::MapVector<Value, SmallVector<Value>> loaded;
   Evaluator shared;
 };
 

@@ -38,8 +38,9 @@ GemmTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index ra
 /// The same for a chain. Tiles run through GM batch entries before they move along M, and those
 /// that see the most keys go first. It may load bounds, and all lanes of a warp must call it.
 GemmTile locateChainTile(Kernel &kernel, Problem &problem, Index number);
-/// Whether the keys that a row sees grow or shrink along M, as under a causal mask.
-bool hasUnevenTiles(Problem &problem);
+/// How many keys the tiles along M see. Under a causal mask, that grows or shrinks steadily.
+enum class Work : uint8_t { Equal, Sloped, Irregular };
+Work workOfTiles(Problem &problem);
 
 /// Blocks are dealt to the dies in turn. This gives each die runs of neighbouring tiles instead,
 /// which share their operands in that die's L2.

@@ -154,6 +154,8 @@ private:
          b.loop(from, to, b.index(1), wordsOf(op.getFirst()), [&](Index step, ValueRange words) {
            steps[body.getArgument(0)] = step;
            bind(body.getArguments().drop_front(), words);
+           if (scores)
+             scores->startLoads(step);
            lower(body);
            return wordsOf(body.getTerminator()->getOperands());
          }));
@@ -165,7 +167,9 @@ private:
       return multiplyFragments(b, op, tiles.at(op.getA()), tiles.at(op.getB()), into);
     Value keeps = op.getRestart() || op.getLate() ? b.boolean(!op.getRestart())
                                                   : b.index(0) < stepOf(op.getStep());
-    multiplyBuffers(b, op, warp, before.steps + stepOf(op.getStep(), op.getLate()), keeps, into,
+    Index step = before.steps + stepOf(op.getStep(), op.getLate());
+    // A chain loads its rows once for each tile.
+    multiplyBuffers(b, op, warp, {tile.isChain() ? before.tiles : step, step}, keeps, into,
                     tiles.lookup(op.getA()));
   }
 

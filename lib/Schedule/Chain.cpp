@@ -12,6 +12,9 @@ namespace {
 using Form = MatrixInstruction::Form;
 using Link = Chain::Link;
 
+/// What a thread usually needs beside its tiles, and what it cannot do without.
+constexpr int64_t OtherRegisters = 30, FewestOtherRegisters = 24;
+
 /// A head is padded with zeros to whole instructions, and to boxes that TMA loads at full speed.
 int64_t widthOf(ArrayRef<Value> axes, const MatrixInstruction &instruction) {
   int64_t count = countOf(axes);
@@ -82,28 +85,42 @@ Layout chainLayout(Problem &problem, const Schedule &schedule) {
   return layout;
 }
 
+ChainBlock::ChainBlock(const Chain &chain, const Schedule &s, const Target &target) {
+  Kind kind = s.kind.value_or(Kind::Mma);
+  const MatrixInstruction &instruction = *chainInstructionFor(kind, chain.elementType(), target);
+  for (const Link &link : chain.firsts)
+    resident += widthOf(link.own, instruction);
+  for (const Link &link : chain.seconds)
+    sums += widthOf(link.own, instruction);
+  int64_t warps = s[Field::Warps], threads = warps * target.lanes, bm = s[Field::BM],
+          bk = s[Field::BK], stepBytes = 2 * bk * (resident + sums);
+  int64_t weights = bm * bk * std::ssize(chain.seconds) / 2 / threads;
+  accumulators = bm * (sums + bk * std::ssize(chain.firsts)) / threads;
+  registers = accumulators + OtherRegisters;
+  sharedBytes = 2 * bm * resident + s[Field::Stages] * stepBytes;
+  if (kind != Kind::Wgmma) {
+    // Fragments on their way take about as much as the weights would.
+    registers += weights + (target.hasAsyncCopy ? 0 : stepBytes / 8 / threads);
+    room = std::min<int64_t>(target.registersPerMultiprocessor / threads, 256);
+    return;
+  }
+  room = consumerRegisters(std::max<int64_t>(warps / 4, 2), true);
+  overlaps = registers + weights <= room;
+  registers += overlaps ? weights : 0;
+  sharedBytes += warps * 2 * WarpgroupGemm::StagingBytes + WarpgroupGemm::BarrierBytes;
+  if (sharedBytes + 2 * bm * resident <= target.sharedBytesPerBlock) {
+    residentStages = 2;
+    sharedBytes += 2 * bm * resident;
+  }
+}
+
 Refusal refusalOf(const Chain &chain, const Schedule &s, const Target &target) {
   Kind kind = s.kind.value_or(Kind::Plain);
   const MatrixInstruction *instruction = chainInstructionFor(kind, chain.elementType(), target);
   if (!instruction)
     return formatv("{0} cannot run a chain of GEMMs with {1}", target.name, nameOf(kind));
   bool isWgmma = kind == Kind::Wgmma;
-  int64_t warps = s[Field::Warps], resident = 0, streamed = 0, sums = 0;
-  for (const Link &link : chain.firsts)
-    resident += widthOf(link.own, *instruction);
-  for (const Link &link : chain.seconds)
-    sums += widthOf(link.own, *instruction);
-  streamed = resident + sums;
-  int64_t accumulators =
-      s[Field::BM] * (sums + s[Field::BK] * std::ssize(chain.firsts)) / (warps * target.lanes);
-  int64_t bytes = 2 * (s[Field::BM] * resident + s[Field::Stages] * s[Field::BK] * streamed);
-  if (isWgmma)
-    bytes += warps * 2 * WarpgroupGemm::StagingBytes + WarpgroupGemm::BarrierBytes;
-  int64_t room =
-      !isWgmma ? std::min<int64_t>(target.registersPerMultiprocessor / (warps * target.lanes), 256)
-      : warps == 12 ? 128
-                    : 208;
-
+  int64_t warps = s[Field::Warps];
   if (int64_t width = widthOf(chain.n, *instruction); s[Field::BN] != width)
     return formatv("BN must be {0}, since a chain's tile has all its columns", width);
   if (s[Field::Pack] != 1 || s[Field::CL] != 1 || s.lookup(Field::Tile).value_or(16) != 16)
@@ -121,9 +138,11 @@ Refusal refusalOf(const Chain &chain, const Schedule &s, const Target &target) {
     return "a chain needs nS1: each GEMM runs while the other's operand loads";
   if (warps * target.lanes > 1024)
     return formatv("a block would have {0} threads; the limit is 1024", warps * target.lanes);
-  if (accumulators > room)
-    return formatv("a thread would hold {0} accumulators; the limit is {1}", accumulators, room);
-  return checkShared(bytes, target);
+  ChainBlock block(chain, s, target);
+  if (int64_t most = block.room - (isWgmma ? FewestOtherRegisters : 0); block.accumulators > most)
+    return formatv("a thread would hold {0} accumulators; the limit is {1}", block.accumulators,
+                   most);
+  return checkShared(block.sharedBytes, target);
 }
 
 int64_t rowBytesFor(int64_t width) { return std::gcd<int64_t>(2 * width, 128); }

@@ -1,5 +1,4 @@
-// Searches the schedules of a chain. Costs are in cycles. They come from the units' published rates
-// and from instruction counts, and have not been fitted to measurements.
+// Searches the schedules of a chain. Costs are in cycles.
 #include "kgen/Schedule/Chain.h"
 
 #include <cmath>
@@ -10,18 +9,10 @@ using llvm::divideCeilSigned;
 namespace kgen {
 namespace {
 
-/// For one multiprocessor and cycle: 16-bit multiply-adds, instructions, and bytes from L2.
-constexpr double WgmmaRate = 2048, FragmentRate = 1300, IssueRate = 128, PortRate = 40;
-/// A lone warp issues in about half of its scheduler's cycles.
-constexpr double WarpIssueShare = 0.5;
-/// Instructions to load 16 bytes without TMA, and what a gather adds to them.
-constexpr double LoadInstructions = 3, GatherInstructions = 11;
-/// For each step, each tile, and the launch that merges splits.
-constexpr double StepLatency = 300, TileLatency = 3000, MergeLatency = 4000;
+/// The instructions that one multiprocessor issues in a cycle.
+constexpr double IssueRate = 128;
 /// Splitting fills a GPU that has few tiles. It is not worth much workspace.
 constexpr int64_t MostPartialBytes = 16 << 20;
-/// What a thread needs beside its tiles.
-constexpr double OtherRegisters = 30;
 
 double real(int64_t value) { return static_cast<double>(value); }
 
@@ -29,15 +20,21 @@ class ChainSearch {
 public:
   ChainSearch(Problem &problem, const Settings &settings, const Schedule &given, Contest &contest)
       : problem(problem), chain(problem.structure.chain), settings(settings),
-        target(settings.target), given(given), contest(contest) {
-    for (Operation *op : chain.sliceAfterScores())
-      if (!isa<kg::AxisOp, arith::CmpIOp, arith::IndexCastOp, arith::SelectOp>(op) &&
-          !intersect(problem.free.of(op->getResult(0)), chain.k).empty() &&
-          !intersect(problem.free.of(op->getResult(0)), chain.m).empty())
+        target(settings.target), c(settings.costs), given(given), contest(contest) {
+    auto varies = [&](Value value, ArrayRef<Value> axes) {
+      return value && !intersect(problem.free.of(value), axes).empty();
+    };
+    isMasked = varies(chain.start(), chain.m) || varies(chain.end(), chain.m);
+    for (Operation *op : chain.sliceAfterScores()) {
+      if (!varies(op->getResult(0), chain.k) || !varies(op->getResult(0), chain.m))
+        continue;
+      isMasked |= isa<arith::CmpIOp>(op);
+      if (!isa<kg::AxisOp, arith::CmpIOp, arith::IndexCastOp, arith::SelectOp>(op))
         instructions += instructionsFor(op);
+    }
     for (const Access &load : loadsBehind(chain.firsts[0].b))
       if (load.isIrregular())
-        perLoad = LoadInstructions + GatherInstructions;
+        isGathered = true;
   }
 
   void run() {
@@ -91,7 +88,8 @@ private:
         for (int64_t depth : given.choices(Field::BK, depths)) {
           s.set(Field::BM, rows), s.set(Field::Warps, warps), s.set(Field::BK, depth);
           if (isWgmma)
-            s.set(Field::PP, given.lookup(Field::PP).value_or(warps > 4));
+            s.set(Field::PP, given.lookup(Field::PP).value_or(
+                                 warps > 4 && ChainBlock(chain, s, target).overlaps));
           if (consider(s) && takesFirst)
             break;
         }
@@ -114,66 +112,74 @@ private:
               MostPartialBytes)
         break;
       s.set(Field::SK, splits);
-      contest.offer(s, costOf(s, layout));
+      hasWgmma |= s.kind == Kind::Wgmma && countOf(chain.m) >= 64;
+      contest.offer(s, costOf(s, layout) *
+                           (hasWgmma && s.kind != Kind::Wgmma ? c.chainTotalFragments : 1));
     }
     return true;
   }
 
   double costOf(const Schedule &s, const Layout &layout) const {
-    constexpr double Spilling = 3, Exposed = 0.15;
-    double resident = 0, sums = 0;
-    for (const Chain::Link &link : chain.firsts)
-      resident += real(layout[dimOf(chain, link)].tile());
-    for (const Chain::Link &link : chain.seconds)
-      sums += real(layout[dimOf(chain, link)].tile());
+    ChainBlock block(chain, s, target);
     bool isWgmma = s.kind == Kind::Wgmma;
+    double resident = real(block.resident), sums = real(block.sums);
     double bm = real(s[Field::BM]), bk = real(s[Field::BK]), warps = real(s[Field::Warps]),
            threads = warps * target.lanes, stepBytes = 2 * bk * (resident + sums);
     int64_t splits = s[Field::SK], entries = layout[BatchDim].blockCount();
     int64_t tiles = entries * layout[MDim].blockCount() * splits;
-    double steps =
-        real(std::max<int64_t>(divideCeilSigned(countOf(chain.k), s[Field::BK] * splits), 1));
+    double steps = real(divideCeilSigned(countOf(chain.k), s[Field::BK]));
+    // Half of the keys are taken to be hidden, but for those of the steps that the edge crosses.
+    if (isMasked) {
+      int64_t rows = layout[MDim].blockCount(), visited = 0;
+      for (int64_t row = 1, stride = std::max<int64_t>(rows / 64, 1); row <= rows; row += stride)
+        visited += stride * divideCeilSigned(countOf(chain.k) -
+                                                 std::clamp<int64_t>(countOf(layout[MDim].axes) -
+                                                                         row * s[Field::BM],
+                                                                     0, countOf(chain.k)),
+                                             s[Field::BK]);
+      steps = std::min(steps, real(visited) / real(std::max<int64_t>(rows, 1)));
+    }
+    steps = std::max(splits > 1 ? std::ceil(steps / real(splits)) : steps, 1.0);
     double perUnit = real(divideCeilSigned(tiles, target.multiprocessors));
-
-    // wgmma reads one step's weights while the next one's scores arrive. Fragments and loads that
-    // are on their way take about as much.
-    double registers =
-        bm * (sums + bk * (real(std::ssize(chain.firsts)) + real(std::ssize(chain.seconds)) / 2)) /
-            threads +
-        OtherRegisters + (target.hasAsyncCopy ? 0 : stepBytes / 8 / threads);
-    double room = !isWgmma    ? std::min(255.0, target.registersPerMultiprocessor / threads)
-                  : warps > 8 ? 160
-                              : 232;
     double blocks =
-        isWgmma ? 1
-                : std::clamp(
-                      std::floor(std::min(
-                          {target.registersPerMultiprocessor / (registers * threads),
-                           target.sharedBytesPerBlock / (2 * bm * resident + stepBytes), perUnit})),
-                      1.0, 8.0);
+        isWgmma
+            ? 1
+            : std::clamp(std::floor(std::min(
+                             {target.registersPerMultiprocessor / (real(block.registers) * threads),
+                              target.sharedBytesPerBlock / real(block.sharedBytes), perUnit})),
+                         1.0, 8.0);
 
     // Each of the four schedulers has a matrix unit of its own, which only its warps use.
     double used = std::min(warps * blocks, 4.0) / 4;
     double multiply = bm * bk * (resident + sums) /
-                      (isWgmma ? WgmmaRate : FragmentRate * target.matrixSpeed) / used;
+                      (isWgmma ? c.chainRateWgmma : c.chainRateFragments * target.matrixSpeed) /
+                      used;
     double shared = (isWgmma ? warps / 4 * (stepBytes + 128 * resident)
                              : warps * stepBytes + 2 * bm * resident) /
-                    128;
+                    c.chainRateShared;
     double matrix = std::max(multiply, shared);
-    double scalar = (bm * bk * instructions + (isWgmma ? 0 : stepBytes / 16 * perLoad)) /
-                    (IssueRate * std::min(warps * blocks * WarpIssueShare / 4, 1.0));
+    double perLoad = c.chainIssueLoad + c.chainIssueGather * isGathered;
+    double scalar =
+        (bm * bk * instructions * c.chainIssueScore + (isWgmma ? 0 : stepBytes / 16 * perLoad)) /
+        (IssueRate * std::min(warps * blocks * c.chainIssueWarpShare / 4, 1.0));
     // One scheduler's warps hide each other's scalar work and latency.
     double partners = std::max(warps * blocks / 4, 1.0);
-    double step = std::max({matrix, scalar, stepBytes / PortRate}) +
-                  std::min(matrix, scalar) * (partners > 1 ? Exposed : 1) + StepLatency / partners;
-    double time = perUnit * (steps * step + TileLatency / blocks);
-    double memory = real(entries * countOf(chain.k)) * stepBytes / bk /
-                    (target.bytesPerCycle * target.multiprocessors);
+    double exposed = partners == 1                ? 1
+                     : isWgmma && !block.overlaps ? c.chainStepInOrderShare
+                                                  : c.chainStepExposedShare;
+    double step = std::max({matrix, scalar, stepBytes / c.chainRatePort}) +
+                  std::min(matrix, scalar) * exposed +
+                  (isWgmma ? c.chainStepWgmma : c.chainStepFragments / blocks) +
+                  (isWgmma || layout[MDim].blockCount() > 1 ? 0 : c.chainStepStreaming / blocks);
+    double time = perUnit * (steps * step + (isWgmma ? c.chainTileWgmma * partners
+                                                     : c.chainTileFragments / blocks));
+    double bandwidth = target.bytesPerCycle * target.multiprocessors * c.chainRateMemory;
+    double memory = real(entries * countOf(chain.k)) * stepBytes / bk / bandwidth;
     double merge = splits == 1 ? 0
-                               : MergeLatency + 8 * real(countOf(chain.rows) * splits) * sums /
-                                                    (target.bytesPerCycle * target.multiprocessors);
-    return (std::max(time, memory) + Exposed * std::min(time, memory)) *
-               (registers > room ? Spilling : 1) +
+                               : c.chainMergeLaunch + c.chainMergeSplit * real(splits) +
+                                     8 * real(countOf(chain.rows) * splits) * sums / bandwidth;
+    return (std::max(time, memory) + c.chainTotalExposedShare * std::min(time, memory)) *
+               (block.registers > block.room ? c.chainTotalSpill : 1) +
            merge;
   }
 
@@ -181,11 +187,14 @@ private:
   const Chain &chain;
   const Settings &settings;
   const Target &target;
+  const CostConstants &c;
   const Schedule &given;
   Contest &contest;
   /// For each score.
   double instructions = 0;
-  double perLoad = LoadInstructions;
+  bool isGathered = false, hasWgmma = false;
+  /// Whether a row's place decides which keys it sees, as under a causal mask.
+  bool isMasked = false;
 };
 
 } // namespace

@@ -47,6 +47,8 @@ public:
         bool rows = !intersect(moving, own.m).empty(), columns = !intersect(moving, own.n).empty();
         if (!access.writes() && rows && columns)
           tileLoads.push_back({countOf(intersect(moving, own.n)), std::ssize(own.b)});
+        addsToSums |= !access.writes() && rows && columns && access.type().getElementBytes() == 4 &&
+                      isInout(kg::rootOf(access.tensor));
         secondBytes += !rows && columns ? real(access.bytes()) : 0;
       }
     }
@@ -259,6 +261,8 @@ private:
                                                        : c.wgmmaStoreRagged;
     double store = c.wgmmaStoreFixed +
                    bm * bn * (storing + epilogue) / 128 * (alone ? c.wgmmaStoreAloneShare : 1);
+    // All blocks then wait for DRAM at about the same time.
+    store += addsToSums ? 8 * bm * bn / target.bytesPerCycle : 0;
     double loop = real(steps) * step * (s[Field::Stages] < 4 ? c.wgmmaLoopFewStages : 1);
     // Each row of such a load takes a cycle of the port that feeds the tensor cores too.
     for (auto [period, parts] : tileLoads) {
@@ -278,9 +282,9 @@ private:
         (c.wgmmaMemoryRate * target.bytesPerCycle * target.multiprocessors);
     // L2 fetches 256 bytes at a time, so splits with shorter K steps fetch the same bytes twice.
     memory *= s[Field::SK] > 1 && slices < 2 && height <= s[Field::BM] ? c.wgmmaMemoryShortStep : 1;
-    double room = hasLongFunctions    ? c.wgmmaRegsFunctions
-                  : tileLoads.empty() ? c.wgmmaRegsPlain
-                                      : c.wgmmaRegsLoads;
+    double room = hasLongFunctions                      ? c.wgmmaRegsFunctions
+                  : std::ssize(tileLoads) == addsToSums ? c.wgmmaRegsPlain
+                                                        : c.wgmmaRegsLoads;
     double spills = real(shape.accumulators) > room && !shape.promotes ? c.wgmmaRegsSpill : 1;
     // Ping-pong hides no epilogue if each block has only one tile.
     if (s[Field::PP] && tiles <= units)
@@ -439,6 +443,8 @@ private:
   /// The epilogue's loads that vary along both M and N: after how many columns each repeats, and
   /// among how many GEMMs the tile's columns are shared.
   SmallVector<std::pair<int64_t, int64_t>> tileLoads;
+  /// Whether one of them is of a 32-bit tensor that is updated in place.
+  bool addsToSums = false;
   /// The epilogue calls functions that need many registers.
   bool hasLongFunctions = false;
   /// Instructions per accumulator after the loop, and the bytes that must cross the memory bus.

@@ -122,10 +122,12 @@ void splitChain(Problem &problem, int64_t partials) {
   auto b = ImplicitLocOpBuilder::atBlockBegin(nest.getLoc(), rest.getBody());
   Value split = kg::AxisOp::create(b, "split.k", kg::SizeAttr::get(b.getContext(), partials));
 
+  // Reductions of rows alone make a kernel of the reduce family. A second GEMM's columns would need
+  // a kernel of their own.
+  int64_t mostForOneThread = chain.seconds.empty() ? 16 : kg::MostUnrolled;
   auto merge = [&](kg::Reduction kind, Value term) -> Value {
-    constexpr int64_t MostForOneThread = 64;
     auto merged = kg::ReduceOp::create(b, kind, term, split, ValueRange(), ValueRange());
-    if (partials <= MostForOneThread)
+    if (partials <= mostForOneThread)
       merged->setAttr(kg::UnrolledKey, b.getUnitAttr());
     return merged;
   };

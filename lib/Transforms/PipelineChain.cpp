@@ -6,9 +6,11 @@
 //
 // On wgmma, a producer fills three rings: Q's, K's and V's. A consumer starts Q K for one step
 // together with P V for the step before, and maps the new scores while P V runs. Warpgroups issue
-// in turn, so that one has the tensor cores while the others are in their maps.
+// in turn, so that one has the tensor cores while the others are in their maps. Where one step's
+// weights do not fit beside the next one's scores, only warpgroups overlap.
 #include "Loaders.h"
 #include "Pipelining.h"
+#include "kgen/Schedule/Chain.h"
 
 using namespace mlir;
 
@@ -96,11 +98,12 @@ void alternate(SerialChain serial, const Schedule &schedule, const Chain &chain)
 
 class Specializer {
 public:
-  Specializer(SerialChain serial, const Schedule &schedule, bool isBounded)
-      : serial(serial), b(serial.loop.getLoc(), serial.loop), groups(schedule[Field::Warps] / 4),
-        turns(schedule[Field::PP] != 0), isBounded(isBounded) {
+  Specializer(SerialChain serial, const Schedule &schedule, const Chain &chain)
+      : block(chain, schedule, kg::targetOf(serial.program)), serial(serial),
+        b(serial.loop.getLoc(), serial.loop), groups(schedule[Field::Warps] / 4),
+        turns(schedule[Field::PP] != 0), isBounded(chain.isBounded()) {
     b.setInsertionPoint(serial.program->getParentOp());
-    queries = ringFor(serial.resident, 1, true);
+    queries = ringFor(serial.resident, block.residentStages, true);
     keys = ringFor(serial.stages[0], schedule[Field::Stages], false);
     keys.setTurns(turns);
     if (!serial.stages[1].empty())
@@ -118,7 +121,7 @@ public:
       op->moveBefore(serial.loop);
     b.setInsertionPoint(serial.loop);
     tile::AwaitOp::create(b, queries, Value(), false);
-    values ? consumeBoth() : consumeScores();
+    values &&block.overlaps ? consumeOverlapped() : consumeInOrder();
     for (tile::StageOp op : serial.resident)
       op.erase();
     serial.loop.erase();
@@ -160,7 +163,7 @@ private:
                           op.getInstructionAttr(), true);
     simt::WgmmaCommitOp::create(b);
     if (!weights.empty())
-      issueSeconds(step, weights);
+      issueSeconds(step, weights, true);
     if (turns)
       tile::PassTurnOp::create(b, keys, step);
     simt::WgmmaWaitOp::create(b, !weights.empty());
@@ -168,22 +171,23 @@ private:
     tile::ReleaseOp::create(b, keys, step, false);
   }
 
-  void issueSeconds(Value step, ValueRange weights) {
-    tile::AwaitOp::create(b, values, step, true);
+  /// If `late`, those of the step before.
+  void issueSeconds(Value step, ValueRange weights, bool late) {
+    tile::AwaitOp::create(b, values, step, late);
     if (isBounded)
       for (tile::MmaOp op : serial.products[1])
-        tile::ClearOp::create(b, op.getB(), step, true);
+        tile::ClearOp::create(b, op.getB(), step, late);
     simt::WgmmaFenceOp::create(b);
     for (auto [op, a] : llvm::zip(serial.products[1], weights))
       tile::MmaOp::create(b, a, op.getB(), op.getAccumulator(), step, op.getInstructionAttr(),
-                          false, false, true);
+                          false, false, late);
     simt::WgmmaCommitOp::create(b);
   }
 
-  void finishSeconds(Value step) {
+  void finishSeconds(Value step, bool late) {
     simt::WgmmaWaitOp::create(b, 0);
     pin(1);
-    tile::ReleaseOp::create(b, values, step, step != nullptr);
+    tile::ReleaseOp::create(b, values, step, late);
   }
 
   void pin(size_t which) {
@@ -203,16 +207,27 @@ private:
         [&](tile::ConvertOp op) -> Value { return b.clone(*op)->getResult(0); });
   }
 
-  void consumeScores() {
+  void rescale() {
+    for (auto op : serial.loop.getOps<tile::RescaleOp>())
+      b.clone(*op);
+  }
+
+  void consumeInOrder() {
     tile::buildLoop(b, tile::Steps::All, 0, {}, [&](Value step, ValueRange) {
       issue(step, {});
       map(step, false);
+      if (values) {
+        Values weights = convert();
+        rescale();
+        issueSeconds(step, weights, false);
+        finishSeconds(step, false);
+      }
       return Values();
     });
     tile::ReleaseOp::create(b, queries, Value(), false);
   }
 
-  void consumeBoth() {
+  void consumeOverlapped() {
     // The first step has the last keys, which most masks and every ragged end reach into.
     tile::buildLoop(b, tile::Steps::First, 0, {}, [&](Value step, ValueRange) {
       issue(step, {});
@@ -226,18 +241,18 @@ private:
           // The new weights must not take the registers of the old ones before those have been
           // read.
           pin(0);
-          finishSeconds(step);
+          finishSeconds(step, true);
           pin(0);
           Values next = convert();
-          for (auto op : serial.loop.getOps<tile::RescaleOp>())
-            b.clone(*op);
+          rescale();
           return next;
         });
     tile::ReleaseOp::create(b, queries, Value(), false);
-    issueSeconds({}, rest.getResults());
-    finishSeconds({});
+    issueSeconds({}, rest.getResults(), true);
+    finishSeconds({}, false);
   }
 
+  ChainBlock block;
   SerialChain serial;
   ImplicitLocOpBuilder b;
   int64_t groups;
@@ -253,7 +268,7 @@ LogicalResult pipelineChain(tile::ProgramOp program, const Schedule &schedule) {
     return failure();
   Problem problem(program->getParentOfType<kg::NestOp>());
   if (schedule.kind == Kind::Wgmma) {
-    Specializer(*serial, schedule, problem.structure.chain.isBounded()).run();
+    Specializer(*serial, schedule, problem.structure.chain).run();
     return success();
   }
   alternate(*serial, schedule, problem.structure.chain);

@@ -5,6 +5,8 @@
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Transforms/Passes.h"
 
+#include <cmath>
+
 using namespace mlir;
 
 namespace kgen {
@@ -30,6 +32,16 @@ enum : uint8_t {
 bool has(Tolerance tolerance, Tolerance wanted) { return (tolerance & wanted) == wanted; }
 bool isNarrowFloat(Type type) { return isa<FloatType>(type) && type.getIntOrFloatBitWidth() < 32; }
 
+/// Whether `op` tests a value for 0 or an infinity.
+bool isUnmovedByRelativeErrors(Operation *op) {
+  using Test = arith::CmpFPredicate;
+  auto compare = dyn_cast<arith::CmpFOp>(op);
+  if (!compare || !llvm::is_contained({Test::OEQ, Test::UNE}, compare.getPredicate()))
+    return false;
+  double limit = foldedValueOf(compare.getRhs());
+  return limit == 0 || std::isinf(limit);
+}
+
 class Relaxer {
 public:
   void run(func::FuncOp function) {
@@ -52,6 +64,8 @@ private:
     Operation *user = use.getOwner();
     if (auto store = dyn_cast<kg::StoreOp>(user))
       return isNarrowFloat(store.getTensor().getType().getElementType()) ? Everything : Linear;
+    if (isUnmovedByRelativeErrors(user))
+      return Narrow | Ulps | Coarse;
     if (!user->getResult(0).getType().isF32())
       return 0;
     Tolerance after = tolerances.lookup(user), narrow = after & Narrow;
@@ -134,9 +148,14 @@ private:
               return allowIf(has(tolerance, Ulps | Linear) && isShortOrRounded(wave.getOperand()));
             })
             .Case([&](arith::DivFOp) {
-              return has(tolerance, Coarse)   ? Flags::afn
-                     : has(tolerance, Narrow) ? Flags::arcp
-                                              : Flags::none;
+              // These never magnify a relative error, and are not exact at exact quotients either.
+              bool levelsOff =
+                  has(tolerance, Ulps) && llvm::all_of(copies, [](Operation *op) {
+                    return llvm::all_of(op->getUsers(), llvm::IsaPred<math::TanhOp, math::ErfOp>);
+                  });
+              return has(tolerance, Coarse) || levelsOff ? Flags::afn
+                     : has(tolerance, Narrow)            ? Flags::arcp
+                                                         : Flags::none;
             })
             .Default(Flags::none);
     for (Operation *op : copies) {

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from checking import F16, F32, as_tuple, normal
+from gradients import library_op
 from test_chains import CHIPS, SOFTMAX, SPELLINGS, attention, op_of, operands
 
 import kgen
@@ -75,3 +76,10 @@ def test_the_difference_of_two_attentions(rng):
       o[i, e] = u[0, i, e] - 0.5 * u[1, i, e]
     }""")
     check_gradients(op, *normal(rng, 2, 2, 40, 128), *normal(rng, 2, 40, 128))
+
+
+def test_saved_sums_spare_the_librarys_gradient_its_forward_pass():
+    q, row = kgen.spec((1, 2, 512, 64), F16), kgen.spec((1, 2, 512), F32)
+    saved = {"shift": row, "total": row, "weighted": kgen.spec((1, 2, 512, 64), F32)}
+    vjp = library_op("attention", "attention_stats").vjp
+    assert vjp.compile(q, q, q, q, None, None, None, saved=saved).config.count("wgmma") == 2

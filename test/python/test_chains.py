@@ -305,3 +305,24 @@ def test_a_config_for_the_separate_kernels_still_works(rng):
 def test_impossible_schedules_name_their_limit(config, reason, rng):
     with pytest.raises(ValueError, match=reason):
         check(attention("QK"), *operands(rng, 20, 30), config=config)
+
+
+@pytest.mark.parametrize("mask", ["j <= i", "j <= i and i - j < 70"])
+@pytest.mark.parametrize("margin", [129, 127])
+def test_persistent_blocks_take_every_uneven_tile_once(mask, margin, rng):
+    op, options = attention(f"where({mask}, QK * rsqrt(D), -inf)"), {"sm_margin": margin}
+    arrays = operands(rng, 330, 330, 16, heads=3)
+    check_fused(op, *arrays, config="BM64_BK64_SK1_wgmma", options=options)
+
+
+@pytest.mark.parametrize("config", ["BM192_BK128_SK1_PP0_wgmma", "BM192_BK128_SK1_PP1_wgmma"])
+def test_a_block_with_no_registers_to_overlap(config, rng):
+    op = attention("where(j <= i, QK * rsqrt(D), -inf)")
+    check_fused(op, *operands(rng, 300, 300, 128, heads=1), config=config)
+
+
+@pytest.mark.parametrize("target", CHIPS)
+def test_rows_with_small_and_large_maxima_side_by_side(target, rng):
+    op = attention("QK * rsqrt(D) + level[i]", ", level: f32[S]")
+    level = np.resize(np.float32([0, 18, 25, -300, 1000]), 150)
+    check_fused(op, *operands(rng), level, target=target)

@@ -38,6 +38,8 @@ constexpr llvm::StringLiteral ReasonKey = "kg.reason", RowsKey = "kg.rows";
 
 /// On a `kg.reduce`, unit: one thread does all of it, though it is not among the shortest.
 constexpr llvm::StringLiteral UnrolledKey = "kg.unrolled";
+/// The most terms that such a reduction has.
+constexpr int64_t MostUnrolled = 64;
 
 /// On a `kg.reduce`, unit: it is the first GEMM of a chain, or a reduction over such scores. See
 /// `Analysis/Chain.h`. On a GEMM that could not be one, `kg.reason` says why.

@@ -21,6 +21,22 @@ Layout chainLayout(Problem &problem, const Schedule &schedule);
 /// `NDim` or `DDim`.
 GemmDim dimOf(const Chain &chain, const Chain::Link &link);
 
+/// What a block holds under a schedule whose kind the target has.
+struct ChainBlock {
+  ChainBlock(const Chain &chain, const Schedule &schedule, const Target &target);
+
+  /// The columns of the first GEMMs' operands, and those of the second ones' results.
+  int64_t resident = 0, sums = 0;
+  /// For one thread: its accumulators, all the registers that it needs, and those that it can have.
+  int64_t accumulators, registers, room;
+  /// On wgmma, whether there are the registers to map one step's scores while the second GEMMs of
+  /// the step before run.
+  bool overlaps = false;
+  /// On wgmma, 2 if there is the shared memory to load the next tile's rows during this one.
+  int64_t residentStages = 1;
+  int64_t sharedBytes;
+};
+
 /// Why a complete schedule cannot run a chain, whatever its dynamic sizes.
 Refusal refusalOf(const Chain &chain, const Schedule &schedule, const Target &target);
 

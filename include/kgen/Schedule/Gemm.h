@@ -96,4 +96,13 @@ struct WarpgroupGemm {
   int64_t accumulators = 0, stageBytes = 0, fixedBytes = 0;
 };
 
+/// With `groups` consumer warpgroups, the registers that each of the producer's threads keeps. They
+/// all start with an even share: 168 for 384 threads, and 128 for 512.
+inline int64_t producerRegisters(int64_t groups, bool isChain) {
+  return groups == 3 ? 32 : isChain ? 40 : 24;
+}
+inline int64_t consumerRegisters(int64_t groups, bool isChain) {
+  return (512 - producerRegisters(groups, isChain)) / groups / 8 * 8;
+}
+
 } // namespace kgen
