@@ -176,8 +176,8 @@ def test_the_environment_variables():
         if path.suffix in (".cpp", ".py")
     ]
     found = {name for path in sources for name in re.findall(r'"KGEN_(\w+)"', path.read_text())}
-    names = "BANK_CONFLICTS CACHE_DIR CACHE_SIZE EMULATOR_SEED HOST_CXX PTX_TARGET TARGET VERIFY"
-    assert sorted(found) == names.split()
+    names = "BANK_CONFLICTS CACHE_DIR CACHE_SIZE EMULATOR_SEED HOST_CXX PTX_TARGET TARGET"
+    assert found == {*names.split(), "CHUNK_ALL", "VERIFY"}
 
 
 def importable():

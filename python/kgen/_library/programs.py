@@ -20,8 +20,8 @@ def parsed(program: str) -> _op.Op:
 @functools.cache
 def _with_margin(file_name: str, name: str, sm_margin: int) -> _op.Op:
     op: _op.Op = getattr(file(file_name), name).with_options(sm_margin=sm_margin or None)
-    if name == "group_norm":
-        op._training = _with_margin(file_name, "group_norm_stats", sm_margin)
+    if hasattr(file(file_name), f"{name}_stats"):
+        op._training = _with_margin(file_name, f"{name}_stats", sm_margin)
     return op
 
 
