@@ -171,6 +171,17 @@ def StackReductions : Kgen_Pass<"stack-reductions"> {
   }];
 }
 
+def ChunkTemporaries : Kgen_Pass<"chunk-temporaries"> {
+  let summary = "Runs the kernels around a huge temporary on one chunk of an axis at a time";
+  let description = [{
+    Requires groups. A temporary of over 1 GiB shrinks to about 192 MiB if it has a static axis that each
+    of its kernels either keeps or only sums over. Those kernels are repeated for each chunk, on views of
+    their other tensors. A sum over the axis adds its chunks up in an f32 temporary. The pass acts only if
+    that leaves a quarter of the memory or less. So the gradient of a linear layer with a cross entropy
+    holds the logits of a few thousand classes at a time.
+  }];
+}
+
 def ChooseSchedule : Kgen_Pass<"choose-schedule"> {
   let summary = "Gives each group a complete schedule";
   let description = [{

@@ -38,6 +38,7 @@ void addFusionPasses(OpPassManager &passes) {
   passes.addPass(createLayOutTemporaries());
   passes.addPass(createStackReductions());
   passes.addPass(createCSEPass());
+  passes.addPass(createChunkTemporaries());
 }
 
 void addSchedulingPasses(OpPassManager &passes) {
