@@ -72,7 +72,7 @@ class Model:
             for name in ("attention_gain", "ffn_gain"):
                 layer[name] = place(arrays[name][index])
             for name in ("keys", "values"):
-                layer[name] = zeros(sizes.kv_heads, sizes.length, sizes.head)
+                layer[name] = zeros(sizes.kv_heads, sizes.length, sizes.head, dtype=narrow)
             self._layers.append(layer)
         self._embedding = self._classifier = place(arrays["embedding"], narrow)
         if "classifier" in arrays:
@@ -84,7 +84,7 @@ class Model:
         self._x, self._mixed, self._q = (
             zeros(sizes.dim),
             zeros(sizes.dim),
-            zeros(sizes.heads, sizes.head),
+            zeros(sizes.heads, sizes.head, dtype=narrow),
         )
         self._hidden, self._logits = zeros(sizes.hidden), zeros(sizes.vocab)
         self._token, self._at = zeros(dtype=np.int32), zeros(dtype=np.int32)

@@ -117,7 +117,11 @@ def test_logits_match_float64(example, tiny, weight_type):
     }
     for token, expected in zip(tokens, logits_in_float64(sizes, rounded, tokens), strict=True):
         assert model.step(token) == expected.argmax()
-        np.testing.assert_allclose(model.logits(), expected, atol=2e-5)
+        if weight_type == "f32":
+            np.testing.assert_allclose(model.logits(), expected, atol=2e-5)
+        else:  # The cache is rounded too.
+            error = np.linalg.norm(model.logits() - expected) / np.linalg.norm(expected)
+            assert error < {"f16": 1e-3, "bf16": 8e-3}[weight_type]
 
 
 def test_bytes_stand_in_for_unknown_characters(example, tiny):
