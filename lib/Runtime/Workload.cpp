@@ -19,8 +19,11 @@ Site siteAt(const Destination &destination) {
   // The newest NVRTC may be too new for the device's driver.
   if (!site.emulated && site.target.backend == Backend::Cuda)
     site.compiler = [target = site.target, wanted = destination.compiler] {
-      std::shared_ptr<const KernelCompiler> newest = findNvrtc(target);
-      return newest->identity() == wanted ? newest : findNvrtc(target, /*driverVersion=*/12000);
+      for (int driverVersion : {0, 12000})
+        for (bool ptx : {false, true})
+          if (auto found = findNvrtc(target, driverVersion, ptx); found->identity() == wanted)
+            return found;
+      return findNvrtc(target, /*driverVersion=*/12000);
     };
   return site;
 }

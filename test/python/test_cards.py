@@ -117,6 +117,15 @@ def test_an_older_chips_code_is_loaded_as_ptx(on_mock, nvrtc, chip):
     assert [(it["cluster"], it["overlap"]) for it in events("launch")] == [(1, 0)]
 
 
+def test_the_tuners_workers_compile_ptx_for_such_a_device(on_mock, nvrtc):
+    script = """
+    workload, _ = gemm._workload((a, a), {})
+    workload.aim(kgen._core.destination(kgen._core.gpu()))
+    assert b".target sm_80" in workload.compile("").kernels[0].binary
+    """
+    on_mock(SQUARE + script, KGEN_PTX_TARGET="sm_80")
+
+
 @pytest.mark.parametrize(
     ("chip", "version", "words"),
     [
