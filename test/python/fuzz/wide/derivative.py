@@ -47,7 +47,8 @@ class Derivative:
             return next(filter(None, map(self.narrow_format, node.operands)), None)
         kinds = [
             f.detail if f.op == "cast" else self.kinds[f.detail]
-            for f in factors(node)
+            for factor in factors(node)
+            for f in (factors(factor.operands[0]) if factor.op == "/" else [factor])
             if f.op in ("cast", "input")
         ]
         narrow = [FORMATS[kind] for kind in kinds if kind in ("f16", "bf16")]
