@@ -29,6 +29,9 @@ GROUPS = ["", "SP1_CL1_columns", "SP1_CL4_columns", "SP4_CL1_columns", "SP3_rows
 PEAK = """op peak(q: T[H, S], keys: T[H, L, S], at: i32[]) -> (y: T[H]) {
   y[h] = max(t < at[]: sum(s: q[h, s] * keys[h, t, s]))
 }"""
+CONV = """op conv(x: T[N, H, W, C], w: T[O, R, S, C]) -> (y: T[N, H, W, O]) {
+  y[n, p, q, o] = sum(r, s, c: pad(x[n, p + r - 1, q + s - 1, c], 0) * w[o, r, s, c])
+}"""
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 # A name, a config, the call, and its float64 result.
@@ -99,6 +102,11 @@ def chains(normal: Callable[..., torch.Tensor]) -> Iterator[Case]:
         return torch.cat([it.flatten() for it in found])
 
     yield "attention, backward", "", lambda: gradients(q.dtype), gradients(torch.float64)
+
+    image, taps, conv = normal(2, 9, 11, 64), normal(72, 3, 3, 64) / 16, kgen.jit(CONV)
+    wide = (it.double().permute(0, 3, 1, 2) for it in (image, taps))
+    exact = torch.nn.functional.conv2d(*wide, padding=1).permute(0, 2, 3, 1)
+    yield "convolution", "", lambda: conv(image, taps), exact
 
     x, weight = normal(100, 328), normal(300, 328) / 16
     target = torch.randint(300, (100,), device=DEVICE)

@@ -251,10 +251,12 @@ def Kg_TensorMapOp : Kg_Op<"tensor_map", [Pure]> {
   let summary = "The descriptor with which TMA copies boxes (tiles) of a tensor";
   let description = [{
     Axes run from the innermost. `offset` and `strides` are in bytes. The attributes hold this call's
-    numbers, and the type what the kernel needs to know.
+    numbers, and the type what the kernel needs to know. An im2col map's `upper` has, for each side of a
+    window, how far past the tensor's end the last step may start.
   }];
   let arguments = (ins Kg_TensorType:$tensor, I64Attr:$offset, DenseI64ArrayAttr:$shape,
-                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$box, I64Attr:$swizzle);
+                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$box, I64Attr:$swizzle,
+                       OptionalAttr<DenseI64ArrayAttr>:$upper);
   let results = (outs Kg_TensorMapType:$result);
   let assemblyFormat = [{
     $tensor `at` $offset `shape` $shape `strides` $strides `box` $box `swizzle` $swizzle attr-dict

@@ -107,8 +107,16 @@ def Kg_SideAttr : AttrDef<Kg_Dialect, "Side"> {
     A box has `length` of its `extent` steps. One step is `inner` flat positions along the GEMM's
     dimension `role`. A side that `wraps` has another outside it. One that is `parallel` takes its
     coordinate from the load's next computed subscript.
+
+    In an im2col map, a side such as `m 1 of 64 by 64 wraps window 1 from -1 step 2` is a window's.
+    Its i-th step starts at `lower + step * i` along the tensor's axis `place`, and TMA adds the rest
+    of that subscript as an offset. The first of them has the length of the whole box along `role`.
   }];
-  let parameters = (ins "Role":$role, "int64_t":$length, "SizeAttr":$extent, "SizeAttr":$inner, "bool":$wraps);
+  let parameters = (ins "Role":$role, "int64_t":$length, "SizeAttr":$extent, "SizeAttr":$inner, "bool":$wraps,
+                        "int64_t":$place, "int64_t":$lower, "int64_t":$step);
+  let extraClassDeclaration = [{
+    bool isWindow() const { return getStep() != 0; }
+  }];
 }
 
 def Kg_TensorMapType : TypeDef<Kg_Dialect, "TensorMap"> {
@@ -119,6 +127,7 @@ def Kg_TensorMapType : TypeDef<Kg_Dialect, "TensorMap"> {
   let extraClassDeclaration = [{
     /// The flat positions along one of the GEMM's dimensions that a box covers.
     int64_t lengthAlong(Role role) const;
+    bool isIm2col() const { return getSides().size() > 2 && getSides()[1].isWindow(); }
   }];
 }
 

@@ -170,6 +170,12 @@ def Simt_TmaLoadOp : Simt_Action<"tma_load", "Starts a TMA copy of a box to shar
 def Simt_TmaMulticastOp : Simt_Action<"tma_multicast", "Starts a TMA copy of a box to several blocks",
     (ins Simt_PointerType:$to, AnyType:$map, Simt_PointerType:$barrier, Index:$ranks,
          Variadic<Index>:$at)>;
+def Simt_TmaIm2colOp : Simt_Action<"tma_im2col",
+    "Starts an im2col TMA copy. `at` has the first pixel's coordinates, and then the window's offsets",
+    (ins Simt_PointerType:$to, AnyType:$map, Simt_PointerType:$barrier, Variadic<Index>:$at)>;
+def Simt_TmaIm2colMulticastOp : Simt_Action<"tma_im2col_multicast", "Starts an im2col TMA copy to several blocks",
+    (ins Simt_PointerType:$to, AnyType:$map, Simt_PointerType:$barrier, Index:$ranks,
+         Variadic<Index>:$at)>;
 def Simt_TmaStoreOp : Simt_Action<"tma_store", "Starts a TMA copy of a box from shared memory",
     (ins Simt_PointerType:$from, AnyType:$map, Variadic<Index>:$at)>;
 def Simt_TmaCommitOp : Simt_Signal<"tma_commit", "Closes a group of TMA stores">;

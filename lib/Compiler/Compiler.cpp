@@ -8,6 +8,7 @@
 #include "kgen/Compiler/Options.h"
 #include "kgen/Frontend/Instantiate.h"
 #include "kgen/Printer/Printer.h"
+#include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Gemm.h"
 #include "kgen/Schedule/Reduce.h"
 #include "kgen/Support/Error.h"
@@ -148,12 +149,17 @@ private:
       return ScalarArgument{slotOf(value), *kg::toDType(value.getType())};
     Address base = addressOf(map.getTensor());
     base.offset += static_cast<int64_t>(map.getOffset());
+    std::vector<TensorMapArgument::Window> windows;
+    for (auto [side, upper] : llvm::zip(map.getType().getSides().drop_front(),
+                                        map.getUpper().value_or(ArrayRef<int64_t>())))
+      windows.push_back({side.getLower(), upper, side.getStep()});
     return TensorMapArgument{base,
                              static_cast<int>(map.getTensor().getType().getElementBytes()),
                              map.getShape().vec(),
                              map.getStrides().vec(),
                              map.getBox().vec(),
-                             static_cast<int>(map.getSwizzle())};
+                             static_cast<int>(map.getSwizzle()),
+                             windows};
   }
 
   func::FuncOp host;
@@ -283,6 +289,8 @@ Pricer pricerFor(const Op &op, const Binding &binding, const Target &target,
         contest.offer(schedule, 0);
       else if (isGemm(kind) && family == Family::Gemm)
         offerGemm(state->problems, settings, schedule, contest);
+      else if (isGemm(kind) && family == Family::Chain)
+        offerChain(*state->problems[0], settings, schedule, contest);
       else if (!isGemm(kind) && (family == Family::Gemm || family == Family::Reduce))
         offerReduce(*state->problems[0], settings, schedule, contest);
       costs.push_back(contest.best ? contest.bestCost : INFINITY);

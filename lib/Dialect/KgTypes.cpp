@@ -156,8 +156,14 @@ Type TensorMapType::parse(AsmParser &parser) {
         length > LongestSide)
       return parser.emitError(loc)
              << "expected batch, m, n, k, d or parallel, and a length from 1 to " << LongestSide;
-    sides.push_back(SideAttr::get(parser.getContext(), *role, length, extent, inner,
-                                  succeeded(parser.parseOptionalKeyword("wraps"))));
+    bool wraps = succeeded(parser.parseOptionalKeyword("wraps"));
+    int64_t place = 0, lower = 0, step = 0;
+    if (succeeded(parser.parseOptionalKeyword("window")) &&
+        (parser.parseInteger(place) || parser.parseKeyword("from") || parser.parseInteger(lower) ||
+         parser.parseKeyword("step") || parser.parseInteger(step)))
+      return failure();
+    sides.push_back(SideAttr::get(parser.getContext(), *role, length, extent, inner, wraps, place,
+                                  lower, step));
     return success();
   };
   if (parser.parseCommaSeparatedList(AsmParser::Delimiter::OptionalLessGreater, parseSide))
@@ -175,6 +181,9 @@ void TensorMapType::print(AsmPrinter &printer) const {
     if (!side.getInner().is(1))
       printSize(printer << " by ", side.getInner());
     printer << (side.getWraps() ? " wraps" : "");
+    if (side.isWindow())
+      printer << " window " << side.getPlace() << " from " << side.getLower() << " step "
+              << side.getStep();
   });
   printer << '>';
 }

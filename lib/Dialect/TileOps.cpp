@@ -168,6 +168,11 @@ LogicalResult TmaOp::verify() {
     return into.emitOpError("needs as many stages as the ring");
   Shape buffer(getBuffer());
   kg::TensorMapType map = load.getMap().getType();
+  for (auto [index, side] : llvm::enumerate(map.getSides()))
+    if (side.isWindow() != (map.isIm2col() && index > 0 && index + 1 < map.getSides().size()) ||
+        (side.isWindow() && static_cast<size_t>(side.getPlace()) >= load.getSubscripts().size()))
+      return emitOpError(
+          "needs a window of its load on all the middle sides of its map, or on none");
   bool transposed = contiguousDimensionOf(getBuffer()) == Rows;
   auto [inner, outer] = rolesOf(getSide());
   if (!transposed)

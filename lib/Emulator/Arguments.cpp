@@ -139,6 +139,14 @@ TensorMap Machine::encode(const TensorMapArgument &layout, int position) const {
     boxBytes *= box;
     end += static_cast<__int128>(size - 1) * stride;
   }
+  int64_t windows = std::ssize(layout.windows);
+  check(windows == 0 || windows == axes - 2, "it needs a window for each of its middle axes");
+  for (auto [lower, upper, step] : layout.windows) {
+    int64_t limit = int64_t{1} << (im2colBits(windows) - 1);
+    check(std::min(lower, upper) >= -limit && std::max(lower, upper) < limit, "corners ", lower,
+          " and ", upper, " do not fit ", im2colBits(windows), " bits");
+    check(step >= 1 && step <= LongestIm2colStep, "step ", step, " is not from 1 to 8");
+  }
   int64_t rowBytes = layout.box[0] * element;
   check(rowBytes % 16 == 0, "a row of the box has ", rowBytes, " bytes, not a multiple of 16");
   check(swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128, "the swizzle is ",

@@ -73,7 +73,8 @@ struct TensorMap {
 /// A box of a tensor, and its place in shared memory.
 struct TensorCopy {
   const TensorMap *map;
-  std::array<int, 5> at;
+  /// The coordinates, and then any offsets of an im2col copy.
+  std::array<int, 8> at;
   int offset;
 };
 

@@ -16,6 +16,27 @@ struct Handle {
   uint32_t mark, index;
 };
 
+/// The position in the tensor of a row of a box.
+std::array<int64_t, 5> placeOfRow(const TensorCopy &copy, int64_t row) {
+  const TensorMapArgument &layout = *copy.map->layout;
+  size_t axes = layout.shape.size();
+  std::array<int64_t, 5> place{};
+  for (size_t axis = 1; axis < axes; ++axis) {
+    if (axis > layout.windows.size()) {
+      int64_t length = layout.windows.empty() ? layout.box[axis] : row + 1;
+      place[axis] = copy.at[axis] + row % length;
+      row /= length;
+      continue;
+    }
+    auto [lower, upper, step] = layout.windows[axis - 1];
+    int64_t count = (layout.shape[axis] + upper - lower - 1) / step + 1;
+    row += (copy.at[axis] - lower) / step;
+    place[axis] = lower + row % count * step + copy.at[axes + axis - 1];
+    row /= count;
+  }
+  return place;
+}
+
 /// Calls `visit(shared, global, bytes)` on each 16 bytes of a box. Only the first `bytes` of them
 /// lie within the tensor.
 template <class Visit> void forEachChunk(const TensorCopy &copy, char *shared, Visit visit) {
@@ -24,11 +45,11 @@ template <class Visit> void forEachChunk(const TensorCopy &copy, char *shared, V
   int64_t tensorRowBytes = layout.shape[0] * layout.elementBytes;
   char *base = static_cast<char *>(copy.map->buffer->base) + layout.base.offset;
   for (int row = 0; row < copy.map->boxBytes / rowBytes; ++row) {
-    int64_t rowStart = 0, rest = row;
+    int64_t rowStart = 0;
+    std::array<int64_t, 5> place = placeOfRow(copy, row);
     bool inside = true;
     for (size_t axis = 1; axis < layout.shape.size() && inside; ++axis) {
-      int64_t index = copy.at[axis] + rest % layout.box[axis];
-      rest /= layout.box[axis];
+      int64_t index = place[axis];
       inside = index >= 0 && index < layout.shape[axis];
       rowStart += inside ? index * layout.strides[axis - 1] : 0;
     }
@@ -108,8 +129,16 @@ TensorCopy Machine::describeCopy(void *shared, const void *map, const int *at, i
                                  const char *what) {
   TensorCopy copy = {.map = static_cast<const TensorMap *>(map)};
   const TensorMapArgument &layout = *copy.map->layout;
-  if (axes != std::ssize(layout.shape))
-    fail(what, " has ", axes, " coordinates, but its map has ", std::ssize(layout.shape), " axes");
+  int64_t rank = std::ssize(layout.shape), offsets = std::ssize(layout.windows);
+  if (axes != rank + offsets)
+    fail(what, " has ", axes - offsets, " coordinates, but its map has ", rank, " axes");
+  for (int64_t axis = 1; axis <= offsets; ++axis) {
+    auto [lower, upper, step] = layout.windows[axis - 1];
+    if (at[axis] < lower || at[axis] >= layout.shape[axis] + upper || (at[axis] - lower) % step)
+      fail(what, " starts at ", at[axis], " on axis ", axis, ", which is no pixel of its map");
+    if (int offset = at[rank + axis - 1]; offset < 0 || offset >> im2colBits(offsets) != 0)
+      fail(what, " has the offset ", offset, ", which does not fit ", im2colBits(offsets), " bits");
+  }
   if (int64_t{at[0]} * layout.elementBytes % 16 != 0)
     fail(what, " starts at inner coordinate ", at[0], ", which does not fall on 16 bytes");
   std::copy_n(at, axes, copy.at.begin());

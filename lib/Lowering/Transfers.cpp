@@ -159,6 +159,27 @@ SmallVector<Value> Transfers::computedCoordinatesOf(kg::LoadOp load) {
   return at;
 }
 
+SmallVector<Value> Transfers::windowCoordinatesOf(kg::LoadOp load, std::array<Index, 5> origin) {
+  ArrayRef<kg::SideAttr> sides = load.getMap().getType().getSides();
+  GemmDim columns = dimOf(sides[0].getRole()), rows = dimOf(sides[1].getRole());
+  // Past the last tap there would be real data, so such a box starts past the channels instead.
+  Value isInside = origin[columns] < kernel.extent(tile.layout[columns].axes);
+  origin[columns] = b.index(b.select(isInside, origin[columns], b.index(0)));
+  SmallVector<Value> at = coordinatesOf(kernel, load.getMap(), origin);
+  at[0] = b.select(isInside, at[0], kernel.size(sides[0].getExtent()));
+  Point first = {{tile.layout[rows].axes, b.index(0), b.boolean(true)},
+                 {tile.layout[columns].axes, origin[columns], b.boolean(true)}};
+  for (auto [index, side] : llvm::enumerate(sides))
+    if (side.isWindow()) {
+      at[index] = b.index(at[index]) * side.getStep() + side.getLower();
+      Value position = evaluator.at(load.getSubscripts()[side.getPlace()], first);
+      if (!position.getType().isIndex())
+        position = b.pure<arith::IndexCastOp>(b.getIndexType(), position);
+      at.push_back(b.index(position) + -side.getLower());
+    }
+  return at;
+}
+
 void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier) {
   SharedTile to(b, op.getBuffer());
   Value map = op.getValue().getDefiningOp<kg::LoadOp>().getMap();
@@ -180,13 +201,22 @@ void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier)
       origin[dims[dimension]] = origin[dims[dimension]] + own[dimension] + fixed[dimension];
     Value start =
         sharedAt(to.byteOf(stage, own, fixed + Shift{static_cast<int64_t>(op.getRow()), 0}));
+    Index ranks = b.index((1 << pieces) - 1);
+    if (cast<kg::TensorMapType>(map.getType()).isIm2col()) {
+      SmallVector<Value> at =
+          windowCoordinatesOf(op.getValue().getDefiningOp<kg::LoadOp>(), origin);
+      if (pieces == 1)
+        b.emit<simt::TmaIm2colOp>(start, kernel.argument(map), barrier, at);
+      else
+        b.emit<simt::TmaIm2colMulticastOp>(start, kernel.argument(map), barrier, ranks, at);
+      continue;
+    }
     SmallVector<Value> at = coordinatesOf(kernel, map, origin);
     at.append(computedCoordinatesOf(op.getValue().getDefiningOp<kg::LoadOp>()));
     if (pieces == 1)
       b.emit<simt::TmaLoadOp>(start, kernel.argument(map), barrier, at);
     else
-      b.emit<simt::TmaMulticastOp>(start, kernel.argument(map), barrier, b.index((1 << pieces) - 1),
-                                   at);
+      b.emit<simt::TmaMulticastOp>(start, kernel.argument(map), barrier, ranks, at);
   }
 }
 

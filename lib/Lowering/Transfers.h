@@ -22,6 +22,8 @@ public:
 
 private:
   SmallVector<Value> computedCoordinatesOf(kg::LoadOp load);
+  /// Those of an im2col box, and then its offsets.
+  SmallVector<Value> windowCoordinatesOf(kg::LoadOp load, std::array<Index, 5> origin);
   Coordinate inChain(GemmDim dim, Index within, Index step);
   Point pointOf(tile::Side side, const TileLayout &spread, int64_t reg, Index step, bool isWhole);
   Value takesPart(const TileLayout &spread) const {

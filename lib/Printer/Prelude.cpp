@@ -116,8 +116,11 @@ std::string wrapperOf(simt::WgmmaOp op) {
       isFragment ? list("\"r\"(a.word[{0}])", words) : "\"l\"(a)");
 }
 
-std::string tensorCopyWrapper(Operation *op, int64_t rank) {
-  bool stores = isa<simt::TmaStoreOp>(op), multicasts = isa<simt::TmaMulticastOp>(op);
+std::string tensorCopyWrapper(Operation *op, int64_t count) {
+  bool stores = isa<simt::TmaStoreOp>(op),
+       multicasts = isa<simt::TmaMulticastOp, simt::TmaIm2colMulticastOp>(op),
+       isIm2col = isa<simt::TmaIm2colOp, simt::TmaIm2colMulticastOp>(op);
+  int64_t rank = isIm2col ? count / 2 + 1 : count;
   std::string parameters = "void *shared, const kg_tensor_map &map";
   std::string operands = "\"r\"(kg_address(shared)), \"l\"(&map), " + list("\"r\"(at{0})", rank);
   std::string box = "[%1, {" + list("%{0}", rank, 2) + "}]",
@@ -126,14 +129,20 @@ std::string tensorCopyWrapper(Operation *op, int64_t rank) {
     parameters += multicasts ? ", long long *barrier, int ranks" : ", long long *barrier";
     operands += multicasts ? R"(, "r"(kg_address(barrier)), "h"(short(ranks)))"
                            : R"(, "r"(kg_address(barrier)))";
-    text = formatv("shared::cluster.global.mbarrier::complete_tx::bytes{0} [%0], {1}, [%{2}]{3}",
+    std::string last;
+    if (isIm2col) {
+      operands += ", " + list(R"("h"(short(at{0})))", count - rank, rank);
+      last = ", {" + list("%{0}", count - rank, rank + 3 + multicasts) + "}";
+    }
+    text = formatv("shared::cluster.global{4}.mbarrier::complete_tx::bytes{0} [%0], {1}, [%{2}]{3}",
                    multicasts ? ".multicast::cluster" : "", box, rank + 2,
-                   multicasts ? ", %" + std::to_string(rank + 3) : "");
+                   last + (multicasts ? ", %" + std::to_string(rank + 3) : ""),
+                   isIm2col ? ".im2col" : "");
   }
   return formatv(
       "template <> KG_DEVICE void kg_{0}({1}, {2}) {{\n"
       "  asm volatile(\"cp.async.bulk.tensor.{3}d.{4};\"\n      :: {5} : \"memory\");\n}\n",
-      op->getName().stripDialect(), parameters, list("int at{0}", rank), rank, text, operands);
+      op->getName().stripDialect(), parameters, list("int at{0}", count), rank, text, operands);
 }
 
 } // namespace
@@ -182,7 +191,8 @@ std::string preludeFor(func::FuncOp kernel, const Target &target) {
           if (products.insert(spellMma(op) + spell(product.getA().getType())).second)
             wrappers.insert(wrapperOf(product));
         })
-        .Case<simt::TmaLoadOp, simt::TmaMulticastOp, simt::TmaStoreOp>(
+        .Case<simt::TmaLoadOp, simt::TmaMulticastOp, simt::TmaIm2colOp, simt::TmaIm2colMulticastOp,
+              simt::TmaStoreOp>(
             [&](auto copy) { wrappers.insert(tensorCopyWrapper(op, std::ssize(copy.getAt()))); });
   });
   return text + llvm::join(wrappers, "") + "\n";

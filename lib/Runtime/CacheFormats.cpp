@@ -31,18 +31,30 @@ void typeField(RecordReader &record, DType &type) {
 }
 
 void kindField(RecordWriter &record, const KernelArgument &argument) {
-  record.number(argument.index());
+  // An im2col map has further fields, and so counts as a kind of its own.
+  const auto *map = std::get_if<TensorMapArgument>(&argument);
+  record.number(argument.index() + (map && !map->windows.empty()));
 }
 
 void kindField(RecordReader &record, KernelArgument &argument) {
   const std::vector<KernelArgument> kinds = {Address{}, ScalarArgument{}, SizeArgument{},
-                                             TensorMapArgument{}};
+                                             TensorMapArgument{},
+                                             TensorMapArgument{.windows = {{}}}};
   size_t index = 0;
   record.number(index);
   if (index < kinds.size())
     argument = kinds[index];
   else
     record.fail();
+}
+
+/// Their number follows from that of the axes.
+template <class Map> void windowFields(auto &record, Map &map) {
+  if constexpr (!std::is_const_v<Map>)
+    map.windows.resize(std::max<size_t>(map.shape.size(), 3) - 2);
+  for (auto &window : map.windows)
+    for (auto *number : {&window.lower, &window.upper, &window.step})
+      record.number(*number);
 }
 
 void argumentFields(auto &record, auto &argument) {
@@ -63,6 +75,8 @@ void argumentFields(auto &record, auto &argument) {
     record.number(map->swizzleBytes);
     for (auto *numbers : {&map->shape, &map->strides, &map->box})
       record.list(*numbers, [&](auto &number) { record.number(number); });
+    if (!map->windows.empty())
+      windowFields(record, *map);
   }
 }
 

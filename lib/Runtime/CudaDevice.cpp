@@ -202,6 +202,19 @@ private:
                   : map.swizzleBytes == 64 ? cuda::Swizzle64
                   : map.swizzleBytes == 32 ? cuda::Swizzle32
                                            : cuda::SwizzleNone;
+    if (!map.windows.empty()) {
+      std::array<int, 3> lower{}, upper{};
+      for (auto [window, low, high, step] :
+           llvm::zip(map.windows, lower, upper, llvm::drop_begin(steps))) {
+        low = static_cast<int>(window.lower);
+        high = static_cast<int>(window.upper);
+        step = static_cast<uint32_t>(window.step);
+      }
+      return api.encodeIm2col(&result, type, static_cast<uint32_t>(map.shape.size()),
+                              frame.resolve(map.base), shape.data(), strides.data(), lower.data(),
+                              upper.data(), box[0], box[1], steps.data(), cuda::NoInterleave,
+                              swizzle, cuda::L2Promotion256, cuda::FillWithZeros);
+    }
     return api.encodeTensorMap(&result, type, static_cast<uint32_t>(map.shape.size()),
                                frame.resolve(map.base), shape.data(), strides.data(), box.data(),
                                steps.data(), cuda::NoInterleave, swizzle, cuda::L2Promotion256,

@@ -65,7 +65,10 @@ constexpr unsigned NonBlockingStream = 1;
   X(launch, cuLaunchKernelEx, (const cuda::LaunchConfig *, Handle, void **, void **))              \
   X(encodeTensorMap, cuTensorMapEncodeTiled,                                                       \
     (cuda::TensorMap *, int, uint32_t, void *, const uint64_t *, const uint64_t *,                 \
-     const uint32_t *, const uint32_t *, int, int, int, int))
+     const uint32_t *, const uint32_t *, int, int, int, int))                                      \
+  X(encodeIm2col, cuTensorMapEncodeIm2col,                                                         \
+    (cuda::TensorMap *, int, uint32_t, void *, const uint64_t *, const uint64_t *, const int *,    \
+     const int *, uint32_t, uint32_t, const uint32_t *, int, int, int, int))
 
 #define KGEN_HIP_DRIVER_CALLS(X)                                                                   \
   X(getDevice, hipGetDevice, (int *))                                                              \

@@ -1,5 +1,7 @@
 #include "kgen/Schedule/Box.h"
 
+#include "kgen/Target/Launch.h"
+
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
@@ -90,11 +92,30 @@ SmallVector<Access, 2> interleavedWith(const Access &first, ArrayRef<Access> sto
   return members;
 }
 
+/// The tensor's size along a side, in this call.
+int64_t sizeOf(const Box &box, const Box::Side &side) {
+  const Access &access = box.accesses.front();
+  return kg::Symbols(access.op).valueOf(side.step != 0 ? access.type().getShape()[side.place]
+                                                       : side.run.extent);
+}
+
+/// The upper corner at which a window's side has as many steps as its run.
+int64_t upperOf(const Box &box, const Box::Side &side) {
+  int64_t steps = kg::Symbols(box.accesses.front().op).valueOf(side.run.extent);
+  return side.lower + (steps - 1) * side.step + 1 - sizeOf(box, side);
+}
+
 } // namespace
 
 bool Box::isAddressable() const {
   kg::Symbols symbols(accesses.front().op);
   return llvm::all_of(sides, [&](const Side &side) {
+    if (side.step != 0) {
+      int bits = im2colBits(std::ssize(sides) - 2);
+      if (sizeOf(*this, side) == 0 || !llvm::isIntN(bits, side.lower) ||
+          !llvm::isIntN(bits, upperOf(*this, side)))
+        return false;
+    }
     int64_t extent = symbols.valueOf(side.run.extent), stride = symbols.valueOf(side.run.stride);
     return extent > 0 && extent < (int64_t{1} << 30) && stride > 0 && stride < (int64_t{1} << 36);
   });
@@ -116,23 +137,26 @@ kg::TensorMapOp Box::describe(OpBuilder &builder) const {
   int64_t bytes = access.type().getElementBytes(), offset = 0;
   for (auto [subscript, stride] : llvm::zip(access.subscripts, access.type().getStrides()))
     offset += getConstantIntValue(subscript).value_or(0) * symbols.valueOf(stride) * bytes;
-  SmallVector<int64_t> shape, strides, lengths;
+  SmallVector<int64_t> shape, strides, lengths, upper;
   auto type = builder.getType<kg::TensorMapType>(llvm::map_to_vector(sides, [&](const Side &side) {
     return builder.getAttr<kg::SideAttr>(side.dim ? roleOf(*side.dim) : kg::Role::Parallel,
                                          side.length, side.run.extent, side.run.inner,
-                                         !side.run.outermost);
+                                         !side.run.outermost, side.place, side.lower, side.step);
   }));
   kg::SideAttr shrinking = access.writes() ? kg::SideAttr() : shrinkingSideOf(type);
   for (auto [side, described] : llvm::zip(sides, type.getSides())) {
     int64_t members = shape.empty() ? std::ssize(accesses) : 1;
     if (!shape.empty())
       strides.push_back(symbols.valueOf(side.run.stride) * bytes);
-    shape.push_back(symbols.valueOf(side.run.extent) * members);
+    shape.push_back(sizeOf(*this, side) * members);
+    if (side.step != 0)
+      upper.push_back(upperOf(*this, side));
     lengths.push_back(described == shrinking ? std::min(side.length, shape.back())
                                              : side.length * members);
   }
   return kg::TensorMapOp::create(builder, access.op->getLoc(), type, access.tensor, offset, shape,
-                                 strides, lengths, rowBytes);
+                                 strides, lengths, rowBytes,
+                                 upper.empty() ? nullptr : builder.getDenseI64ArrayAttr(upper));
 }
 
 std::optional<Box> boxOf(Value operand, const Layout &layout, GemmDim rows, GemmDim columns,
@@ -147,7 +171,10 @@ std::optional<Box> boxOf(Value operand, const Layout &layout, GemmDim rows, Gemm
       addSides(box, layout, rows, height / pieces) && addSides(box, layout, BatchDim, 1) &&
       addComputedSides(box, layout) && isWellFormed(box, 1))
     return box;
-  return std::nullopt;
+  std::optional<Box> window =
+      height % (8 * pieces) == 0 ? windowBox(load, layout, rows, columns, rowBytes, height / pieces)
+                                 : std::nullopt;
+  return window && isWellFormed(*window, 1) ? window : std::nullopt;
 }
 
 std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows, int64_t rowBytes,

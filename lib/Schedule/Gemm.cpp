@@ -7,10 +7,19 @@ using llvm::formatv;
 namespace kgen {
 namespace {
 
+/// Those of `axes` that move a computed subscript of the load `operand` by a constant step.
+Axes shiftedAxesOf(Value operand, ArrayRef<Value> axes) {
+  std::optional<Access> load = Access::of(operand);
+  return load ? subtract(intersect(axes, load->walkingOrder()), load->axes()) : Axes();
+}
+
 /// A TMA box can span a break in `operand`'s strides only if whole steps of the outer axis fit in a
 /// tile. Moves the axes outside any other break from `axes` to `batch`.
 void peelOuterAxes(Value operand, Axes &axes, Axes &batch) {
   std::optional<Access> load = Access::of(operand);
+  // An im2col box runs on over any break.
+  if (!shiftedAxesOf(operand, axes).empty())
+    return;
   for (size_t i = axes.size(); load && i-- > 1;) {
     ArrayRef<Value> inner = ArrayRef(axes).drop_front(i), wider = ArrayRef(axes).drop_front(i - 1);
     kg::SizeAttr extent = extentOf(operand.getContext(), inner);
@@ -159,13 +168,17 @@ Layout gemmLayout(Problem &problem, const Schedule &schedule) {
     peelOuterAxes(gemm.a, m, batch);
     peelOuterAxes(gemm.b[0], n, batch);
   }
-  return {{.role = kg::Role::Batch, .axes = batch},
-          {.role = kg::Role::M, .axes = m, .vector = schedule[Field::BM]},
-          {.role = kg::Role::N, .axes = n, .vector = schedule[Field::BN] / std::ssize(gemm.b)},
-          {.role = kg::Role::K,
-           .axes = Settings(problem.nest).batchInvariant ? gemm.k : orderFor(gemm.b[0], gemm.k),
-           .blocks = schedule[Field::SK],
-           .vector = depthOf(schedule)}};
+  // A window's taps go outside its channels, which are what it has side by side in memory.
+  Axes k = Settings(problem.nest).batchInvariant ? gemm.k : orderFor(gemm.b[0], gemm.k);
+  if (!Settings(problem.nest).batchInvariant && runsAlong(gemm.a, k) &&
+      !shiftedAxesOf(gemm.a, m).empty() &&
+      shiftedAxesOf(gemm.a, orderFor(gemm.a, k).back()).empty())
+    k = unite(shiftedAxesOf(gemm.a, k), k);
+  return {
+      {.role = kg::Role::Batch, .axes = batch},
+      {.role = kg::Role::M, .axes = m, .vector = schedule[Field::BM]},
+      {.role = kg::Role::N, .axes = n, .vector = schedule[Field::BN] / std::ssize(gemm.b)},
+      {.role = kg::Role::K, .axes = k, .blocks = schedule[Field::SK], .vector = depthOf(schedule)}};
 }
 
 int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {

@@ -13,6 +13,8 @@ struct Box {
     std::optional<GemmDim> dim;
     Run run;
     int64_t length;
+    /// Where `step` is not 0, the side is a window's; see `kg::SideAttr`.
+    int64_t place = 0, lower = 0, step = 0;
   };
 
   /// Whether this call's sizes and strides are within TMA's limits.
@@ -42,6 +44,11 @@ std::optional<Box> operandBox(Value operand, const Layout &layout, GemmDim rows,
 /// The box for a tile that is contiguous along `columns`, of which it takes `rowBytes`.
 std::optional<Box> boxOf(Value operand, const Layout &layout, GemmDim rows, GemmDim columns,
                          int64_t rowBytes, int64_t pieces = 1);
+
+/// The im2col box for a load whose computed subscripts each add taps along `columns` to a step
+/// along `rows`, as a convolution's do. Its rows may run on over the ends of lines and images.
+std::optional<Box> windowBox(const Access &load, const Layout &layout, GemmDim rows,
+                             GemmDim columns, int64_t rowBytes, int64_t height);
 
 /// Boxes of 16 rows for those stores that can have one.
 SmallVector<Box> storeBoxes(ArrayRef<Operation *> stores, const Layout &layout);

@@ -30,7 +30,7 @@ struct SizeArgument {
   DType type = DType::I32;
 };
 
-/// A tiled tensor map for TMA, passed by value. Axes run from the innermost, whose stride is one
+/// A tensor map for TMA, passed by value. Axes run from the innermost, whose stride is one
 /// element. Elements out of range read as zero.
 struct TensorMapArgument {
   Address base;
@@ -41,7 +41,21 @@ struct TensorMapArgument {
   std::vector<int64_t> box;
   /// 0, 32, 64 or 128.
   int swizzleBytes = 0;
+
+  /// Along one axis, an im2col copy starts its pixels from `lower` on, `step` apart, and below the
+  /// size plus `upper`.
+  struct Window {
+    int64_t lower = 0, upper = 0, step = 1;
+  };
+  /// Empty for a tiled map. An im2col map has one for each axis but the first and the last, and its
+  /// box is `box[0]` channels of `box[1]` pixels.
+  std::vector<Window> windows;
 };
+
+/// The bits of each corner and offset in an im2col map with this many windows, and the longest
+/// step.
+constexpr int im2colBits(int64_t windows) { return static_cast<int>(16 / windows); }
+constexpr int64_t LongestIm2colStep = 8;
 
 using KernelArgument = std::variant<Address, ScalarArgument, SizeArgument, TensorMapArgument>;
 

@@ -78,6 +78,12 @@ KG_DEVICE void kg_tma_load(void *to, const kg_tensor_map &map, long long *barrie
 template <class... At>
 KG_DEVICE void kg_tma_multicast(void *to, const kg_tensor_map &map, long long *barrier, int ranks,
                                 At... at);
+// An im2col copy also takes an offset for each axis but the first and the last.
+template <class... At>
+KG_DEVICE void kg_tma_im2col(void *to, const kg_tensor_map &map, long long *barrier, At... at);
+template <class... At>
+KG_DEVICE void kg_tma_im2col_multicast(void *to, const kg_tensor_map &map, long long *barrier,
+                                       int ranks, At... at);
 template <class... At> KG_DEVICE void kg_tma_store(void *from, const kg_tensor_map &map, At... at);
 KG_DEVICE void kg_tma_prefetch(const kg_tensor_map &map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

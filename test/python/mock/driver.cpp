@@ -296,6 +296,21 @@ Status cuTensorMapEncodeTiled(cuda::TensorMap *map, int type, uint32_t rank, voi
   return record("map", {{"base", address(base)}, {"inner", shape[0]}, {"promotion", promotion}});
 }
 
+Status cuTensorMapEncodeIm2col(cuda::TensorMap *map, int, uint32_t rank, void *base,
+                               const uint64_t *, const uint64_t *, const int *lower,
+                               const int *upper, uint32_t channels, uint32_t pixels,
+                               const uint32_t *steps, int, int, int, int) {
+  if (current() < 0)
+    return WrongContext;
+  if (address(map) % 128 != 0 || address(base) % 16 != 0 || rank < 3 || rank > 5 ||
+      channels > 256 || pixels > 1024)
+    return InvalidValue;
+  map->opaque[0] = address(base);
+  return record("im2col", {{"before", static_cast<unsigned>(-lower[0])},
+                           {"short", static_cast<unsigned>(-upper[0])},
+                           {"step", steps[1]}});
+}
+
 Status hipGetDevice(int *to) { return give(to, hipDevice); }
 Status hipSetDevice(int device) { return give(&hipDevice, device); }
 
