@@ -182,15 +182,29 @@ private:
     return bound->second;
   }
 
+  /// Whether `sizes` defines an axis of `result` from the axis of `input` at the same place.
+  bool isResized(const ast::Shape &result, const ast::Shape &input) const {
+    for (size_t axis = 0; result.size() == input.size() && axis < result.size(); ++axis)
+      for (const ast::DefinedSize &size : op.definedSizes)
+        if (size.name.text == result[axis].first().name &&
+            std::ranges::count(size.sources, input[axis].first().name))
+          return true;
+    return false;
+  }
+
   TensorSpec newOutput(const Declaration &declared, const SizeValues &sizes) const {
     if (auto open = firstOpenSize(declared.shape, sizes))
       throw ValueError(leftOpen("size", *open));
     std::vector<size_t> order;
-    for (size_t i = 0; i < op.inputs.size() && order.empty(); ++i)
-      if (const auto *spec = std::get_if<TensorSpec>(&call.arguments[i]);
-          spec && op.inputs[i].shape == declared.shape)
-        order = axisOrder(*spec);
-    TensorSpec spec = denseSpec(typeOf(declared), shapeOf(declared, sizes), order);
+    std::vector<int64_t> shape = shapeOf(declared, sizes);
+    for (bool resized : {false, true})
+      for (size_t i = 0; i < op.inputs.size() && order.empty(); ++i)
+        if (const auto *spec = std::get_if<TensorSpec>(&call.arguments[i]);
+            spec && spec->shape.size() == shape.size() &&
+            (resized ? isResized(declared.shape, op.inputs[i].shape)
+                     : op.inputs[i].shape == declared.shape))
+          order = axisOrder(*spec);
+    TensorSpec spec = denseSpec(typeOf(declared), shape, order);
     checkSpec(declared.name.text, spec, true);
     return spec;
   }

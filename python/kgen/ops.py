@@ -7,6 +7,7 @@ from collections.abc import Sequence as _Sequence
 from . import _op, _symbolic, _views
 from ._library import arguments as _arguments
 from ._library import attention as _attention
+from ._library import conv as _conv
 from ._library import losses as _losses
 from ._library import matmul as _matmul
 from ._library import programs as _programs
@@ -15,6 +16,7 @@ from ._library import shortcut as _shortcut
 
 __all__ = [
     "attention",
+    "conv2d",
     "cross_entropy",
     "group_norm",
     "layer_norm",
@@ -219,6 +221,29 @@ def linear(
 def swiglu(x: _Array, weight: _Array) -> _Array:
     """`silu(x @ gate.T) * (x @ up.T)`, where `weight` is [2N, K] with the gate's rows first."""
     return _find("matmul", "swiglu")(*_arguments.autocast(x, weight))
+
+
+@_shortcut.library_gemm
+def conv2d(
+    x: _Array,
+    weight: _Array,
+    bias: _Array = None,
+    stride: _Shape = 1,
+    padding: _Shape | str = 0,
+    dilation: _Shape = 1,
+    groups: int = 1,
+    *,
+    act: str | None = None,
+    residual: _Array = None,
+) -> _Array:
+    """`act(convolution + bias) + residual`, rounded once, with the shapes of torch's `conv2d`.
+
+    It is fastest when `x` and `weight` are both channels last.
+    """
+    x, weight = _arguments.autocast(x, weight)
+    sizes = _conv.sizes(x, weight, stride, padding, dilation, groups)
+    op = _find("conv", "conv2d", 0, _conv.views(x, residual))
+    return op(x, weight, bias, residual, _activation(act), **sizes)
 
 
 def _norm(name: str, x: _Array, normalized_shape: _Shape | None) -> _op.Op:

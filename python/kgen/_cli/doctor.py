@@ -26,6 +26,10 @@ _ATTENTION = "B=1,G=2,R=2,S=72,L=136,D=64,E=64"
 _PAGES = "B=8,G=8,R=2,D=32,E=32,N=12,P=8,W=8"
 _GEMM_SIZES = "M=136,N=144,K=80"
 # A file and its op, then the sizes, types and inputs as `kgen run` takes them.
+_CONV = (
+    "N=2,G=1,C=16,O=24,H=9,W=7,R=3,S=3,Top=1,Bottom=1,Left=1,Right=1,"
+    "StrideH=1,StrideW=2,DilationH=1,DilationW=1"
+)
 _CASES = [
     ("rope", "rope", _HEADS, "T=f16,U=f32", ""),
     ("rope", "rope_per_head", "B=2,S=9,H=4,A=16,P=1,R=0", "T=bf16,U=bf16", ""),
@@ -44,6 +48,7 @@ _CASES = [
     ("matmul", "gemm_scaled", "B=2,M=72,N=80,K=64", "T=bf16,U=bf16,V=f32,W=f32,O=bf16", ""),
     ("matmul", "linear", _GEMM_SIZES, "T=bf16,U=bf16,V=bf16", "act=gelu"),
     ("matmul", "swiglu", "M=72,N=80,K=64", "T=f16", ""),
+    ("conv", "conv2d", _CONV, "T=f16,U=f16,V=f16", "act=relu"),
     ("attention", "attention", _ATTENTION, "T=f16", "seen=see_causal"),
     ("attention", "attention_ragged", "B=9,G=9,R=1,S=12,L=40,D=16,E=16", "T=bf16,I=i32", ""),
     ("attention", "paged_attention", _PAGES, "T=f16,I=i32,J=i32", ""),
