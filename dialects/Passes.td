@@ -151,11 +151,11 @@ def ElideCopies : Kgen_Pass<"elide-copies"> {
 }
 
 def LayOutTemporaries : Kgen_Pass<"lay-out-temporaries"> {
-  let summary = "Gives each temporary that a GEMM reads or writes the layout that its reader wants";
+  let summary = "Gives each temporary the layout that the kernels on its two sides want";
   let description = [{
     Requires groups. An operand of a GEMM gets rows that are padded to 16 bytes, and is made contiguous
-    along K if a GEMM writes it or TMA could not transpose it. Any other result of a GEMM follows the
-    tensors of the kernel that reads it.
+    along K if a GEMM writes it or TMA could not transpose it. Any other temporary follows the
+    tensors of the kernel that reads it, or else of the one that writes it. Axes that a view merges stay together.
   }];
 }
 

@@ -1,42 +1,46 @@
-"""Trains a diffusion model's ResNet block whose GroupNorm + SiLU pairs are kgen's.
+"""Trains a diffusion model's ResNet block as one op, that of resnet_block.kg.
 
 With no GPU it runs a tiny one on the emulator.
 """
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import silu
 
 import kgen
 
-
-def norm_silu(groups: int, channels: int, fused: bool) -> nn.Module:
-    """Either way the parameters are named 0.weight and 0.bias."""
-    if fused:
-        return nn.Sequential(kgen.nn.GroupNorm(groups, channels, act="silu"))
-    return nn.Sequential(nn.GroupNorm(groups, channels), nn.SiLU())
+BLOCK = kgen.load(Path(__file__).with_suffix(".kg")).resnet_block
 
 
 class ResnetBlock(nn.Module):
-    def __init__(self, channels: int, groups: int, fused: bool) -> None:
+    def __init__(self, channels: int, groups: int) -> None:
         super().__init__()
-        self.norm1 = norm_silu(groups, channels, fused)
+        self.norm1 = nn.GroupNorm(groups, channels)
         self.conv1 = nn.Conv2d(channels, channels, 3, padding=1)
         self.time = nn.Linear(4 * channels, channels)
-        self.norm2 = norm_silu(groups, channels, fused)
+        self.norm2 = nn.GroupNorm(groups, channels)
         self.conv2 = nn.Conv2d(channels, channels, 3, padding=1)
 
     def forward(self, x: Any, time: Any) -> Any:
-        h = self.conv1(self.norm1(x)) + self.time(time)[:, :, None, None]
-        return x + self.conv2(self.norm2(h))
+        h = self.conv1(silu(self.norm1(x))) + self.time(time)[:, :, None, None]
+        return x + self.conv2(silu(self.norm2(h)))
+
+
+class OneOp(ResnetBlock):
+    def forward(self, x: Any, time: Any) -> Any:
+        layers = self.norm1, self.conv1, self.norm2, self.conv2
+        parameters = [each for layer in layers for each in (layer.weight, layer.bias)]
+        return BLOCK(x, self.time(time), *parameters, G=self.norm1.num_groups)
 
 
 def make(device: str, dtype: Any, shape: tuple[int, ...], groups: int) -> tuple[Any, Any, Any]:
     """torch's block, kgen's with the same weights, and their channels-last inputs."""
     torch.manual_seed(0)
-    theirs: Any = ResnetBlock(shape[1], groups, fused=False)
-    ours: Any = ResnetBlock(shape[1], groups, fused=True)
+    theirs: Any = ResnetBlock(shape[1], groups)
+    ours: Any = OneOp(shape[1], groups)
     ours.load_state_dict(theirs.state_dict())
     for block in (theirs, ours):
         block.to(device, dtype, memory_format=torch.channels_last)

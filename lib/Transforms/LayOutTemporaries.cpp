@@ -1,4 +1,4 @@
-// Gives each temporary that a GEMM reads or writes the layout that its reader wants.
+// Gives each temporary the layout that the kernels on its two sides want.
 #include "kgen/Schedule/Gemm.h"
 #include "kgen/Transforms/Passes.h"
 
@@ -10,16 +10,102 @@ namespace kgen {
 
 namespace {
 
-/// Positions among a tensor's axes.
-using Places = SmallVector<size_t>;
+/// Numbers of runs, outermost first.
+using Order = SmallVector<size_t>;
 
-/// `order`, with the places that `access` subscripts by `axes` moved to its end in their order.
-Places withInnermost(Places order, const Access &access, ArrayRef<Value> axes) {
-  for (Value axis : axes)
-    std::stable_partition(order.begin(), order.end(),
-                          [&](size_t place) { return access.subscripts[place] != axis; });
-  return order;
+/// The elements that the last 0, 1, 2, ... axes hold. Empty unless the tensor is row-major.
+SmallVector<kg::SizeAttr> innerSizesOf(Value tensor) {
+  auto type = cast<kg::TensorType>(tensor.getType());
+  SmallVector<kg::SizeAttr> sizes{kg::SizeAttr::get(type.getContext(), 1)};
+  for (size_t place = type.getRank(); place-- > 0;) {
+    if (type.getStrides()[place] != sizes.back() && !type.getShape()[place].is(1))
+      return {};
+    sizes.push_back(sizes.back() * type.getShape()[place]);
+  }
+  return sizes;
 }
+
+/// A temporary's axes, in the runs that must stay together because a view merges them. A layout is
+/// an order of the runs.
+class Runs {
+public:
+  /// There are none if a view does more than split and merge axes.
+  explicit Runs(kg::AllocOp temporary) : temporary(temporary) {
+    SmallVector<Value> tensors{temporary};
+    SmallVector<kg::SizeAttr> ends = innerSizesOf(temporary);
+    for (Operation *user : temporary->getUsers())
+      if (auto view = dyn_cast<kg::ViewOp>(user)) {
+        SmallVector<kg::SizeAttr> sizes = innerSizesOf(view);
+        if (!view.getOffset().empty() || sizes.empty() || ends.empty() ||
+            sizes.back() != ends.back())
+          return;
+        llvm::erase_if(ends, [&](kg::SizeAttr end) { return !llvm::is_contained(sizes, end); });
+        tensors.push_back(view);
+      }
+    if (tensors.size() == 1) {
+      count = temporary.getType().getRank();
+      runs[temporary] = rowMajor();
+      return;
+    }
+    ends.erase(llvm::unique(ends), ends.end());
+    count = ends.size() - 1;
+    for (Value tensor : tensors) {
+      Order &own = runs[tensor];
+      size_t inner = 0;
+      for (kg::SizeAttr size : llvm::drop_begin(innerSizesOf(tensor))) {
+        own.insert(own.begin(), count - 1 - inner);
+        inner += inner + 1 < count && size == ends[inner + 1];
+      }
+    }
+  }
+
+  Order rowMajor() const { return llvm::to_vector(llvm::seq(count)); }
+
+  /// Whether `access` subscripts `run` by one of `axes`.
+  bool moves(const Access &access, size_t run, ArrayRef<Value> axes) const {
+    return llvm::any_of(llvm::zip(runs.find(access.tensor)->second, access.subscripts),
+                        [&](auto each) {
+                          auto [own, subscript] = each;
+                          return own == run && llvm::is_contained(axes, subscript);
+                        });
+  }
+
+  /// Row-major order, with the runs that `access` subscripts by `axes` moved to its end in theirs.
+  Order withInnermost(const Access &access, ArrayRef<Value> axes) const {
+    Order order = rowMajor();
+    for (Value axis : axes)
+      std::stable_partition(order.begin(), order.end(),
+                            [&](size_t run) { return !moves(access, run, axis); });
+    return order;
+  }
+
+  /// Retypes the temporary and its views. `pitch` may round up the stride of a run.
+  void assign(const Order &order, function_ref<kg::SizeAttr(size_t, kg::SizeAttr)> pitch) {
+    MLIRContext *context = temporary.getContext();
+    SmallVector<kg::SizeAttr> starts(count);
+    auto stride = kg::SizeAttr::get(context, 1);
+    for (size_t run : llvm::reverse(order)) {
+      stride = starts[run] = pitch(run, stride);
+      for (auto [own, extent] : llvm::zip(runs[temporary], temporary.getType().getShape()))
+        if (own == run)
+          stride = stride * extent;
+    }
+    for (auto &[tensor, own] : runs) {
+      auto type = cast<kg::TensorType>(tensor.getType());
+      SmallVector<kg::SizeAttr> strides(type.getRank()), next = starts;
+      for (size_t place = type.getRank(); place-- > 0;)
+        strides[place] = std::exchange(next[own[place]], next[own[place]] * type.getShape()[place]);
+      tensor.setType(
+          kg::TensorType::get(context, type.getElementType(), type.getShape(), strides, 16));
+    }
+  }
+
+private:
+  kg::AllocOp temporary;
+  size_t count = 0;
+  /// For the temporary and each view, the run of each axis.
+  llvm::MapVector<Value, Order> runs;
+};
 
 class Arranger {
 public:
@@ -30,27 +116,37 @@ public:
       for (kg::NestOp nest : group.getNests()) {
         problems.push_back(std::make_unique<Problem>(nest));
         for (const Access &access : accessesOf(nest))
-          uses[access.tensor].emplace_back(access, problems.back().get());
+          uses[kg::rootOf(access.tensor)].emplace_back(access, problems.back().get());
       }
     // From the last, so that a reader's other temporaries have their layouts already.
     auto temporaries = llvm::to_vector(function.getOps<kg::AllocOp>());
     for (kg::AllocOp temporary : llvm::reverse(temporaries))
-      if (!isInout(temporary) && llvm::none_of(temporary->getUsers(), llvm::IsaPred<kg::ViewOp>))
+      if (!isInout(temporary))
         arrange(temporary);
   }
 
 private:
   void arrange(kg::AllocOp temporary) {
-    Places order = llvm::to_vector(llvm::seq<size_t>(temporary.getType().getRank()));
+    Runs runs(temporary);
+    Order order = runs.rowMajor();
     auto &all = uses[temporary];
     if (all.size() < 2 || order.empty())
       return;
+    // The innermost run of a GEMM's dimension is padded to the 16 bytes that TMA and cp.async need.
+    auto assign = [&](const Access &access, ArrayRef<Value> depth) {
+      runs.assign(order, [&](size_t run, kg::SizeAttr stride) {
+        return runs.moves(access, run, depth) == runs.moves(access, order.back(), depth)
+                   ? stride
+                   : padded(stride, 16 / access.type().getElementBytes());
+      });
+      arranged.insert(temporary);
+    };
     // A chain moves tiles that are contiguous along the head.
     for (auto &[access, problem] : llvm::reverse(all))
-      if (Axes head = headOf(access, problem->structure.chain); !head.empty())
-        return assign(temporary, withInnermost(order, access, head), [&](size_t place) {
-          return llvm::is_contained(head, access.subscripts[place]);
-        });
+      if (Axes head = headOf(access, problem->structure.chain); !head.empty()) {
+        order = runs.withInnermost(access, head);
+        return assign(access, head);
+      }
     auto &[store, writer] = all.front();
     bool fromGemm = writer->structure.family == Family::Gemm;
     for (auto &[load, reader] : all) {
@@ -62,18 +158,22 @@ private:
       Value last = load.subscripts.back();
       if (fromGemm || load.type().getElementBytes() != 2 || settings.batchInvariant ||
           !llvm::is_contained(unite(gemm.m, gemm.n), last))
-        order = withInnermost(order, load, depthOrderFor(gemm, load));
-      return assign(temporary, order, [&](size_t place) {
-        return llvm::is_contained(gemm.k, load.subscripts[place]);
-      });
+        order = runs.withInnermost(load, depthOrderFor(gemm, load));
+      return assign(load, gemm.k);
     }
-    if (!fromGemm || all.back().first.writes())
+    if (all.back().first.writes())
       return;
     auto &[load, reader] = *llvm::find_if(all, [](auto &use) { return !use.first.writes(); });
-    order = withInnermost(order, load, orderWantedBy(*reader, load));
+    if (Axes wanted = orderBeside(*reader, load); !wanted.empty())
+      order = runs.withInnermost(load, wanted);
+    else if (fromGemm)
+      order = runs.withInnermost(load, subtract(load.axes(), reader->structure.kept));
+    else
+      order = runs.withInnermost(store, orderBeside(*writer, store));
     // A GEMM stores vectors along its rows or its columns, but not along its batch.
-    if (!llvm::is_contained(writer->structure.gemm.batch, store.subscripts[order.back()]))
-      assign(temporary, order, nullptr);
+    if (order != runs.rowMajor() &&
+        !(fromGemm && runs.moves(store, order.back(), writer->structure.gemm.batch)))
+      assign(store, {});
   }
 
   /// Empty unless `access` is an operand of one of the chain's GEMMs, or stores a second one.
@@ -91,29 +191,15 @@ private:
     return other && !settings.batchInvariant ? sortLike(*other, gemm.k) : gemm.k;
   }
 
-  /// The axes that should be innermost: as in another access over the same points, or else swept.
-  static Axes orderWantedBy(Problem &reader, const Access &load) {
-    for (const Access &other : accessesOf(reader.nest))
-      if (other.tensor != load.tensor && sameSet(other.memoryOrder(), load.memoryOrder()) &&
-          !other.tensor.getDefiningOp<kg::AllocOp>())
+  /// The memory order of another access over the same points, whose layout is settled, if there is
+  /// one.
+  Axes orderBeside(Problem &problem, const Access &access) const {
+    for (const Access &other : accessesOf(problem.nest))
+      if (Value root = kg::rootOf(other.tensor);
+          sameSet(other.memoryOrder(), access.memoryOrder()) &&
+          (!root.getDefiningOp<kg::AllocOp>() || arranged.contains(root)))
         return other.memoryOrder();
-    return subtract(load.axes(), reader.structure.kept);
-  }
-
-  /// With `isDepth`, the innermost run of a GEMM's dimension is padded to the 16 bytes that TMA and
-  /// cp.async need.
-  void assign(kg::AllocOp temporary, const Places &order, function_ref<bool(size_t)> isDepth) {
-    kg::TensorType type = temporary.getType();
-    SmallVector<kg::SizeAttr> strides(type.getRank());
-    auto stride = kg::SizeAttr::get(type.getContext(), 1);
-    for (size_t place : llvm::reverse(order)) {
-      if (isDepth && isDepth(place) != isDepth(order.back()))
-        stride = padded(stride, 16 / type.getElementBytes());
-      strides[place] = stride;
-      stride = stride * type.getShape()[place];
-    }
-    temporary.getResult().setType(kg::TensorType::get(type.getContext(), type.getElementType(),
-                                                      type.getShape(), strides, 16));
+    return {};
   }
 
   kg::SizeAttr padded(kg::SizeAttr size, int64_t multiple) {
@@ -134,6 +220,7 @@ private:
   func::FuncOp function;
   Settings settings;
   Problems problems;
+  DenseSet<Value> arranged;
   /// In the order of the kernels.
   DenseMap<Value, SmallVector<std::pair<Access, Problem *>, 2>> uses;
 };
