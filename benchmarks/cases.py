@@ -1,5 +1,6 @@
 """What a benchmark case is, and the memory that its inputs lie in."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -114,6 +115,19 @@ def with_gradients(forward: Function, gradients: tuple[int, ...]) -> Function:
         return torch.autograd.grad(forward(*given), [given[i] for i in gradients], inputs[-1])
 
     return both
+
+
+def compiled(formula: Function) -> Function:
+    """torch.compile's form of it, made at the first call."""
+
+    @functools.cache
+    def make() -> Function:
+        # After a few cases torch would give up compiling this code, and run it eagerly.
+        torch.compiler.reset()
+        made: Function = torch.compile(formula, dynamic=False, fullgraph=True)
+        return made
+
+    return lambda *inputs: make()(*inputs)
 
 
 def leaves(inputs: Tensors, gradients: tuple[int, ...]) -> list[torch.Tensor]:

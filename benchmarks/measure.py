@@ -126,7 +126,10 @@ def measure(case: Case, arena: Arena, method: Method, result: Result) -> None:
     sets = sets_of(case, arena)
     calls = len(sets) * math.ceil((20 if case.flops < 1e12 else 4) / len(sets))
     wide = (each.float().double() if each.is_floating_point() else each for each in sets[0])
+    # cuDNN is to try all its algorithms for what is timed, but not for the reference.
+    torch.backends.cudnn.benchmark = False
     reference = as_tuple(_whole(case, case.formula)(*wide))
+    torch.backends.cudnn.benchmark = True
 
     contenders: dict[str, timing.Contender] = {}
     for name in [DEFAULT, *method.sweep]:

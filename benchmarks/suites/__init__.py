@@ -5,6 +5,8 @@ from cases import Suite
 from . import (
     attention,
     attention_variants,
+    convolution,
+    embedding,
     fused,
     gemm,
     group_norm,
@@ -13,6 +15,7 @@ from . import (
     rope,
     rows,
     unseen,
+    windows,
 )
 from .between import between
 
@@ -41,4 +44,10 @@ SUITES = {
     "paged_attention": Suite(paged.cases, "torch's best on unpaged keys"),
     "gemm_row_max": Suite(logits.row_max_cases, "kgen's bare GEMM"),
     "linear_cross_entropy": Suite(logits.loss_cases, "torch.compile"),
+    "conv": Suite(convolution.listed_cases, "cuDNN", as_speed=True),
+    "conv_other": Suite(convolution.other_cases, "cuDNN", as_speed=True),
+    "conv_gradients": Suite(convolution.gradient_cases, "cuDNN", as_speed=True),
+    "resnet_block": Suite(convolution.block_cases, "torch.compile", as_speed=True),
+    "windows": Suite(windows.cases, "torch.compile", as_speed=True),
+    "embedding_gradient": Suite(embedding.cases, "torch"),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cases import TYPES, Case, Function, Input, fixed
+from cases import TYPES, Case, Function, Input, compiled, fixed
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -68,19 +68,16 @@ def _compile_flex(name: str, q: Any, *others: Any) -> Function:
         mean, log_total = flex_attention(q, k, v, variant.score, mask, return_lse=True)
         return (mean * log_total.exp()[..., None]).to(q.dtype)
 
-    # After a few cases torch would give up compiling this code, and run it eagerly.
-    torch.compiler.reset()
-    compiled: Function = torch.compile(attend, dynamic=False, fullgraph=True)
-    return compiled
+    return compiled(attend)
 
 
 def _flex(name: str) -> Function:
-    compiled: list[Function] = []
+    made: list[Function] = []
 
     def run(q: Any, k: Any, v: Any, *others: Any) -> Any:
-        if not compiled:
-            compiled.append(_compile_flex(name, q, *others))
-        return compiled[0](q, k, v)
+        if not made:
+            made.append(_compile_flex(name, q, *others))
+        return made[0](q, k, v)
 
     return run
 
