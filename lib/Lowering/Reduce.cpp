@@ -55,6 +55,8 @@ private:
     SmallVector<Operation *> ops = llvm::filter_to_vector(
         sweep.ops, [&](Operation *op) { return !varianceBeside(op, sweep.ops); });
     reducers = llvm::map_to_vector(ops, [&](Operation *op) { return evaluator.reducerOf(op); });
+    if (sweepsAlone(sweep))
+      return keep(sweep, ops, accumulate(sweep, ops));
     SmallVector<Team> teams = sweep.merges() ? merge(ops)
                               : columns      ? gatherColumns(sweep, accumulate(sweep, ops))
                                              : gatherRows(accumulate(sweep, ops).front());
@@ -75,6 +77,25 @@ private:
     }
     if (published && columns)
       b.emit<simt::BarrierOp>();
+  }
+
+  /// Whether each thread has all the terms of its own results, so that nothing is gathered.
+  bool sweepsAlone(const Sweep &sweep) const {
+    return columns && height == 1 && reduced == 1 && cluster == 1 &&
+           kernel.schedule[Field::SP] == 1 && !sweep.merges();
+  }
+
+  void keep(const Sweep &sweep, ArrayRef<Operation *> ops, const Runs &runs) {
+    for (Operation *op : sweep.ops) {
+      Operation *variance = varianceBeside(op, sweep.ops);
+      size_t index = llvm::find(ops, variance ? variance : op) - ops.begin();
+      auto own = llvm::map_to_vector(runs, [&](ArrayRef<State> states) {
+        return reducers[index].result(states[index], cast<kg::ReduceOp>(op).getKind());
+      });
+      evaluator.provide(op->getResult(0), [this, own](const Point &point) {
+        return own[point[1].at.offset - origins[0][1].at.offset];
+      });
+    }
   }
 
   /// Teams for all the block's kept points, each with enough lanes for `states` of them.

@@ -71,7 +71,9 @@ Axes ReduceShape::orderOf(const Access &access) const {
 Access ReduceShape::leaderOf(ArrayRef<Access> accesses) const {
   auto rank = [&](const Access &access) {
     Axes axes = isInvariant ? orderOf(access) : access.walkingOrder();
-    return std::tuple(axes.size(),
+    // A gather also moves along the axes that its rows are picked by.
+    size_t moving = access.isIrregular() ? FreeAxes().of(access.subscripts).size() : 0;
+    return std::tuple(std::max(axes.size(), moving),
                       countOf(isInvariant ? subtract(axes, rows) : axes) *
                           access.type().getElementBytes(),
                       access.writes());

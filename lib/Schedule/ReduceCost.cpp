@@ -78,6 +78,9 @@ ReduceWork::ReduceWork(Problem &problem, const ReduceShape &shape)
     double bytes =
         real(nominal(ownKept)) *
         real(nominal(subtract(own, ownKept), /*areKept=*/false) * access.type().getElementBytes());
+    // A gather reads a row for each term.
+    if (access.op == shape.dominant.op && access.isIrregular() && !access.writes())
+      bytes = std::max(bytes, real(kept) * real(length * access.type().getElementBytes()));
     if (follows)
       widestBytes = std::max<int64_t>(widestBytes, access.type().getElementBytes());
     if (isa<kg::MergeOp>(access.op))

@@ -79,6 +79,17 @@ private:
       widths.push_back(tx);
     if (vectors < WidestSlab && vectors % unit == 0 && !llvm::is_contained(widths, vectors))
       widths.push_back(vectors);
+    int64_t outer = std::max<int64_t>(work.kept / work.columns, 1);
+    // But a thread that sweeps alone gathers nothing, and short sweeps then need wide blocks.
+    constexpr int64_t LongestAlone = 16, WidestAlone = 256;
+    bool isShort = inner == 1 && rows <= LongestAlone && work.partials == 0 &&
+                   vectors >= WidestSlab &&
+                   outer * vectors >= int64_t{1024} * target.multiprocessors;
+    if (isShort && !given.lookup(Field::TY)) {
+      int64_t blocks = divideCeilSigned(vectors, WidestAlone);
+      widths = {
+          static_cast<int64_t>(llvm::alignTo(divideCeilSigned(vectors, blocks), target.lanes))};
+    }
     if (widths.empty())
       contest.refuse(llvm::formatv("a slab would need {0} threads; the limit is 1024", unit));
 
@@ -92,7 +103,8 @@ private:
       for (int64_t ty = 1; ty * tx <= 1024 && ty < 2 * rows; ty *= 2)
         if (ty * tx >= 96 || ty >= rows)
           heights.push_back(ty);
-      int64_t outer = std::max<int64_t>(work.kept / work.columns, 1);
+      if (isShort && tx >= WidestSlab)
+        heights = {1};
       for (int64_t ty : given.choices(Field::TY, heights))
         offerSpreads(Kind::Columns, width, tx, ty, outer * divideCeilSigned(vectors, tx),
                      divideCeilSigned(rows, ty));

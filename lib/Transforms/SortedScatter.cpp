@@ -14,10 +14,10 @@ namespace {
 using gradient::NestBuilder;
 
 constexpr int64_t PositionBits = 31, Nowhere = int64_t{1} << 30, Bias = -(int64_t{1} << 62);
-/// The first pass sorts runs of 2^8 records, and each later one merges 2^4 runs.
-constexpr int64_t FirstBits = 8, MergeBits = 4;
-/// A chunk is 2^5 neighbours in sorted order.
-constexpr int64_t ChunkBits = 5;
+/// The first pass sorts runs of 2^7 records, and each later one merges 2^3 runs.
+constexpr int64_t FirstBits = 7, MergeBits = 3;
+/// A chunk is 2^5 neighbours in sorted order. Chunks form chunks in turn, until few are left.
+constexpr int64_t ChunkBits = 5, FewChunks = 256;
 
 /// The row-major position of `subscripts` in `shape`.
 Number flatten(NestBuilder &nest, ArrayRef<Value> subscripts, ArrayRef<kg::SizeAttr> shape) {
@@ -68,26 +68,20 @@ public:
   }
 
   void run() {
-    terms = flattened(scatter.save(store.getValue(), unite(listed, payload)), shapeOf(payload));
+    terms = scatter.save(store.getValue(), unite(listed, payload));
     makeRecords();
     while (sortedBits == 0 || (int64_t{1} << sortedBits) < countOf(listed))
       merge(sortedBits == 0 ? FirstBits : MergeBits);
     Value ends = findEnds();
-    sumRanges(ends, sumChunks());
+    do
+      sumChunks();
+    while (symbols.valueOf(lengthAt(chunks.size())) > FewChunks);
+    sumRanges(ends);
   }
 
 private:
   kg::SizeAttr powerOfTwo(int64_t bits) const {
     return kg::SizeAttr::get(wide.getContext(), int64_t{1} << bits);
-  }
-
-  /// A view in which the listed axes are one.
-  Value flattened(Value tensor, SmallVector<kg::SizeAttr> rest) const {
-    rest.insert(rest.begin(), length);
-    OpBuilder builder(tensor.getDefiningOp()->getNextNode());
-    Type element = cast<kg::TensorType>(tensor.getType()).getElementType();
-    return kg::ViewOp::create(builder, tensor.getLoc(), kg::TensorType::getDense(element, rest),
-                              tensor, builder.getArrayAttr({}));
   }
 
   SmallVector<Value> keyOf(ValueRange subscripts) const {
@@ -107,7 +101,9 @@ private:
     Value made = scatter.allocate("records", wide, shapeOf(listed));
     nest.store(((key << PositionBits) + flatten(nest, listed, shapeOf(listed)) + Bias).value, made,
                listed);
-    records = flattened(made, {});
+    OpBuilder builder(made.getDefiningOp()->getNextNode());
+    records = kg::ViewOp::create(builder, made.getLoc(), kg::TensorType::getDense(wide, length),
+                                 made, builder.getArrayAttr({}));
   }
 
   /// Merges each 2^bits neighbouring runs into one.
@@ -139,11 +135,27 @@ private:
     return ends;
   }
 
-  /// The term of the record at `place`.
-  Value termAt(Number place, ArrayRef<Value> others) const {
+  /// Level 0 has the terms in sorted order, and each later one the sums of the last one's chunks.
+  kg::SizeAttr lengthAt(size_t level) const {
+    return level == 0 ? length : cast<kg::TensorType>(chunks[level - 1].getType()).getShape()[0];
+  }
+
+  Value elementAt(size_t level, Number place, ArrayRef<Value> others) const {
+    NestBuilder &nest = *place.nest;
+    if (level > 0)
+      return nest.loadPadded(chunks[level - 1], unite(place.value, others));
     Number position =
         place.in(records).with<arith::AndIOp>(place.constant((int64_t{1} << PositionBits) - 1));
-    return place.nest->loadPadded(terms, unite(position.value, others));
+    position.value = nest.make<kg::RoundOp>(position.value, Type(nest.builder.getI32Type()));
+    SmallVector<Value> subscripts(others);
+    for (Value axis : llvm::reverse(llvm::drop_begin(listed))) {
+      Number extent{&nest, nest.lengthOf(axis, 32)};
+      Number outer = position.with<arith::FloorDivSIOp>(extent);
+      subscripts.insert(subscripts.begin(), (position - outer * extent).value);
+      position = outer;
+    }
+    subscripts.insert(subscripts.begin(), position.value);
+    return nest.loadPadded(terms, subscripts);
   }
 
   static Value sumOver(Value axis, Value term, Number bound, ValueRange start = {}) {
@@ -151,43 +163,51 @@ private:
                                           ValueRange(bound.value), start);
   }
 
-  /// The sums of the chunks whose terms all go to one element. No other chunk reads any term.
-  Value sumChunks() {
+  /// Adds a level. Only the chunks whose terms all go to one element are summed.
+  void sumChunks() {
+    size_t level = chunks.size();
     SmallVector<kg::SizeAttr> shape = shapeOf(payload);
-    shape.insert(shape.begin(), quotientOf(store, length, 1 << ChunkBits));
+    shape.insert(shape.begin(), quotientOf(store, lengthAt(level), 1 << ChunkBits));
+    symbols = kg::Symbols(store);
     Value sums = scatter.allocate("chunks", store.getValue().getType(), shape);
     NestBuilder nest = scatter.next();
     SmallVector<Value> axes = nest.axesOf(sums);
     Value member = nest.axis("member", powerOfTwo(ChunkBits));
-    Number first = numberOf(nest, axes[0]) << ChunkBits, size = first.constant(1 << ChunkBits);
-    Value isUniform = nest.equal((first.in(records) >> PositionBits).value,
-                                 ((first + size + -1).in(records) >> PositionBits).value);
-    Value term = termAt(first + numberOf(nest, member), ArrayRef(axes).drop_front());
-    nest.store(sumOver(member, term, size.onlyIf(isUniform)), sums, axes);
-    return sums;
+    Number chunk = numberOf(nest, axes[0]);
+    int64_t bits = ChunkBits * static_cast<int64_t>(level + 1);
+    Value isUniform = nest.equal(((chunk << bits).in(records) >> PositionBits).value,
+                                 ((((chunk + 1) << bits) + -1).in(records) >> PositionBits).value);
+    Value term = elementAt(level, (chunk << ChunkBits) + numberOf(nest, member),
+                           ArrayRef(axes).drop_front());
+    nest.store(sumOver(member, term, chunk.constant(1 << ChunkBits).onlyIf(isUniform)), sums, axes);
+    chunks.push_back(sums);
   }
 
-  /// An element's range is some whole chunks, and less than one chunk on either side.
-  void sumRanges(Value ends, Value chunkSums) {
+  /// A range at one level is a range of the next, and less than one chunk on either side.
+  void sumRanges(Value ends) {
     NestBuilder nest = scatter.next();
     SmallVector<Value> axes = nest.axesOf(store.getTensor()), keys = keyOf(axes);
     Axes others = subtract(axes, keys);
     Number key = flatten(nest, keys, keyShape), begin = (key + -1).in(ends), end = key.in(ends);
-    Number firstChunk = (begin + ((1 << ChunkBits) - 1)) >> ChunkBits;
-    Number lastChunk = (end >> ChunkBits).with<arith::MaxSIOp>(firstChunk);
-    Number skipped = (lastChunk - firstChunk) << ChunkBits;
-
-    Value loose = nest.axis("loose", length);
-    Number place = numberOf(nest, loose);
-    place = place + skipped.onlyIf((firstChunk << ChunkBits) < place + 1);
-    Value rest = sumOver(loose, termAt(place, others), end - skipped, begin.value);
-    Value chunk = nest.axis("chunk", cast<kg::TensorType>(chunkSums.getType()).getShape()[0]);
-    // By a computed subscript, so that the sums are read from memory.
-    Value sum = nest.loadPadded(chunkSums, unite(numberOf(nest, chunk).value, others));
-    Value whole = sumOver(chunk, sum, lastChunk, firstChunk.value);
-    nest.store(whole.getType().isF32() ? nest.add(whole, rest)
-                                       : nest.make<arith::AddIOp>(whole, rest),
-               store.getTensor(), axes);
+    Value total;
+    for (size_t level = 0; level <= chunks.size(); ++level) {
+      Number first = (begin + ((1 << ChunkBits) - 1)) >> ChunkBits;
+      Number last = level < chunks.size() ? (end >> ChunkBits).with<arith::MaxSIOp>(first) : first;
+      Number skipped = (last - first) << ChunkBits;
+      Value loose = nest.axis("loose", lengthAt(level));
+      Number place = numberOf(nest, loose);
+      place = place + skipped.onlyIf((first << ChunkBits) < place + 1);
+      Number stop = end - skipped;
+      // This changes no value, but tells the scheduler that the range is short.
+      if (level < chunks.size())
+        stop = stop.with<arith::MinSIOp>(begin + (2 << ChunkBits));
+      Value sum = sumOver(loose, elementAt(level, place, others), stop, begin.value);
+      total = !total                  ? sum
+              : sum.getType().isF32() ? nest.add(sum, total)
+                                      : nest.make<arith::AddIOp>(sum, total);
+      begin = first, end = last;
+    }
+    nest.store(total, store.getTensor(), axes);
   }
 
   Scatter scatter;
@@ -201,6 +221,7 @@ private:
   SmallVector<kg::SizeAttr> keyShape;
   kg::SizeAttr length;
   Value terms, records;
+  SmallVector<Value> chunks;
   /// The passes write to these in turn.
   std::array<Value, 2> buffers;
   /// The records are in sorted runs of 2 to this power.

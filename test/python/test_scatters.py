@@ -50,6 +50,23 @@ def test_gradient_of_an_embedding(rng):
     assert_close(op.vjp(w, at, dy), summed(at, dy, 2000))
 
 
+@pytest.mark.parametrize("kind", ["zipf", "equal"])
+def test_long_runs_are_summed_in_chunks_of_chunks(kind, rng):
+    op, w, dy = kgen.jit(EMBED), normal(rng, 2000, 8), normal(rng, 3, 3001, 8)
+    at = indices(rng, kind, 2000, 9003).astype(np.int32).reshape(3, 3001)
+    plan = op.vjp.compile(w, at, dy)
+    assert plan.ir.count('term.chunks"') == 2 and ".terms" not in plan.ir
+    assert_close(op.vjp(w, at, dy), summed(at, dy, 2000))
+
+
+def test_wide_rows_with_few_terms_need_no_shared_memory(rng):
+    op, w, dy = kgen.jit(EMBED), normal(rng, 1500, 1000), normal(rng, 2, 150, 1000)
+    at = indices(rng, "zipf", 1500, 300).astype(np.int32).reshape(2, 150)
+    plan = op.vjp.compile(w, at, dy)
+    assert sorts(plan) and plan.kernels[-1].shared_bytes == 0
+    assert_close(op.vjp(w, at, dy), summed(at, dy, 1500))
+
+
 def test_a_gather_with_an_offset_is_sorted_too(rng):
     op = kgen.jit("""
     op f(x: T[L, C], at: i32[P]) -> (y: T[P, C]) { y[p, c] = sum(a < 2: x[at[p] + a, c]) }""")

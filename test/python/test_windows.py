@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 from checking import F16, F32, check, normal
+from conftest import ROOT
 from evaluators import assert_close
 from fuzz.programs import SUBSCRIPTS
 from gradients import assert_gradients
@@ -304,3 +305,15 @@ def test_bad_sizes_are_named(keywords, message):
 def test_mistakes_are_located(clause, body, message):
     with pytest.raises(kgen.CompileError, match=r"<string>:1:\d+: .*" + message):
         row_op(body, clause)
+
+
+def test_temporaries_follow_channels_last_data_in_a_channels_first_program():
+    op = kgen.load(ROOT / "examples" / "resnet_block.kg").resnet_block.with_options(target="sm_90")
+
+    def channels_last(n, c, h, w):
+        return kgen.spec((n, c, h, w), "f16", (c * h * w, 1, w * c, c))
+
+    vector = kgen.spec((128,), "f16")
+    stage = vector, vector, channels_last(128, 128, 3, 3), vector
+    plan = op.compile(channels_last(8, 128, 32, 32), kgen.spec((8, 128), "f16"), *stage * 2, G=32)
+    assert sum(".im2col" in it.source for it in plan.kernels) == 2 and "rows" not in plan.config
