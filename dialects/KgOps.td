@@ -163,6 +163,23 @@ def Kg_ReduceOp : Kg_Op<"reduce", [Pure, AttrSizedOperandSegments, InferTypeOpAd
 
 //===--- Kernels and their schedules ---===//
 
+def Kg_ScanOp : Kg_Op<"scan", [Pure, AllTypesMatch<["value", "result"]>, HasParent<"NestOp">]> {
+  let summary = "The running sum, max or min of a value along an axis";
+  let description = [{
+    `kgen-fuse` makes it. The result at a position reduces the values up to there, or with `reverse` from
+    there on. `exclusive` leaves the position's own out. A `segment` cuts the axis into pieces of that length.
+    Each is scanned by itself, from what `start` is at its first position. With `total`, the result is that of
+    the whole segment, and is stored for its first position only.
+  }];
+  let arguments = (ins Kg_Reduction:$kind, Kg_Number:$value, Index:$axis, Optional<Kg_Number>:$start,
+                       ConfinedAttr<I64Attr, [IntNonNegative]>:$segment, UnitAttr:$reverse,
+                       UnitAttr:$exclusive, UnitAttr:$total);
+  let results = (outs Kg_Number:$result);
+  let assemblyFormat = [{
+    $kind $value `along` $axis (`from` $start^ `:` type($start))? attr-dict `:` type($value)
+  }];
+}
+
 def Kg_NeededOp : Kg_Op<"needed", [Pure, AllTypesMatch<["value", "result"]>, HasParent<"NestOp">]> {
   let summary = "`value` where `axis` is below `bound`, and anything elsewhere";
   let description = [{

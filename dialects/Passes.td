@@ -34,16 +34,6 @@ def LowerScatters : Kgen_Pass<"lower-scatters"> {
   }];
 }
 
-def BlockPrefixes : Kgen_Pass<"block-prefixes"> {
-  let summary = "Makes the time for all prefixes or suffixes of a row linear in its length";
-  let description = [{
-    Takes a long sum, max or min along one axis, with one bound that varies along axes which the terms
-    lack. For a sum the bound may also be a mask, `where(s <= t, x[s], 0)`. New statements reduce blocks of
-    8 terms, then blocks of 16 of those, and so on. Each result combines one running total with the part
-    of one block, so nothing is ever subtracted.
-  }];
-}
-
 def ForwardStores : Kgen_Pass<"forward-stores"> {
   let summary = "Joins statements into one graph of values, over axes named across the function";
   let description = [{
@@ -137,6 +127,9 @@ def Fuse : Kgen_Pass<"fuse"> {
     linear. Other elementwise values are computed again wherever they are needed. Independent nests
     of one family share a group, and so a launch. A temporary that is read only below a bound is marked
     with `kg.needed`.
+
+    First, a sum, max or min along one axis becomes a `kg.scan` if it has one bound, which varies along axes that
+    the terms lack. For a sum the bound may also be a mask, `where(s <= t, x[s], 0)`.
   }];
   let options = [Option<"explain", "explain", "bool", "false", "Give the reason for each cut as a remark">];
 }

@@ -23,7 +23,7 @@ Value commonBound(Value value, Value axis, FreeAxes &free) {
       if (!bound || (common && bound != common))
         return {};
       common = bound;
-    } else if (op->getNumResults() == 0) {
+    } else if (op->getNumResults() == 0 || isa<kg::ScanOp>(op)) {
       return {};
     } else {
       reached.insert_range(op->getUsers());
@@ -42,7 +42,7 @@ bool canBound(Value bound, Value axis, Value value, FreeAxes &free) {
          subtract(free.of(bound), subtract(free.of(value), axis)).empty() &&
          llvm::none_of(sliceOf(source), [](Operation *op) {
            auto load = dyn_cast<kg::LoadOp>(op);
-           return isa<kg::ReduceOp, kg::MergeOp>(op) ||
+           return isa<kg::ReduceOp, kg::MergeOp, kg::ScanOp>(op) ||
                   (load && !holdsEarlierData(kg::rootOf(load.getTensor())));
          });
 }

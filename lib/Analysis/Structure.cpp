@@ -116,7 +116,7 @@ std::optional<int64_t> typicalLengthOf(Operation *op, FreeAxes &free) {
   auto reduce = dyn_cast<kg::ReduceOp>(op);
   if (!reduce || reduce.getStarts().empty())
     return std::nullopt;
-  int64_t terms = 1;
+  int64_t terms = 1, most = INT64_MAX;
   Axes segments;
   for (auto [axis, start, end] :
        llvm::zip(reduce.getAxes(), reduce.getStarts(), reduce.getBounds())) {
@@ -128,8 +128,14 @@ std::optional<int64_t> typicalLengthOf(Operation *op, FreeAxes &free) {
       segments = unite(segments, free.of(start));
     if (llvm::MulOverflow(terms, length, terms))
       return std::nullopt;
+    if (APInt cap;
+        reduce.getAxes().size() == 1 &&
+        matchPattern(
+            end, m_Op<arith::MinSIOp>(matchers::m_Any(), m_Op<arith::AddIOp>(matchers::m_Val(start),
+                                                                             m_ConstantInt(&cap)))))
+      most = std::max<int64_t>(cap.getSExtValue(), 0);
   }
-  return terms / std::max<int64_t>(countOf(segments), 1);
+  return std::min(terms / std::max<int64_t>(countOf(segments), 1), most);
 }
 
 DenseMap<Operation *, int64_t> unrolledCopiesIn(ArrayRef<Operation *> slice, FreeAxes &free) {
@@ -269,6 +275,11 @@ Structure Structure::of(kg::NestOp nest, FreeAxes &free) {
       result.stores, [&](Operation *store) { return sameSet(free.domainOf(store), result.kept); });
   if (result.major.empty()) {
     result.family = exact ? Family::Map : Family::Plain;
+    if (auto scans = llvm::filter_to_vector(ops, llvm::IsaPred<kg::ScanOp>);
+        exact && scans.size() == 1 && sameSet(free.of(scans[0]->getResult(0)), result.kept)) {
+      result.family = Family::Scan;
+      result.scan = cast<kg::ScanOp>(scans[0]);
+    }
     return result;
   }
   bool alike = llvm::all_of(hosts, [&](Operation *op) {

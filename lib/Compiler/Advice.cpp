@@ -98,8 +98,9 @@ private:
           "this GEMM uses mma.sync, not the faster wgmma, since TMA cannot load " +
               (!load ? "an operand that is computed. With many rows, store it first"
                : load->isIrregular()
-                   ? name + " at computed subscripts. If that is a gather of many rows, do it in "
-                            "an op of its own"
+                   ? name +
+                         " at computed subscripts. A window needs one group, and contiguous "
+                         "channels in multiples of 64. Do a gather of many rows in an op of its own"
                    : name +
                          ". Pad its rows to a multiple of 16 bytes and align it so; unless it has "
                          "16 bits, it must also be contiguous along the sum"));

@@ -77,9 +77,12 @@ public:
                    kernels.size(), kernels.size() == 1 ? "" : "s");
     for (auto [index, group] : llvm::enumerate(kernels)) {
       Schedule schedule = *scheduleOf(group);
-      bool isChain = problemsOf(group)[0]->structure.family == Family::Chain;
+      Family family = problemsOf(group)[0]->structure.family;
       out << formatv("\nkernel {0}: {1}{2}\n  schedule: {3}\n", index + 1,
-                     isChain ? "chained " : "", describe(*schedule.kind), schedule.str());
+                     family == Family::Chain  ? "chained "
+                     : family == Family::Scan ? "running "
+                                              : "",
+                     describe(*schedule.kind), schedule.str());
       printStatements(group);
       printTensors(group);
       for (const Advice &advice : adviceFor(group))

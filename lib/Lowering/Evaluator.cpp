@@ -194,7 +194,7 @@ SmallVector<Value> Evaluator::frontier(ValueRange roots, function_ref<bool(Value
       continue;
     if (wanted(value))
       found.push_back(value);
-    else if (!isa<kg::ReduceOp, kg::MergeOp>(value.getDefiningOp()))
+    else if (!isa<kg::ReduceOp, kg::MergeOp, kg::ScanOp>(value.getDefiningOp()))
       seen.insert_range(value.getDefiningOp()->getOperands());
   }
   return found;
@@ -205,7 +205,7 @@ SmallVector<Value> Evaluator::loadsOf(ValueRange roots, bool independentOnly) {
     return value.getDefiningOp<kg::LoadOp>() &&
            llvm::none_of(sliceOf(value.getDefiningOp()), [&](Operation *op) {
              auto load = dyn_cast<kg::LoadOp>(op);
-             return isa<kg::ReduceOp, kg::MergeOp>(op) ||
+             return isa<kg::ReduceOp, kg::MergeOp, kg::ScanOp>(op) ||
                     (load && independentOnly && !kernel.isIndependent(load.getTensor()));
            });
   });

@@ -5,6 +5,7 @@
 #include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
+#include "kgen/Schedule/Scan.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
@@ -52,6 +53,16 @@ LogicalResult verifyOp(Operation *op, FreeAxes &free) {
         !intersect(axes, unite(free.of(reduce.getBounds()), free.of(reduce.getStarts()))).empty())
       return op->emitOpError("must run over different axes, on which its bounds do not depend");
   }
+  if (auto scan = dyn_cast<kg::ScanOp>(op)) {
+    using enum kg::Reduction;
+    auto nest = cast<kg::NestOp>(op->getParentOp());
+    if (!llvm::is_contained({Sum, Max, Min}, scan.getKind()) ||
+        !scan.getAxis().getDefiningOp<kg::AxisOp>() ||
+        (scan.getStart() && scan.getStart().getType() != scan.getType()))
+      return op->emitOpError("must be a sum, max or min along an axis, from a start of its type");
+    if (Structure::of(nest, free).scan != scan || !llvm::hasSingleElement(*nest->getBlock()))
+      return op->emitOpError("needs a kernel of its own, whose stores are over its own points");
+  }
   if (auto needed = dyn_cast<kg::NeededOp>(op))
     if (!needed.getAxis().getDefiningOp<kg::AxisOp>() ||
         !canBound(needed.getBound(), needed.getAxis(), needed.getValue(), free))
@@ -67,6 +78,8 @@ bool suits(Kind kind, const Problems &problems) {
   Family family = problems[0]->structure.family;
   if (family == Family::Chain)
     return isGemm(kind) && problems.size() == 1;
+  if (family == Family::Scan)
+    return (kind == Kind::Rows || kind == Kind::Columns) && problems.size() == 1;
   if (isGemm(kind))
     return llvm::all_of(problems, [](const auto &problem) {
       return problem->structure.family == Family::Gemm &&
@@ -129,6 +142,8 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
   Contest contest;
   if (kind == Kind::Map)
     offerMap(problems, settings, schedule, contest);
+  else if (problems[0]->structure.scan)
+    offerScan(*problems[0], settings, schedule, contest);
   else if (isChain)
     offerChain(*problems[0], settings, schedule, contest);
   else if (isGemm(kind))
@@ -161,6 +176,10 @@ bool isTiled(Problem &problem, Kind kind, const Schedule &schedule) {
     return found.role == wanted.role && found.blocks == wanted.blocks &&
            found.vector == wanted.vector && found.tile() == wanted.tile();
   };
+  if (structure.scan)
+    return llvm::equal(layout, scanLayout(problem, schedule), isAlike) &&
+           covers(layout, structure.kept) &&
+           covers(layout[1], kg::ScanOp(structure.scan).getAxis());
   if (structure.family == Family::Chain) {
     const Chain &chain = structure.chain;
     return llvm::equal(layout, chainLayout(problem, schedule), isAlike) &&

@@ -2,6 +2,7 @@
 #include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
+#include "kgen/Schedule/Scan.h"
 #include "kgen/Schedule/Split.h"
 #include "kgen/Transforms/Passes.h"
 
@@ -24,6 +25,8 @@ SmallVector<Kind> kindsFor(Family family) {
     return {Kind::Map, Kind::Plain};
   case Family::Reduce:
     return {Kind::Rows, Kind::Columns, Kind::Plain};
+  case Family::Scan:
+    return {Kind::Rows, Kind::Columns};
   case Family::Gemm:
     return {Kind::Wgmma, Kind::Mma,  Kind::Mfma,    Kind::Wmma,
             Kind::Fma,   Kind::Rows, Kind::Columns, Kind::Plain};
@@ -164,6 +167,8 @@ private:
       contest.offer(plain, 0);
     } else if (family == Family::Map) {
       offerMap(problems, settings, given, contest);
+    } else if (family == Family::Scan) {
+      offerScan(*problems[0], settings, given, contest);
     } else if (family == Family::Chain) {
       offerChain(*problems[0], settings, given, contest);
     } else if (family == Family::Reduce || (given.kind && !isGemm(*given.kind))) {

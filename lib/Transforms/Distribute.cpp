@@ -43,6 +43,8 @@ Section lowerNest(Kernel &kernel, Problem &problem, Kind kind) {
     return lowerPlain(kernel, problem);
   if (kind == Kind::Map)
     return lowerMap(kernel, problem);
+  if (problem.structure.scan)
+    return lowerScan(kernel, problem);
   return isGemm(kind) ? lowerGemm(kernel, problem) : lowerReduce(kernel, problem);
 }
 

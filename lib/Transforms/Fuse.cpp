@@ -9,6 +9,7 @@
 // use is the store of an earlier cut. Each rule sweeps the nest once and makes all the cuts that it
 // can, and slices are kept shallow, so the time grows about as the program does.
 #include "Packing.h"
+#include "Scans.h"
 #include "kgen/Analysis/Needed.h"
 #include "kgen/Schedule/Gemm.h"
 #include "kgen/Transforms/Passes.h"
@@ -41,6 +42,9 @@ public:
   std::vector<Group> run() {
     if (settings.batchInvariant)
       markRows();
+    for (kg::ScanOp scan : llvm::to_vector(nest.getOps<kg::ScanOp>()))
+      while (cutAroundScan(scan))
+        ;
     cutAlongTheWay();
     while (true) {
       size_t before = cuts;
@@ -121,7 +125,7 @@ private:
     std::set<Operation *, decltype(before)> pending(value.user_begin(), value.user_end(), before);
     while (!pending.empty()) {
       Operation *op = pending.extract(pending.begin()).value();
-      if (op->getNumResults() == 0 || isMajor(op) ||
+      if (op->getNumResults() == 0 || isMajor(op) || isa<kg::ScanOp>(op) ||
           !sameSet(free.of(op->getResult(0)), free.of(value)))
         break;
       auto round = dyn_cast<kg::RoundOp>(op);
@@ -132,6 +136,27 @@ private:
       pending.insert(op->user_begin(), op->user_end());
     }
     return cut(value, reason);
+  }
+
+  /// Leaves a scan only elementwise work over its own points, before it and after it.
+  bool cutAroundScan(kg::ScanOp scan) {
+    llvm::SetVector<Operation *> reached(scan->user_begin(), scan->user_end());
+    SmallVector<Operation *> stores;
+    for (size_t i = 0; i < reached.size(); ++i) {
+      Operation *op = reached[i];
+      if (isa<kg::ReduceOp, kg::ScanOp>(op))
+        return cutAfter(scan, "another reduction needs it at many points");
+      if (isa<kg::StoreOp>(op) && !sameSet(free.domainOf(op), free.of(scan.getResult())))
+        return cutAfter(scan, "a scan is stored at other points than its own");
+      if (isa<kg::StoreOp>(op))
+        stores.push_back(op);
+      reached.insert_range(op->getUsers());
+    }
+    SmallVector<Operation *> slice = sliceOf(stores);
+    for (Operation *op : llvm::reverse(slice))
+      if (isMajor(op) || (isa<kg::ScanOp>(op) && op != scan))
+        return cutAfter(op, "a scan's kernel has no other reduction");
+    return false;
   }
 
   /// Makes the cuts that depend only on what comes before an op.
@@ -426,6 +451,7 @@ struct Fuse : impl::FuseBase<Fuse> {
   void runOnOperation() override {
     for (auto function : getOperation().getOps<func::FuncOp>())
       for (kg::NestOp nest : llvm::to_vector(function.getOps<kg::NestOp>())) {
+        formScans(nest);
         OpBuilder builder(nest);
         for (const Group &launch : Cutter(nest, explain).run()) {
           auto group = kg::GroupOp::create(builder, launch[0].stores[0]->getLoc());

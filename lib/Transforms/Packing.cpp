@@ -20,7 +20,7 @@ Value destinationOf(Operation *store) { return kg::rootOf(cast<kg::StoreOp>(stor
 bool canShare(const Group &launch, const Bundle &added) {
   constexpr int64_t LongestSerial = 64, LeastRatio = 16;
   const Bundle &first = launch.front();
-  if (first.family == Family::Chain || added.family == Family::Chain)
+  if (first.family == Family::Chain || added.family == Family::Chain || first.scan || added.scan)
     return false;
   if (first.family == Family::Gemm || added.family == Family::Gemm)
     return first.family == added.family && first.gemm.a == added.gemm.a &&
@@ -71,6 +71,8 @@ private:
     for (Operation *op : sliceOf(store)) {
       if (std::optional<Access> access = Access::of(op))
         (access->writes() ? bundle.writes : bundle.reads).insert(kg::rootOf(access->tensor));
+      if (isa<kg::ScanOp>(op))
+        bundle.scan = op;
       if (!isMajor(op))
         continue;
       std::optional<Gemm> gemm = Gemm::match(op, free);
@@ -115,6 +117,8 @@ private:
   /// The two as one nest, if they fit one schedule and that saves work. `added` has one store.
   std::optional<Bundle> merge(const Bundle &bundle, const Bundle &added) {
     bool related = overlap(bundle.reads, added.reads) || overlap(bundle.writes, added.writes);
+    if (added.scan != bundle.scan)
+      return std::nullopt;
     if (added.family != bundle.family &&
         (added.family == Family::Chain || bundle.family == Family::Chain))
       return std::nullopt;

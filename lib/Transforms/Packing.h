@@ -10,6 +10,8 @@ struct Bundle {
   SmallVector<Operation *> stores;
   llvm::SetVector<Operation *> major;
   Family family = Family::Map;
+  /// The `kg.scan` of a bundle that is otherwise a map.
+  Operation *scan = nullptr;
   /// What the reductions keep; for a map, the domain.
   Axes kept;
   Gemm gemm;

@@ -17,7 +17,6 @@ void registerDialects(DialectRegistry &registry) {
 void addFusionPasses(OpPassManager &passes) {
   passes.addPass(createDifferentiate());
   passes.addPass(createLowerScatters());
-  passes.addPass(createBlockPrefixes());
   passes.addPass(createForwardStores());
   // Folds the defaults of omitted tensors away, and merges what statements compute alike, so that
   // sums can be compared by their operands.

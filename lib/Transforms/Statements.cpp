@@ -15,9 +15,9 @@ SmallVector<kg::SizeAttr> shapeOf(ArrayRef<Value> axes) {
   return llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); });
 }
 
-kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor) {
+kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor, bool roundsUp) {
   MLIRContext *context = op->getContext();
-  int64_t value = kg::Symbols(op).valueOf(size) / divisor;
+  int64_t value = (kg::Symbols(op).valueOf(size) + (roundsUp ? divisor - 1 : 0)) / divisor;
   if (size.isStatic())
     return kg::SizeAttr::get(context, value);
   auto function = op->getParentOfType<func::FuncOp>();

@@ -41,8 +41,8 @@ gradient::NestBuilder before(Operation *op);
 
 SmallVector<kg::SizeAttr> shapeOf(ArrayRef<Value> axes);
 
-/// `size // divisor`. If it is dynamic, the function around `op` gains a symbol.
-kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor);
+/// `size / divisor`, rounded. If it is dynamic, the function around `op` gains a symbol.
+kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor, bool roundsUp = false);
 
 /// Copies `value` and what it depends on to the end of `nest`, but for what `copies` already maps.
 Value copyInto(gradient::NestBuilder &nest, Value value, mlir::IRMapping &copies);

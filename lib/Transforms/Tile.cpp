@@ -2,6 +2,7 @@
 #include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
+#include "kgen/Schedule/Scan.h"
 #include "kgen/Transforms/Passes.h"
 
 #include "mlir/Transforms/RegionUtils.h"
@@ -56,6 +57,9 @@ private:
     } else if (isGemm(own)) {
       layout = (isChain() ? chainLayout : gemmLayout)(problem, schedule);
       blocks += tileCountOf(layout, schedule);
+    } else if (problem.structure.scan) {
+      layout = scanLayout(problem, schedule);
+      blocks += layout.front().blockCount() * segmentCountOf(problem.structure.scan);
     } else {
       layout = reduceLayout(problem, schedule);
       int64_t slabs = own == Kind::Columns ? layout.back().blockCount() : 1;

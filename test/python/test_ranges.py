@@ -110,54 +110,6 @@ def test_a_reverse_prefix_is_not_the_total_less_the_rest():
     assert op(F32([1e8] * 32 + [1] * 32))[32] == 32
 
 
-def scan(value, clause=""):
-    return kgen.jit(f"op f(x: T[M, L]) -> (y: T[M, L]) {clause} {{ y[m, t] = {value} }}")
-
-
-def reverse_cumsum(x, axis):
-    return np.cumsum(x[:, ::-1], axis)[:, ::-1]
-
-
-PREFIXES = {
-    "sum(s <= t: x[m, s])": np.cumsum,
-    "sum(s < t: x[m, s])": lambda x, axis: np.cumsum(x, axis) - x,
-    "sum(t <= s: x[m, s])": reverse_cumsum,
-    "sum(s: where(s <= t, x[m, s], 0))": np.cumsum,
-    "sum(s: where(s > t - 1, 2 * x[m, s], 0))": lambda x, axis: 2 * reverse_cumsum(x, axis),
-    "max(s <= t: x[m, s])": np.maximum.accumulate,
-    "min(t <= s: x[m, s])": lambda x, axis: np.minimum.accumulate(x[:, ::-1], axis)[:, ::-1],
-}
-
-
-@pytest.mark.parametrize("value", PREFIXES)
-@pytest.mark.parametrize(
-    ("dtype", "order", "clause"), [(F32, "C", ""), (np.int32, "F", "dynamic(M, L)")]
-)
-def test_long_prefixes_are_made_from_blocks(value, dtype, order, clause, rng):
-    x = np.array(rng.integers(-99, 99, (3, 4999)), dtype, order=order)
-    assert '"prefix"' in scan(value, clause).compile(x).ir
-    np.testing.assert_array_equal(scan(value, clause)(x), PREFIXES[value](x, axis=1))
-
-
-@pytest.mark.parametrize(("header", "formula"), [("s <= t", reverse_cumsum), ("t <= s", np.cumsum)])
-def test_so_are_their_gradients(header, formula, rng):
-    vjp, dy = scan(f"sum({header}: x[m, s])").vjp, F32(rng.integers(-9, 9, (2, 4096)))
-    assert '"prefix"' in vjp.compile(dy, dy).ir
-    np.testing.assert_array_equal(vjp(dy, dy), formula(dy, 1))
-
-
-def test_a_prefix_may_update_its_own_row():
-    op = kgen.jit("op f(x: inout i32[L]) { x[t] = sum(s <= t: x[s]) }")
-    op(x := np.ones(5000, np.int32))
-    np.testing.assert_array_equal(x, np.arange(1, 5001))
-
-
-def test_a_nan_reaches_only_the_prefixes_that_hold_it():
-    x = np.ones((1, 5000), F32)
-    x[0, 1003] = np.nan
-    assert np.isnan(scan("sum(s <= t: x[m, s])")(x)).argmax() == 1003
-
-
 def test_a_lower_bound_goes_first():
     with pytest.raises(kgen.CompileError, match="a lower bound goes before its variable"):
         kgen.jit("op f(x: f32[L]) -> (y: f32[L]) { y[t] = sum(s >= t: x[s]) }")

@@ -9,6 +9,7 @@
 //   reduce       major reductions that all keep the same axes; stores over at least those
 //                (some may keep further axes, the same for all, that the others then reduce,
 //                and some may keep fewer and be repeated: see `ridesAlong`)
+//   scan         one `kg.scan` and no major reduction; stores over exactly its points
 //   plain        anything else: one thread per stored element, looping over every reduction
 #pragma once
 
@@ -17,7 +18,7 @@
 
 namespace kgen {
 
-enum class Family : uint8_t { Plain, Map, Reduce, Gemm, Chain };
+enum class Family : uint8_t { Plain, Map, Reduce, Scan, Gemm, Chain };
 
 /// A `kg.reduce` that is too long to unroll, or a `kg.merge` whose partials are contiguous in
 /// memory.
@@ -29,7 +30,8 @@ bool isMajor(Operation *op);
 bool ridesAlong(Operation *op, Operation *host, FreeAxes &free);
 
 /// For a reduction with a lower bound, about how many terms it has. Ranges that start where a
-/// tensor says are taken to share their axis out between them, as the segments of a list do.
+/// tensor says are taken to share their axis out between them, as the segments of a list do,
+/// unless they end at `minimum(end, start + c)`.
 std::optional<int64_t> typicalLengthOf(Operation *op, FreeAxes &free);
 
 /// How many times a thread evaluates each op of a slice for one result, as it unrolls the short
@@ -98,6 +100,7 @@ struct Structure {
   /// Oriented so that `n` is contiguous in the output where there is a choice.
   Gemm gemm;
   Chain chain;
+  kg::ScanOp scan;
 };
 
 /// Whether the threads that reduce a row wait for each other before they store. Under the plain

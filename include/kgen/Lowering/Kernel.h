@@ -53,6 +53,7 @@ struct Section {
 Section lowerMap(Kernel &kernel, Problem &problem);
 Section lowerPlain(Kernel &kernel, Problem &problem);
 Section lowerReduce(Kernel &kernel, Problem &problem);
+Section lowerScan(Kernel &kernel, Problem &problem);
 Section lowerGemm(Kernel &kernel, Problem &problem);
 /// A persistent kernel: each block loops over tiles, through all the nests.
 void lowerPersistent(Kernel &kernel, const Problems &problems);
