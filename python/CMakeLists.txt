@@ -42,6 +42,12 @@ foreach(member IN LISTS members)
   file(CREATE_LINK ${member} ${package}/${name} SYMBOLIC)
 endforeach()
 
+# The entry point that a wheel has from pyproject.toml, for the package in the build folder.
+set(metadata ${package}_build-0.dist-info)
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: kgen-build\nVersion: 0\n")
+file(WRITE ${metadata}/entry_points.txt
+     "[torch_dynamo_backends]\nkgen = kgen._backend:compile_graph\n")
+
 if(SKBUILD)
   install(TARGETS KgenPython LIBRARY DESTINATION kgen COMPONENT Wheel)
   install(TARGETS kgen-opt RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT Wheel)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backend import backend  # noqa: F401
 from evaluators import AMD, FURTHER_CHIPS, select
 from mock_driver import CXX, MOCK, chip, mock_folder, on_mock  # noqa: F401
 
@@ -25,6 +26,7 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 def pytest_addoption(parser):
     parser.addoption("--all-targets", action="store_true", help="the library on every chip")
+    parser.addoption("--all-models", action="store_true", help="the back end on every model")
 
 
 def is_for_all_targets(item):
@@ -41,6 +43,9 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all-targets"):
         config.hook.pytest_deselected(items=list(filter(is_for_all_targets, items)))
         items[:] = [item for item in items if not is_for_all_targets(item)]
+    if not config.getoption("--all-models"):
+        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("models")])
+        items[:] = [it for it in items if not it.get_closest_marker("models")]
     for item in items:
         if "gpu" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
