@@ -53,19 +53,31 @@ def whole(size: Size) -> Cuts:
 def subscripts(cuts: Cuts, variables: Sequence[tuple[str, Size]], offset: Size) -> list[str]:
     """For each digit from the outermost, the variable that has its stride, or a constant."""
     named = {stride: name for name, stride in variables}
-    if len(named) < len(variables) or type(offset) is not int or offset < 0:
+    if len(named) < len(variables):
         raise Clash
-    found = []
-    for cut, extent in zip(cuts, reversed(extents(cuts)), strict=False):
-        if offset and type(extent) is not int:
+    found = ["0"] * (len(cuts) - 1)
+    for at, constant in _constants(cuts, offset).items():
+        if cuts[at] in named:
             raise Clash
-        offset, constant = divmod(offset, extent) if offset else (0, 0)
-        if constant and cut in named:
+        found[at] = str(constant)
+    return [named.get(cut, it) for cut, it in zip(cuts, found, strict=False)][::-1]
+
+
+def _constants(cuts: Cuts, offset: Size) -> dict[int, int]:
+    """The digits of an offset that are not 0, by their places from the innermost."""
+    found: dict[int, int] = {}
+    for at, extent in enumerate(reversed(extents(cuts))):
+        if offset == 0:
+            break
+        if (above := quotient(offset, extent)) is not None:
+            offset = above
+        elif type(offset) is int and offset > 0 and type(extent) is int:
+            offset, found[at] = divmod(offset, extent)
+        else:
             raise Clash
-        found.append(named.get(cut, str(constant)))
-    if offset:
+    if offset != 0:
         raise Clash
-    return found[::-1]
+    return found
 
 
 class Digits:

@@ -8,6 +8,7 @@ says that this takes fewer kernels.
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from .chips import Chips
 from .digits import Clash
@@ -65,8 +66,8 @@ class Fusion:
         self._anchored: set[Value] = set()
         self._round_before_jumps()
         self._anchor()
+        self.refused: dict[Any, str] = {}
         alone = self._separate_groups()
-        self.refused = {}
         for value, group in alone.items():
             if reason := self._judge(group):
                 self.refused[value.node] = reason
@@ -147,18 +148,21 @@ class Fusion:
         while True:
             groups, before = {}, len(self._anchored)
             for value in reversed(self._values):
-                while value in self._anchored and value not in groups:
-                    try:
-                        groups[value] = self._group([value], self._order[value], [value])
-                    except Clash as clash:
-                        self._anchored.add(self._culprit(value, clash.value))
+                if value in self._anchored and (group := self._separate_group(value)):
+                    groups[value] = group
             if len(self._anchored) == before:
                 return dict(reversed(groups.items()))
 
-    def _culprit(self, value: Value, blamed: Value | None) -> Value:
-        """A value to store. With none left to compute on the way, nothing can clash."""
-        repeated = [it for it in self._body([value]) if it is not value]
-        return blamed if blamed in repeated and blamed else repeated[-1]
+    def _separate_group(self, value: Value) -> Group | None:
+        while True:
+            try:
+                return self._group([value], self._order[value], [value])
+            except Clash as clash:
+                repeated = [it for it in self._body([value])[:-1] if it.kind is Kind.MAP]
+                if not repeated:
+                    self.refused[value.node] = "its axes cannot be split as kgen needs"
+                    return None
+                self._anchored.add(next((it for it in repeated if it is clash.value), repeated[-1]))
 
     def _judge(self, group: Group) -> str | None:
         run = Run([group.text], group.members)
