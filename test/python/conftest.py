@@ -26,7 +26,9 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 def pytest_addoption(parser):
     parser.addoption("--all-targets", action="store_true", help="the library on every chip")
-    parser.addoption("--all-models", action="store_true", help="the back end on every model and random graph")
+    parser.addoption(
+        "--all-models", action="store_true", help="the back end on every model and random graph"
+    )
 
 
 def is_for_all_targets(item):

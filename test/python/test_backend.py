@@ -176,7 +176,7 @@ def written_later(torch, i, j):
     ],
 )
 def test_a_mask_is_dropped_only_if_it_is_always_causal_or_empty(torch, make_mask, is_dropped):
-    from kgen._backend.attention import simplify_attention
+    from kgen._backend.masks import simplify_attention
 
     calls = []
 
@@ -262,3 +262,37 @@ def test_a_step_can_be_captured_in_a_cuda_graph(torch_gpu, backend):
     graph.replay()
     assert y.equal(compiled(x, *weights))
     torch.testing.assert_close(y, gated_layer(x, *weights), rtol=1e-2, atol=1e-2)
+
+
+def test_saved_tensors_may_come_back_in_another_layout(torch, backend):
+    def model(x, y):
+        return (x * y)[:, 1:].sin()
+
+    def turned(saved):
+        return saved.t().contiguous().t()
+
+    x, y = torch.randn(3, 5, requires_grad=True), torch.randn(5).expand(3, 5)
+    with torch.autograd.graph.saved_tensors_hooks(turned, lambda it: it):
+        backend.check(model, x, y)
+
+
+def test_checkpoints_and_conditions(torch, backend):
+    def model(x, weight):
+        y = torch.utils.checkpoint.checkpoint(lambda x: (x @ weight).tanh(), x, use_reentrant=False)
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, [y * 2]).exp()
+
+    x, weight = torch.randn(4, 8, requires_grad=True), torch.randn(8, 8, requires_grad=True)
+    backend.check(model, x, weight, left=["cond"])
+
+
+def test_positions_whose_sign_varies(torch, backend):
+    def model(x):
+        rows, columns = x.shape
+        return x.tril(columns - rows) + torch.arange(rows - columns, rows) * 2**30
+
+    compiled = backend.compile(model, dynamic=True)
+    with torch.inference_mode():
+        for sizes in [(3, 5), (7, 4)]:
+            x = torch.randn(sizes)
+            torch.testing.assert_close(compiled(x), model(x))
+    assert backend.counts == [(1, 1, 0)]

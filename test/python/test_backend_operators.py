@@ -227,3 +227,12 @@ def test_attention_aligns_the_first_query_with_the_first_key(torch, backend, ran
         pytest.skip("on a GPU, torch's own kernels for this case depend on its version")
     backend.check(attend, q, k, v)
     assert backend.counts == [(1, 1, 0)]
+
+
+def test_attention_with_a_large_head_stores_its_scores_in_parts(torch, backend, rand, monkeypatch):
+    def attend(q, k):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True)
+
+    monkeypatch.setattr("kgen._backend.rules.attention._MOST_SCRATCH", 0.1)
+    backend.check(attend, *rand(2, 1, 1, 64, 264, dtype="float16"))
+    assert "f32[(1, 32, 64)]" in backend.report

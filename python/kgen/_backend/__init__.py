@@ -1,6 +1,6 @@
 """`torch.compile(model, backend="kgen")`. torch finds `compile_graph` by the package's entry point.
 
-attention       simplifies masks in the traced Python
+masks           simplifies masks in the traced Python
 decompositions  with which AOTAutograd makes the forward and backward graphs
 saving          decides what the one saves for the other
 lowering        makes each node statements, by its rule, or a call of torch
@@ -16,13 +16,14 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 from .._library.arguments import warn
-from .attention import simplify_attention
 from .chips import Chips, has_kernels
 from .decompositions import decompositions
 from .fusion import Fusion
 from .lowering import Lowering
+from .masks import simplify_attention
 from .program import Program
 from .report import describe
 from .runs import Run
@@ -56,18 +57,15 @@ def _writes_in_place(module: Any) -> bool:
 
 
 def _compile(title: str, report: bool, module: Any, _: Sequence[Any]) -> Any:
-    function: Any = None
-    if not _writes_in_place(module):
-        try:
-            function = _translate(module, title, report)
-        except Exception as error:  # Whatever went wrong, torch can still run the graph.
-            warn(f"a {title} graph stays with torch, after {type(error).__name__}: {error}")
-    elif report:
-        print(
-            f"kgen: {title} graph: it stays with torch, since it writes in place", file=sys.stderr
-        )
-    if function is None:
-        function = functools.partial(torch.fx.Interpreter(module).boxed_run)
+    if _writes_in_place(module):
+        if report:
+            print(f"kgen: {title} graph: it writes in place, and stays with torch", file=sys.stderr)
+        return make_boxed_func(module.forward)
+    try:
+        function: Any = _translate(module, title, report)
+    except Exception as error:  # Whatever went wrong, torch can still run the graph.
+        warn(f"a {title} graph stays with torch, after {type(error).__name__}: {error}")
+        return make_boxed_func(module.forward)
     function._boxed_call = True
     return function
 

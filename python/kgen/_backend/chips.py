@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import torch
@@ -123,7 +124,9 @@ class Chips:
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         try:
             with Bar("kgen compiles") as bar:
-                started = [pool.submit(op._prepare_on, *rest) for op, *rest in jobs]
+                started = [
+                    pool.submit(copy_context().run, op._prepare_on, *rest) for op, *rest in jobs
+                ]
                 for done, job in enumerate(as_completed(started), 1):
                     job.result()
                     bar.show(done, len(jobs), None)

@@ -21,7 +21,8 @@ from .values import Kind, TorchCall, Value
 
 # These bound the time that one kernel takes to compile.
 _MOST_STATEMENTS, _MOST_GEMMS, _DEEPEST_REPEAT = 160, 4, 40
-# A group joins one that reads the same tensor only from so near, unless its results are this small.
+# Joining a group that only reads the same tensor makes results live longer. So they must be this
+# small, or else come from this near and be no larger than their operands.
 _NEAR_STEPS, _SMALL_BYTES = 64, 4 << 20
 # Work is worth storing if readers would otherwise do it this many times.
 _SPREAD = 16
@@ -226,8 +227,9 @@ class Fusion:
             return False
         if early.text.statements + late.text.statements > _MOST_STATEMENTS:
             return False
-        is_small = sum(it.bytes for it in late.members) <= _SMALL_BYTES
-        return feeds or is_small or late.time - early.time <= _NEAR_STEPS
+        made, read = (sum(it.bytes for it in each) for each in (late.members, late.inputs))
+        is_near = late.time - early.time <= _NEAR_STEPS
+        return feeds or made <= _SMALL_BYTES or (is_near and made <= read)
 
     def _joint_time(self, early: Group, late: Group) -> int | None:
         """The time of one, if the other can move there."""

@@ -14,12 +14,12 @@ from .values import TorchCall, Value, View
 
 
 def _restrided(tensor: Any, strides: tuple[int, ...]) -> Any:
-    """A result of torch's in the layout that tracing foretold, which is not always its own."""
-    if all(
-        n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)
-    ):
-        return tensor.as_strided(tensor.shape, strides)
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    """A tensor of torch's in the layout that tracing foretold, which is not always its own."""
+    axes = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
+    if all(size == 1 or found == wanted for size, found, wanted in axes):
+        return tensor
+    distinct = tensor[tuple(slice(None if wanted else 1) for wanted in strides)]
+    return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)
 
 
 def _tuple(sizes: Sequence[Size]) -> str:
@@ -48,7 +48,7 @@ class Program:
         # The values whose strides something relies on.
         self._strided: set[Value] = set()
         lines = [self._call(call) for call in calls]
-        returned = self._returned(graph.results)
+        returned = f"return {self._expression(list(graph.results))}"
 
         last = {it: at for at, call in enumerate(calls) for it in _results(call) + _inputs(call)}
         local = {*graph.arguments, *(it for call in calls for it in _results(call))}
@@ -60,21 +60,26 @@ class Program:
             "arguments.clear()",
         ]
         body += self._freed([it for it in graph.arguments if it in local and it not in last])
+        # torch.compile guards a graph's own arguments, but hooks may change what was saved.
+        body += self._checked([it for it in graph.arguments if not it.name.startswith("arg")])
         for at, (call, line) in enumerate(zip(calls, lines, strict=True)):
-            body.append(line)
-            if isinstance(call, TorchCall) and call.result in self._strided and call.result.held:
-                name, strides = call.result.name, _tuple(call.result.held[1])
-                body.append(
-                    f"if {name}.stride() != {strides}: {name} = restrided({name}, {strides})"
-                )
+            body += [line, *self._checked([call.result] if isinstance(call, TorchCall) else [])]
             used = dict.fromkeys(_inputs(call) + _results(call))
             body += self._freed([it for it in used if it in local and last[it] == at])
-        self.source = "def program(arguments):\n" + "".join(f"    {it}\n" for it in body + returned)
+        self.source = "def program(arguments):\n" + "".join(
+            f"    {it}\n" for it in [*body, returned]
+        )
 
     def function(self) -> Callable[[list[Any]], Any]:
         exec(compile(self.source, "<kgen program>", "exec"), self._globals)
         function: Callable[[list[Any]], Any] = self._globals["program"]
         return function
+
+    def _checked(self, values: Sequence[Value]) -> list[str]:
+        layouts = [
+            (it.name, _tuple(it.held[1])) for it in values if it in self._strided and it.held
+        ]
+        return [f"if {it}.stride() != {by}: {it} = restrided({it}, {by})" for it, by in layouts]
 
     @staticmethod
     def _freed(values: list[Value]) -> list[str]:
@@ -107,6 +112,7 @@ class Program:
     def _call(self, call: Run | TorchCall) -> str:
         if isinstance(call, Run):
             function = self._constant(self._chips.op(call.source, call.device), "run")
+            self._strided.update(call.inputs())
             arguments = [*map(self._expression, call.tensors)]
             arguments = arguments or [
                 f"torch.empty(1, dtype=torch.float32, device='{call.device}')"
@@ -129,8 +135,3 @@ class Program:
             arguments += [f"**{self._expression(call.keywords)}"] if call.keywords else []
         targets = ", ".join(it.name for it in _results(call))
         return f"{targets} = {function}({', '.join(arguments)})"
-
-    def _returned(self, results: Sequence[Any]) -> list[str]:
-        """The backward graph relies on the strides of what this one returns."""
-        self._strided.update(it.value for it in results if isinstance(it, View) and it.value)
-        return [f"return {self._expression(list(results))}"]

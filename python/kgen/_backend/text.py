@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .digits import Clash, Digits, Use, extents, subscripts, whole, with_cut
 from .elementwise import FLOATS
-from .sizes import Size, Sizes, hint, tidy
+from .sizes import Size, Sizes, hint, in_python, tidy
 from .values import Access, Statement, Value
 
 # A variable's name and extent, the loop that it is a digit of, and its stride in that loop.
@@ -58,7 +58,7 @@ class _Writer:
         self._fence = [1] * fenced
         self._text, self._digits = Text(), Digits()
         results = [value for value in body if value in stored]
-        self._stored = set(results)
+        self._stored, self._numbers = set(results), dict[Size, Value]()
         self._names = {value: f"t{at}" for at, value in enumerate(body)}
         self._names |= {value: f"y{at}" for at, value in enumerate(results)}
         self._statements = [(value, each) for value in body for each in value.statements]
@@ -162,10 +162,7 @@ class _Writer:
     def _read(self, read: Access, moving: list[tuple[str, Size, Size]], earlier: list[str]) -> str:
         text, value = self._text, read.value
         if value is None:
-            terms = [it if by == 1 else f"{it} * {text.names.of(by)}" for it, _, by in moving]
-            if read.offset != 0 or not terms:
-                terms.append(self._signed(read.offset))
-            return f"({' + '.join(terms)})"
+            return self._position(read, moving)
         if read.scalar:
             return f"c{_place_in(text.scalars, (value, read.scalar))}"
         if value in self._names:
@@ -192,12 +189,30 @@ class _Writer:
         )
         return f"x{_place_in(text.tensors, window)}[{', '.join(it[0] for it in axes)}]"
 
-    def _signed(self, size: Size) -> str:
-        """A named size cannot be negative."""
-        return self._text.names.of(size) if hint(size) >= 0 else f"-{self._text.names.of(-size)}"
+    def _position(self, read: Access, moving: list[tuple[str, Size, Size]]) -> str:
+        """It is counted in 32 bits only where it surely fits."""
+        is_small = type(read.offset) is int and abs(read.offset) < 2**30
+        terms = [
+            f"{'-' * (by == -1)}{name}"
+            if is_small and by in (1, -1)
+            else f"i64({name}) * {self._number(by)}"
+            for name, _, by in moving
+        ]
+        if read.offset != 0 or not terms:
+            terms.append(self._number(read.offset))
+        return f"({' + '.join(terms)})"
+
+    def _number(self, size: Size) -> str:
+        """One that varies is a scalar, since a size cannot be negative."""
+        if type(size) is int:
+            return str(size)
+        value = self._numbers.setdefault(
+            size, Value(self._statements[0][0].node, f"({in_python(size)})")
+        )
+        return f"c{_place_in(self._text.scalars, (value, 'i64'))}"
 
 
-def _place_in(items: list, item: object) -> int:  # type: ignore[type-arg]
+def _place_in(items: list[Any], item: object) -> int:
     if item not in items:
         items.append(item)
     return items.index(item)

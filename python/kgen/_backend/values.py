@@ -178,6 +178,14 @@ def through_copies(view: View) -> View:
     return view
 
 
+def in_memory(view: View) -> Access:
+    """An operand of tensor cores. It skips copies, unless they change its contiguous axis."""
+    found = through_copies(view)
+    pairs = zip(view.sizes, view.strides, found.strides, strict=True)
+    is_alike = any(size != 1 and a == b == 1 for size, a, b in pairs)
+    return (found if is_alike else view).access(from_memory=True)
+
+
 @dataclass(eq=False)
 class TorchCall:
     """A node that stays with torch. Its arguments have views and values in place of nodes."""
