@@ -296,3 +296,23 @@ def test_positions_whose_sign_varies(torch, backend):
             x = torch.randn(sizes)
             torch.testing.assert_close(compiled(x), model(x))
     assert backend.counts == [(1, 1, 0)]
+
+
+def test_a_graph_of_cuda_tensors_is_compiled_for_its_gpu(torch, on_mock, nvrtc):
+    events = on_mock("""
+        import torch
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.proxy_tensor import make_fx
+        from kgen._backend import _translate
+
+        def model(q, scale):
+            attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+            return [attend(q, q, q, None, False, 0.0, True)[0] * scale]
+
+        with FakeTensorMode():
+            q = torch.empty(1, 2, 128, 64, device="cuda", dtype=torch.float16)
+            module = make_fx(model)(q, torch.ones((), dtype=torch.float64))
+        _translate(module, "forward", False)
+        assert kgen.cache.stats().compiles == 2
+        """)
+    assert len(events("load")) == 2

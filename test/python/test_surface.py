@@ -90,6 +90,12 @@ def test_the_modules_for_torch(torch):
     assert surface(kgen.nn.GroupNorm(1, 1), dir(torch.nn.GroupNorm(1, 1))) == {"act": None}
 
 
+def test_the_back_end_for_torch(torch):
+    assert "kgen" in torch.compiler.list_backends()
+    function = torch._dynamo.lookup_backend("kgen")
+    assert parameters(function) == "module, inputs, *, mode=None, options=None"
+
+
 def test_what_the_functions_return(tmp_path):
     op, call = kgen.jit(TWICE), "*arguments, **keywords"
     assert surface(op) == {
