@@ -26,7 +26,7 @@ class Case(NamedTuple):
     model: Any
     # Float inputs are cast to the model's type.
     inputs: dict[str, Any]
-    # Picks what is checked from the model's output. In training that is the loss.
+    # Picks what is checked from the model's output.
     result: Callable[[Any], Any]
 
 
@@ -95,7 +95,7 @@ def llama(toy: bool) -> Case:
     )
     ids = torch.randint(words, tokens)
     inputs = {"input_ids": ids, "labels": ids}
-    return Case(transformers.LlamaForCausalLM(config).train(), inputs, lambda it: it.loss)
+    return Case(transformers.LlamaForCausalLM(config).train(), inputs, lambda it: it.logits)
 
 
 def vit(toy: bool) -> Case:
@@ -109,7 +109,9 @@ def vit(toy: bool) -> Case:
         "pixel_values": torch.randn(batch, 3, side, side),
         "labels": torch.randint(1000, (batch,)),
     }
-    return Case(transformers.ViTForImageClassification(config).train(), inputs, lambda it: it.loss)
+    return Case(
+        transformers.ViTForImageClassification(config).train(), inputs, lambda it: it.logits
+    )
 
 
 def bert(toy: bool) -> Case:
@@ -134,23 +136,24 @@ def cast(case: Case, dtype: Any) -> Case:
     return Case(case.model.to(dtype), inputs, case.result)
 
 
-def step(case: Case, run: Any) -> Any:
+def step(case: Case, run: Any, keep: bool = False) -> Any:
+    """Gives the result only if asked, since holding it costs the backward pass memory."""
     import torch
 
     with torch.set_grad_enabled(case.model.training):
         case.model.zero_grad()
-        result = case.result(run(**case.inputs))
+        output = run(**case.inputs)
+        result = case.result(output).detach() if keep else None
         if case.model.training:
-            result.backward()
-    return result.detach()
+            loss, output = output.loss, None
+            loss.backward()
+    return result
 
 
 def outcome(case: Case, run: Any) -> dict[str, list[Any]]:
-    result = step(case, run)
-    return {
-        "result": [result],
-        "grads": [it.grad for it in case.model.parameters() if it.grad is not None],
-    }
+    result = step(case, run, keep=True)
+    grads = [it.grad for it in case.model.parameters() if it.grad is not None]
+    return {"result": [result], "grads": grads}
 
 
 def error(found: list[Any], exact: list[Any]) -> float:
