@@ -73,6 +73,35 @@ std::optional<GemmProduct> factorsOf(Value term) {
   return std::nullopt;
 }
 
+/// The product that `op` sums, if its operands have the axes of a GEMM's.
+std::optional<GemmProduct> matrixProductOf(Operation *op, FreeAxes &free) {
+  auto sum = dyn_cast_if_present<kg::ReduceOp>(op);
+  std::optional<GemmProduct> product =
+      sum && sum.getKind() == kg::Reduction::Sum ? factorsOf(sum.getValue()) : std::nullopt;
+  return product && Gemm::fits(free.of(product->operands[0]), free.of(product->operands[1]),
+                               Axes(sum.getAxes()))
+             ? product
+             : std::nullopt;
+}
+
+/// Whether `value` is computed from a GEMM, in its own statement or an earlier one.
+bool followsGemm(Value value, FreeAxes &free) {
+  llvm::SetVector<Value> reached;
+  reached.insert(value);
+  for (size_t i = 0; i < reached.size(); ++i) {
+    Operation *op = reached[i].getDefiningOp();
+    if (matrixProductOf(op, free))
+      return true;
+    if (op)
+      reached.insert_range(op->getOperands());
+    if (isa<kg::TensorType>(reached[i].getType()))
+      for (Operation *user : reached[i].getUsers())
+        if (auto store = dyn_cast<kg::StoreOp>(user))
+          reached.insert(store.getValue());
+  }
+  return false;
+}
+
 class ChainRule {
 public:
   ChainRule(NestBuilder &nest, const Active &active, GemmPrecision precision)
@@ -398,21 +427,19 @@ private:
 } // namespace
 
 std::optional<GemmProduct> gemmProductOf(Value value, FreeAxes &free) {
+  std::optional<GemmProduct> product = matrixProductOf(value.getDefiningOp(), free);
   auto sum = value.getDefiningOp<kg::ReduceOp>();
-  if (!sum || sum.getKind() != kg::Reduction::Sum)
-    return {};
-  std::optional<GemmProduct> product = factorsOf(sum.getValue());
-  // Its bounds must be able to mask one operand.
+  if (!product || sum.getBounds().empty())
+    return product;
+  // Bounds that differ between rows become zeros in that operand, which an infinite gradient turns
+  // into NaN past them. Only the weights of a chain are worth that.
   Axes bounding =
       unite(unite(free.of(sum.getBounds()), free.of(sum.getStarts())), Axes(sum.getAxes()));
-  if (product && !sum.getBounds().empty() && llvm::none_of(product->operands, [&](Value operand) {
-        return subtract(bounding, free.of(operand)).empty();
-      }))
-    return {};
-  return product && Gemm::fits(free.of(product->operands[0]), free.of(product->operands[1]),
-                               Axes(sum.getAxes()))
-             ? product
-             : std::nullopt;
+  auto masked = llvm::filter_to_vector(product->operands, [&](Value operand) {
+    return subtract(bounding, free.of(operand)).empty();
+  });
+  return masked.size() == 2 || (masked.size() == 1 && followsGemm(masked[0], free)) ? product
+                                                                                    : std::nullopt;
 }
 
 Type operandTypeOf(Value value, FreeAxes &free) {

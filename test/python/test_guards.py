@@ -159,3 +159,14 @@ def test_a_guarded_gather_out_of_range(evaluator, rng):
     table, dy = normal(rng, 2, 3, 16, dtype=F32)
     dw = vjp_on(op, evaluator)(table, table[0], np.int32([2, -100, 0]), dy, wrt="w")
     assert_close(dw, wide(table[2]) * dy[0] + wide(table[0]) * dy[2], F32)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_an_infinite_gradient_stays_within_its_rows_bound(evaluator, dtype):
+    op = kgen.jit("""op f(x: T[M, K], w: T[N, K], ends: i32[M]) -> (y: T[M, N]) {
+      y[m, n] = sum(k < ends[m]: x[m, k] * w[n, k])
+    }""")
+    x, dy, ends = np.ones((16, 32), dtype), np.ones((16, 16), dtype), np.int32([0, 3] + [32] * 14)
+    dy[:2] = np.inf
+    found = vjp_on(op, evaluator)(x, x, ends, dy, wrt="w")
+    np.testing.assert_array_equal(found, np.tile([np.inf] * 3 + [14] * 29, (16, 1)))
