@@ -69,6 +69,73 @@ std::optional<Prefix> maskedPrefixOf(Value value, Value axis, NestBuilder &nest)
   return inner;
 }
 
+/// The axis whose position `edge` is, or is one past, if that is like `swept` and not among
+/// `fixed`.
+Value followedBy(Value edge, Value swept, ArrayRef<Value> fixed, FreeAxes &free) {
+  Axes moving(free.of(edge));
+  if (moving.size() != 1 || extentOf(moving[0]) != extentOf(swept) ||
+      llvm::is_contained(fixed, moving[0]) || stepAlong(edge, moving[0], free) != 1)
+    return {};
+  Interval range = intervalOf(edge);
+  return range && (range->first == 0 || range->first == 1) ? moving[0] : Value();
+}
+
+/// The reduction of no terms.
+Value emptyLike(Value value, kg::Reduction kind, NestBuilder &nest) {
+  bool isSum = kind == kg::Reduction::Sum, isMax = kind == kg::Reduction::Max;
+  if (value.getType().isF32())
+    return nest.real(isSum ? 0 : isMax ? -INFINITY : INFINITY);
+  auto [lowest, highest] = kg::limitsOf(value.getType());
+  return Number{&nest, value}.constant(isSum ? 0 : isMax ? lowest : highest).value;
+}
+
+/// `reduce` over all its axes but the one at `place`.
+Value reduceOthers(kg::ReduceOp reduce, size_t place, NestBuilder &nest) {
+  if (reduce.getAxes().size() == 1)
+    return reduce.getValue();
+  auto without = [&](ValueRange all) {
+    SmallVector<Value> rest(all);
+    if (!rest.empty())
+      rest.erase(rest.begin() + place);
+    return rest;
+  };
+  Axes others = without(reduce.getAxes());
+  bool isBounded = llvm::any_of(
+      others, [&](Value axis) { return startAlong(reduce, axis) || endAlong(reduce, axis); });
+  return nest.make<kg::ReduceOp>(reduce.getKind(), reduce.getValue(), others,
+                                 without(isBounded ? reduce.getBounds() : ValueRange()),
+                                 without(isBounded ? reduce.getStarts() : ValueRange()));
+}
+
+Value rewrite(kg::ReduceOp reduce);
+
+/// The prefix along the axis at `place` whose edge follows another axis. The reduction's other
+/// axes and bounds go into its terms.
+std::optional<Prefix> followingPrefixOf(kg::ReduceOp reduce, size_t place, NestBuilder &nest) {
+  Value axis = reduce.getAxes()[place];
+  for (bool isSuffix : {false, true}) {
+    Value edge = isSuffix ? startAlong(reduce, axis) : endAlong(reduce, axis),
+          other = isSuffix ? endAlong(reduce, axis) : startAlong(reduce, axis);
+    SmallVector<Value> rest(reduce->getOperands());
+    if (!edge)
+      continue;
+    rest.erase(llvm::find(rest, edge));
+    if (!followedBy(edge, axis, nest.free.of(rest), nest.free))
+      continue;
+    Value term = reduceOthers(reduce, place, nest);
+    if (auto inner = term.getDefiningOp<kg::ReduceOp>(); term != reduce.getValue())
+      term = rewrite(inner);
+    if (other) {
+      Number at = numberOf(nest, axis), limit{&nest, other};
+      term = nest.make<arith::SelectOp>(isSuffix ? at < limit : limit < at + 1, term,
+                                        emptyLike(term, reduce.getKind(), nest));
+    }
+    return Prefix{term, edge, isSuffix};
+  }
+  return std::nullopt;
+}
+
+/// The same along the only axis, for any edge or for a mask.
 std::optional<Prefix> prefixOf(kg::ReduceOp reduce, NestBuilder &nest) {
   Value axis = reduce.getAxes().front(), start = startAlong(reduce, axis);
   if (Value end = endAlong(reduce, axis); start || end)
@@ -80,21 +147,15 @@ std::optional<Prefix> prefixOf(kg::ReduceOp reduce, NestBuilder &nest) {
 
 class Scanner {
 public:
-  Scanner(kg::ReduceOp reduce, const Prefix &prefix, NestBuilder &nest)
-      : kind(reduce.getKind()), swept(reduce.getAxes().front()), prefix(prefix), nest(nest),
-        settings(reduce) {}
+  Scanner(kg::ReduceOp reduce, Value swept, const Prefix &prefix, NestBuilder &nest)
+      : kind(reduce.getKind()), swept(swept), prefix(prefix), nest(nest), settings(reduce) {}
 
-  /// If the edge is a position along an axis like the swept one, the scan runs along that. Null if
-  /// it is not.
+  /// The scan along the axis that the edge follows. Null if there is none.
   Value inPlace() {
-    Axes moving(nest.free.of(prefix.edge));
-    Interval range = intervalOf(prefix.edge);
-    if (moving.size() != 1 || extentOf(moving[0]) != extentOf(swept) ||
-        stepAlong(prefix.edge, moving[0], nest.free) != 1 || !range ||
-        (range->first != 0 && range->first != 1) ||
-        llvm::is_contained(nest.free.of(prefix.term), moving[0]))
+    Value axis = followedBy(prefix.edge, swept, nest.free.of(prefix.term), nest.free);
+    if (!axis)
       return {};
-    return scan(termAlong(moving[0]), moving[0], (range->first == 1) == prefix.isSuffix);
+    return scan(termAlong(axis), axis, (intervalOf(prefix.edge)->first == 1) == prefix.isSuffix);
   }
 
   /// Stores the scan of the whole row, and reads it at the edge.
@@ -106,7 +167,7 @@ public:
     Value found =
         nest.loadPadded(saved, replaced(axes, swept, (edge + (prefix.isSuffix - 1)).value));
     return nest.make<arith::SelectOp>(prefix.isSuffix ? edge < length : edge.constant(0) < edge,
-                                      found, emptyLike(found));
+                                      found, emptyLike(found, kind, nest));
   }
 
 private:
@@ -115,11 +176,18 @@ private:
     return subscripts;
   }
 
-  /// Those of a scan of `term`, in the order of its data.
-  Axes axesOf(Value term, Value axis) {
+  /// Those of a scan of `term`, in the order of its data. A GEMM writes either order, so there they
+  /// follow a store that has `like` in the place of `axis`, if there is one.
+  Axes axesOf(Value term, Value axis, Value like = {}) {
     Axes axes = unite(nest.free.of(term), axis);
     SmallVector<Access> loads = loadsBehind(term);
-    return loads.empty() ? axes : sortLike(largestOf(loads), axes);
+    if (llvm::none_of(sliceOf(term.getDefiningOp() ? term.getDefiningOp() : axis.getDefiningOp()),
+                      [&](Operation *op) { return Gemm::match(op, nest.free).has_value(); }))
+      return loads.empty() ? axes : sortLike(largestOf(loads), axes);
+    for (const Access &access : accessesOf(storesOf(nest.nest)))
+      if (like && sameSet(access.axes(), replaced(axes, axis, like)))
+        return replaced(sortLike(access, access.axes()), like, axis);
+    return axes;
   }
 
   Value allocate(Type element, ArrayRef<kg::SizeAttr> shape, StringRef reason) {
@@ -137,15 +205,6 @@ private:
     return saved;
   }
 
-  /// The reduction of no terms.
-  Value emptyLike(Value value) {
-    bool isSum = kind == kg::Reduction::Sum, isMax = kind == kg::Reduction::Max;
-    if (value.getType().isF32())
-      return nest.real(isSum ? 0 : isMax ? -INFINITY : INFINITY);
-    auto [lowest, highest] = kg::limitsOf(value.getType());
-    return Number{&nest, value}.constant(isSum ? 0 : isMax ? lowest : highest).value;
-  }
-
   /// The term, with `axis` in place of the swept one.
   Value termAlong(Value axis) {
     auto isFixed = [&](Value value) { return !llvm::is_contained(nest.free.of(value), swept); };
@@ -155,7 +214,7 @@ private:
         sliceOf(prefix.term.getDefiningOp(), [&](Value it) { return it == swept || isFixed(it); });
     // Another reduction may run over `axis`.
     if (llvm::any_of(moved, llvm::IsaPred<kg::ReduceOp, kg::ScanOp>)) {
-      Axes axes = axesOf(prefix.term, swept);
+      Axes axes = axesOf(prefix.term, swept, axis);
       return nest.load(save(prefix.term, axes), replaced(axes, swept, axis));
     }
     IRMapping copies;
@@ -205,28 +264,32 @@ private:
   Settings settings;
 };
 
-void rewrite(kg::ReduceOp reduce) {
+/// What takes the place of `reduce`, which may be itself.
+Value rewrite(kg::ReduceOp reduce) {
   // Below these, reducing each prefix by itself takes less time than a further launch.
   constexpr int64_t Shortest = 256, FewestPrefixes = 64, FewestTerms = int64_t{1} << 24;
   using enum kg::Reduction;
   Axes swept(reduce.getAxes());
-  if (swept.size() != 1 || !llvm::is_contained({Sum, Max, Min}, reduce.getKind()) ||
-      !isMajor(reduce) || isChained(reduce) || isScores(reduce) || countOf(swept) == 0 ||
-      countOf(swept) > INT32_MAX / 2)
-    return;
+  if (!llvm::is_contained({Sum, Max, Min}, reduce.getKind()) || !isMajor(reduce) ||
+      isChained(reduce) || isScores(reduce) || countOf(swept) == 0 ||
+      llvm::any_of(swept, [](Value axis) { return countOf(axis) > INT32_MAX / 2; }))
+    return reduce;
   NestBuilder nest = before(reduce);
-  std::optional<Prefix> prefix = prefixOf(reduce, nest);
+  for (auto [place, axis] : llvm::enumerate(swept))
+    if (std::optional<Prefix> prefix = followingPrefixOf(reduce, place, nest))
+      return Scanner(reduce, axis, *prefix, nest).inPlace();
+  std::optional<Prefix> prefix = swept.size() == 1 ? prefixOf(reduce, nest) : std::nullopt;
   if (!prefix)
-    return;
-  Scanner scanner(reduce, *prefix, nest);
-  Value result = scanner.inPlace();
-  if (!result && countOf(swept) >= Shortest &&
+    return reduce;
+  Scanner scanner(reduce, swept[0], *prefix, nest);
+  if (Value result = scanner.inPlace())
+    return result;
+  bool pays =
+      countOf(swept) >= Shortest &&
       countOf(subtract(nest.free.of(prefix->edge), nest.free.of(prefix->term))) >= FewestPrefixes &&
       (Settings(reduce).batchInvariant ||
-       countOf(unite(nest.free.of(reduce.getResult()), swept)) >= FewestTerms))
-    result = scanner.throughMemory();
-  if (result)
-    reduce.replaceAllUsesWith(result);
+       countOf(unite(nest.free.of(reduce.getResult()), swept)) >= FewestTerms);
+  return pays ? scanner.throughMemory() : reduce;
 }
 
 } // namespace
@@ -235,7 +298,8 @@ void formScans(kg::NestOp nest) {
   if (nest->getParentOfType<ModuleOp>()->hasAttr(kg::LiteralPlanKey))
     return;
   for (kg::ReduceOp reduce : llvm::to_vector(nest.getOps<kg::ReduceOp>()))
-    rewrite(reduce);
+    if (Value result = rewrite(reduce); result != reduce.getResult())
+      reduce.replaceAllUsesWith(result);
   eraseDeadOps(nest);
 }
 

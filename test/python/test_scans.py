@@ -119,6 +119,36 @@ def test_what_fuses(body, formula, kernels, rng):
     assert_close(op(x), formula(x.astype(np.float64)))
 
 
+def segment_sums(x):
+    totals = x.cumsum(1)
+    return np.tril(totals[:, :, None] - totals[:, None, :])
+
+
+@pytest.mark.parametrize(
+    ("shape", "value", "formula"),
+    [
+        ("[M, L]", "y[m, t] = sum(t <= s < 7 * m: x[m, s])", None),
+        ("[M, L]", "y[m, t] = sum(u <= m, s <= t: x[u, s])", lambda x: x.cumsum(0).cumsum(1)),
+        ("[L]", "y[t] = max(m, s <= t: x[m, s])", lambda x: np.maximum.accumulate(x.max(0))),
+        ("[M, L, L]", "y[m, i, j] = sum(j < s <= i: x[m, s])", segment_sums),
+    ],
+)
+def test_further_bounds_and_axes(shape, value, formula, rng):
+    op = kgen.jit(f"op f(x: T[M, L]) -> (y: T{shape}) {{ {value} }}")
+    x = F32(rng.integers(-9, 9, (12, 70)))
+    below = np.arange(70) < 7 * np.arange(12)[:, None]
+    assert count_scans(op, x) > 0 and "below" not in op.compile(x).ir
+    np.testing.assert_array_equal(op(x), formula(x) if formula else reverse_cumsum(x * below, 1))
+
+
+def test_the_columns_of_a_gemm_are_scanned_in_segments():
+    op = kgen.jit("""op f(x: T[M, K], w: T[N, K]) -> (y: T[M, N]) {
+      y[m, n] = sum(s <= m: sum(k: x[s, k] * w[n, k]))
+    }""").with_options(target="sm_90")
+    plan = op.compile(kgen.spec((8192, 1024), F16), kgen.spec((1024, 1024), F16))
+    assert "segment = 32" in plan.ir and "rows" not in plan.config
+
+
 def test_compaction(rng):
     op = kgen.jit("""op f(x: i32[L], y: inout i32[L]) {
       at[t] = where(x[t] > 0, sum(s < t: x[s] > 0), -1)
