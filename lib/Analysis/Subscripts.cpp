@@ -105,4 +105,44 @@ bool staysInRange(kg::LoadOp load) {
   return true;
 }
 
+bool reachAll(ValueRange subscripts, Value tensor, FreeAxes &free) {
+  Axes used;
+  for (auto [subscript, extent] :
+       llvm::zip(subscripts, cast<kg::TensorType>(tensor.getType()).getShape())) {
+    Interval range = intervalOf(subscript);
+    Axes own(free.of(subscript));
+    if (!range || own.empty() || !intersect(own, used).empty() || range->first > 0 ||
+        range->second + 1 < kg::Symbols(own[0].getDefiningOp()).valueOf(extent))
+      return false;
+    used = unite(used, own);
+    SmallVector<std::pair<int64_t, int64_t>> steps;
+    for (Value axis : own) {
+      std::optional<int64_t> step = stepAlong(subscript, axis, free);
+      if (!step || countOf(axis) == 0)
+        return false;
+      steps.emplace_back(countOf(axis) > 1 ? std::abs(*step) : 0, countOf(axis));
+    }
+    llvm::sort(steps);
+    // The smaller steps reach this many neighbours, so the next may be as long and leave no gap.
+    int64_t run = 1;
+    for (auto [step, count] : steps) {
+      if (step > run)
+        return false;
+      run += step * (count - 1);
+    }
+  }
+  return true;
+}
+
+void foldOperandsOf(Operation *op) {
+  for (Operation *each : sliceOf(op)) {
+    if (!isa<kg::RoundOp, kg::ExtentOp>(each) &&
+        (!isa<arith::ArithDialect>(each->getDialect()) || each->getResult(0).getType().isF32()))
+      continue;
+    OpBuilder builder(each);
+    if (SmallVector<Value> folded; succeeded(builder.tryFold(each, folded)) && !folded.empty())
+      each->replaceAllUsesWith(folded);
+  }
+}
+
 } // namespace kgen

@@ -1,5 +1,7 @@
 #include "Terms.h"
 
+#include "kgen/Analysis/Subscripts.h"
+
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
@@ -106,9 +108,13 @@ void Terms::add(NestBuilder &nest, Value view, ValueRange subscripts, Gradient a
   Value temporary =
       views.allocate(nameOfTensor(view) + ".term", gradient.getType(), shape, nest.loc);
   // After a gather, a window or a diagonal, each element sums what was read from it.
-  if (kg::StoreOp store = nest.store(gradient, temporary, own))
-    store.setSums(scatters);
-  guard = scatters ? Guard::Mask : guard;
+  kg::StoreOp store = nest.store(gradient, temporary, own);
+  if (store && scatters) {
+    store.setSums(true);
+    foldOperandsOf(store);
+  }
+  if (scatters && !(store && reachAll(store.getSubscripts(), temporary, nest.free)))
+    guard = Guard::Mask;
   byRoot[kg::rootOf(view)][view].push_back({temporary, places, guard});
 }
 

@@ -130,7 +130,10 @@ private:
     Runs runs(temporary);
     Order order = runs.rowMajor();
     auto &all = uses[temporary];
-    if (all.size() < 2 || order.empty())
+    // A scan's segments were chosen for the layout that it reads.
+    if (all.size() < 2 || order.empty() || llvm::any_of(all, [](auto &use) {
+          return !use.first.writes() && use.second->structure.scan;
+        }))
       return;
     // The innermost run of a GEMM's dimension is padded to the 16 bytes that TMA and cp.async need.
     auto assign = [&](const Access &access, ArrayRef<Value> depth) {
@@ -146,6 +149,11 @@ private:
       if (Axes head = headOf(access, problem->structure.chain); !head.empty()) {
         order = runs.withInnermost(access, head);
         return assign(access, head);
+      }
+    for (auto &[load, reader] : all)
+      if (Axes channels = channelsOf(load, *reader); !channels.empty()) {
+        order = runs.withInnermost(load, channels);
+        return assign(load, channels);
       }
     auto &[store, writer] = all.front();
     bool fromGemm = writer->structure.family == Family::Gemm;
@@ -183,6 +191,23 @@ private:
       if (value ? value == link.a || value == link.b : subtract(link.own, access.axes()).empty())
         return link.own;
     return {};
+  }
+
+  /// If `load` is a window of a GEMM's operand, the plain axes that its taps share a dimension
+  /// with.
+  Axes channelsOf(const Access &load, Problem &reader) const {
+    const Gemm &gemm = reader.structure.gemm;
+    Axes sliding = subtract(load.walkingOrder(), load.axes());
+    if (reader.structure.family != Family::Gemm || load.writes() ||
+        (gemm.a != load.op->getResult(0) && !llvm::is_contained(gemm.b, load.op->getResult(0))))
+      return {};
+    Axes summed = intersect(sliding, gemm.k), kept = subtract(sliding, gemm.k);
+    if (summed.empty() || kept.empty())
+      return {};
+    // There are fewer taps than pixels. A weight's gradient keeps its taps, and sums over pixels.
+    return intersect(countOf(summed) <= countOf(kept) ? depthOrderFor(gemm, load)
+                                                      : unite(gemm.m, gemm.n),
+                     load.axes());
   }
 
   /// The axes of the sum, as the other operand has them in memory.

@@ -43,8 +43,6 @@ Value Scatter::allocate(StringRef suffix, Type element, ArrayRef<kg::SizeAttr> s
 
 Value Scatter::save(Value value, ArrayRef<Value> axes) const {
   Value saved = allocate("terms", storageTypeOf(value), shapeOf(axes));
-  // With no reason of its own, a mere copy of an input is elided.
-  saved.getDefiningOp()->removeAttr(kg::ReasonKey);
   before(store).store(value, saved, axes);
   return saved;
 }

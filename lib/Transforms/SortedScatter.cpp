@@ -5,6 +5,7 @@
 // the 0 that is read past the end counts as larger than any.
 #include "Scatter.h"
 #include "Statements.h"
+#include "kgen/Analysis/Access.h"
 
 using namespace mlir;
 
@@ -68,7 +69,12 @@ public:
   }
 
   void run() {
-    terms = scatter.save(store.getValue(), unite(listed, payload));
+    term = store.getValue();
+    if (!isCheap(term)) {
+      Axes axes = unite(listed, payload);
+      Value saved = scatter.save(term, axes);
+      term = before(store).load(saved, axes);
+    }
     makeRecords();
     while (sortedBits == 0 || (int64_t{1} << sortedBits) < countOf(listed))
       merge(sortedBits == 0 ? FirstBits : MergeBits);
@@ -77,6 +83,9 @@ public:
       sumChunks();
     while (symbols.valueOf(lengthAt(chunks.size())) > FewChunks);
     sumRanges(ends);
+    // The store is about to go, and the load of saved terms was only there to be copied.
+    if (term != store.getValue())
+      term.getDefiningOp()->erase();
   }
 
 private:
@@ -147,19 +156,52 @@ private:
     Number position =
         place.in(records).with<arith::AndIOp>(place.constant((int64_t{1} << PositionBits) - 1));
     position.value = nest.make<kg::RoundOp>(position.value, Type(nest.builder.getI32Type()));
-    SmallVector<Value> subscripts(others);
-    for (Value axis : llvm::reverse(llvm::drop_begin(listed))) {
-      Number extent{&nest, nest.lengthOf(axis, 32)};
-      Number outer = position.with<arith::FloorDivSIOp>(extent);
-      subscripts.insert(subscripts.begin(), (position - outer * extent).value);
-      position = outer;
+    IRMapping copies;
+    for (Value axis : llvm::reverse(listed)) {
+      Number digit = position, extent{&nest, nest.lengthOf(axis, 32)};
+      if (axis != listed.front()) {
+        position = position.with<arith::FloorDivSIOp>(extent);
+        digit = digit - position * extent;
+      }
+      copies.map(axis, digit.value);
     }
-    subscripts.insert(subscripts.begin(), position.value);
-    return nest.loadPadded(terms, subscripts);
+    copies.map(payload, others);
+    return termAt(nest, copies);
   }
 
-  static Value sumOver(Value axis, Value term, Number bound, ValueRange start = {}) {
-    return bound.nest->make<kg::ReduceOp>(kg::Reduction::Sum, term, ValueRange(axis),
+  /// Whether computing a term again moves no more bytes than reading a stored one would.
+  bool isCheap(Value value) const {
+    FreeAxes free;
+    return value.getDefiningOp() &&
+           llvm::none_of(sliceOf(value.getDefiningOp()), llvm::IsaPred<kg::ReduceOp>) &&
+           llvm::count_if(loadsBehind(value), [&](const Access &load) {
+             return subtract(unite(listed, payload), free.of(load.subscripts)).empty();
+           }) <= 2;
+  }
+
+  /// `copies` maps each listed axis to an i32, and the others to axes of `nest`.
+  Value termAt(NestBuilder &nest, IRMapping &copies) const {
+    if (term.getDefiningOp()->getBlock() != store->getBlock())
+      return term;
+    for (Operation *op :
+         sliceOf(term.getDefiningOp(), [&](Value it) { return copies.contains(it); })) {
+      Operation *copy = nest.builder.clone(*op, copies);
+      if (auto load = dyn_cast<kg::LoadOp>(op)) {
+        // Such subscripts were in range as axes, and still are.
+        if (llvm::all_of(load.getSubscripts().getTypes(), llvm::IsaPred<IndexType>))
+          cast<kg::LoadOp>(copy).setPadded(true);
+        continue;
+      }
+      OpBuilder builder(copy);
+      for (auto [was, is] : llvm::zip(op->getOperands(), copy->getOpOperands()))
+        if (was.getType() != is.get().getType())
+          is.set(arith::IndexCastOp::create(builder, op->getLoc(), was.getType(), is.get()));
+    }
+    return copies.lookup(term);
+  }
+
+  static Value sumOver(Value axis, Value element, Number bound, ValueRange start = {}) {
+    return bound.nest->make<kg::ReduceOp>(kg::Reduction::Sum, element, ValueRange(axis),
                                           ValueRange(bound.value), start);
   }
 
@@ -177,9 +219,10 @@ private:
     int64_t bits = ChunkBits * static_cast<int64_t>(level + 1);
     Value isUniform = nest.equal(((chunk << bits).in(records) >> PositionBits).value,
                                  ((((chunk + 1) << bits) + -1).in(records) >> PositionBits).value);
-    Value term = elementAt(level, (chunk << ChunkBits) + numberOf(nest, member),
-                           ArrayRef(axes).drop_front());
-    nest.store(sumOver(member, term, chunk.constant(1 << ChunkBits).onlyIf(isUniform)), sums, axes);
+    Value element = elementAt(level, (chunk << ChunkBits) + numberOf(nest, member),
+                              ArrayRef(axes).drop_front());
+    nest.store(sumOver(member, element, chunk.constant(1 << ChunkBits).onlyIf(isUniform)), sums,
+               axes);
     chunks.push_back(sums);
   }
 
@@ -220,7 +263,7 @@ private:
   SmallVector<size_t> keyPlaces;
   SmallVector<kg::SizeAttr> keyShape;
   kg::SizeAttr length;
-  Value terms, records;
+  Value term, records;
   SmallVector<Value> chunks;
   /// The passes write to these in turn.
   std::array<Value, 2> buffers;

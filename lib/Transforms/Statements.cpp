@@ -41,15 +41,4 @@ Value copyInto(gradient::NestBuilder &nest, Value value, IRMapping &copies) {
   return copies.lookupOrDefault(value);
 }
 
-void foldOperandsOf(Operation *op) {
-  for (Operation *each : sliceOf(op)) {
-    if (!isa<kg::RoundOp, kg::ExtentOp>(each) &&
-        (!isa<arith::ArithDialect>(each->getDialect()) || each->getResult(0).getType().isF32()))
-      continue;
-    OpBuilder builder(each);
-    if (SmallVector<Value> folded; succeeded(builder.tryFold(each, folded)) && !folded.empty())
-      each->replaceAllUsesWith(folded);
-  }
-}
-
 } // namespace kgen

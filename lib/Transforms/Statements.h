@@ -47,7 +47,4 @@ kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor, bool 
 /// Copies `value` and what it depends on to the end of `nest`, but for what `copies` already maps.
 Value copyInto(gradient::NestBuilder &nest, Value value, mlir::IRMapping &copies);
 
-/// Folds the arithmetic that `op` depends on, which the front end leaves as it was written.
-void foldOperandsOf(Operation *op);
-
 } // namespace kgen

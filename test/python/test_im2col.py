@@ -99,3 +99,16 @@ def test_a_stored_plan_keeps_its_windows(rng):
     kgen._core.reset()
     np.testing.assert_array_equal(kgen.jit(CONV)(x, w, Down=2, Across=1, Pad=1), first)
     assert first.dtype == F16 and kgen.cache.stats().compiles == 0
+
+
+def test_the_gradient_of_two_in_a_row_copies_no_windows(run, rng):
+    op = kgen.jit("""
+    op conv(x: T[N, H, W, C], w: T[O, 3, 3, C]) -> (y: T[N, H, W, O]) {
+      y[n, p, q, o] = sum(r, s, c: pad(x[n, p + r - 1, q + s - 1, c], 0) * w[o, r, s, c])
+    }
+    op f(x: T[N, H, W, C], w: T[C, 3, 3, C], u: T[C, 3, 3, C]) -> (y: T[N, H, W, C]) {
+      h = conv(x, w)
+      y = conv(h, u)
+    }""")
+    x, w = normal(rng, 2, 9, 11, 64), normal(rng, 64, 3, 3, 64) / 16
+    assert check(run, op.vjp, x, w, w, x) == 5

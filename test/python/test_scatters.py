@@ -67,6 +67,22 @@ def test_wide_rows_with_few_terms_need_no_shared_memory(rng):
     assert_close(op.vjp(w, at, dy), summed(at, dy, 1500))
 
 
+@pytest.mark.parametrize(
+    ("value", "is_stored"), [("x[source[e], d] * e", False), ("sum(c: x[source[e], c]) * d", True)]
+)
+def test_gathered_values_are_not_stored(value, is_stored, rng):
+    op = kgen.jit(f"""op f(x: f32[V, D], source: i32[E], at: i32[E]) -> (y: f32[V, D]) {{
+      y[v, d] = 0
+      y[at[e], d] += {value}
+    }}""")
+    x, (source, at) = normal(rng, 900, 12, dtype=F32), rng.integers(0, 900, (2, 4000), np.int32)
+    rows = x[source].astype(np.float64)
+    terms = rows.sum(1)[:, None] * np.arange(12) if is_stored else rows * np.arange(4000)[:, None]
+    plan = op.compile(x, source, at)
+    assert sorts(plan) and (is_stored or plan.workspace_bytes < terms.size * 4)
+    assert_close(op(x, source, at), summed(at, terms, 900))
+
+
 def test_a_gather_with_an_offset_is_sorted_too(rng):
     op = kgen.jit("""
     op f(x: T[L, C], at: i32[P]) -> (y: T[P, C]) { y[p, c] = sum(a < 2: x[at[p] + a, c]) }""")

@@ -17,4 +17,10 @@ std::optional<int64_t> stepAlong(Value subscript, Value axis, FreeAxes &free);
 /// Whether the sizes of this call show that no subscript of `load` is ever out of range.
 bool staysInRange(kg::LoadOp load);
 
+/// Whether the sizes of this call show that `subscripts` name every element of `tensor`.
+bool reachAll(mlir::ValueRange subscripts, Value tensor, FreeAxes &free);
+
+/// Folds the arithmetic that `op` depends on, which the front end leaves as it was written.
+void foldOperandsOf(Operation *op);
+
 } // namespace kgen
