@@ -52,7 +52,8 @@ public:
     for (Value tensor : tensors) {
       Order &own = runs[tensor];
       size_t inner = 0;
-      for (kg::SizeAttr size : llvm::drop_begin(innerSizesOf(tensor))) {
+      SmallVector<kg::SizeAttr> sizes = innerSizesOf(tensor);
+      for (kg::SizeAttr size : llvm::drop_begin(sizes)) {
         own.insert(own.begin(), count - 1 - inner);
         inner += inner + 1 < count && size == ends[inner + 1];
       }

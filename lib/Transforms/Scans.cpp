@@ -102,9 +102,10 @@ Value reduceOthers(kg::ReduceOp reduce, size_t place, NestBuilder &nest) {
   Axes others = without(reduce.getAxes());
   bool isBounded = llvm::any_of(
       others, [&](Value axis) { return startAlong(reduce, axis) || endAlong(reduce, axis); });
-  return nest.make<kg::ReduceOp>(reduce.getKind(), reduce.getValue(), others,
-                                 without(isBounded ? reduce.getBounds() : ValueRange()),
-                                 without(isBounded ? reduce.getStarts() : ValueRange()));
+  return nest.make<kg::ReduceOp>(
+      reduce.getKind(), reduce.getValue(), ValueRange(others),
+      ValueRange(without(isBounded ? reduce.getBounds() : ValueRange())),
+      ValueRange(without(isBounded ? reduce.getStarts() : ValueRange())));
 }
 
 Value rewrite(kg::ReduceOp reduce);

@@ -119,7 +119,7 @@ def test_an_older_chips_code_is_loaded_as_ptx(on_mock, nvrtc, chip):
 
 def test_the_tuners_workers_compile_ptx_for_such_a_device(on_mock, nvrtc):
     script = """
-    workload, _ = gemm._workload((a, a), {})
+    workload = gemm._workload((a, a), {})[0]
     workload.aim(kgen._core.destination(kgen._core.gpu()))
     assert b".target sm_80" in workload.compile("").kernels[0].binary
     """

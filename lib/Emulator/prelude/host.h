@@ -164,8 +164,10 @@ KG_DEVICE void kg_tma_multicast(void *to, const kg_tensor_map &map, long long *b
   kg_host->tmaLoad(to, &map, barrier, true, ranks, start, sizeof...(At));
 }
 // The map says whether a copy is im2col, and so how many numbers it needs.
-#define kg_tma_im2col kg_tma_load
-#define kg_tma_im2col_multicast kg_tma_multicast
+template <class... All> KG_DEVICE void kg_tma_im2col(const All &...all) { kg_tma_load(all...); }
+template <class... All> KG_DEVICE void kg_tma_im2col_multicast(const All &...all) {
+  kg_tma_multicast(all...);
+}
 template <class... At> KG_DEVICE void kg_tma_store(void *from, const kg_tensor_map &map, At... at) {
   const int start[] = {static_cast<int>(at)...};
   kg_host->tmaStore(from, &map, start, sizeof...(At));
