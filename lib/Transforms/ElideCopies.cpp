@@ -143,10 +143,10 @@ bool readInPlace(const Copy &copy, func::FuncOp function) {
   // A kernel's operand has been copied to change its type or layout.
   if (target.getDefiningOp()->hasAttr(kg::ReasonKey))
     return false;
-  // The copy is what lets a result like the input be the same memory.
+  // The copy is what lets a result like the input be the same memory. A gradient's never is.
   for (BlockArgument result : function.getArguments())
     if (function.getArgAttr(result.getArgNumber(), kg::OutputKey) && result != source &&
-        result.getType() == source.getType())
+        !function.getName().ends_with(".vjp") && result.getType() == source.getType())
       return false;
   if (hasViews(target))
     return replaceWhole(copy, target, copy.from.tensor);

@@ -78,6 +78,14 @@ def test_channels_last_is_one_kernel_with_tma():
     assert ".im2col" in kernel.source
 
 
+def test_the_gradient_copies_nothing():
+    x = kgen.spec((8, 128, 32, 32), "f16", (131072, 1, 4096, 128))
+    weight = kgen.spec((128, 128, 3, 3), "f16", (1152, 1, 384, 128))
+    sizes = kgen._library.conv.sizes(x, weight, 1, 1, 1, 1)
+    plan = kgen.ops._file("conv").conv2d.vjp.compile(x, weight, x, wrt="x", **sizes)
+    assert plan.workspace_bytes == 0
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

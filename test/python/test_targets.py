@@ -80,12 +80,19 @@ FAMILIES = {
     "rows": ("rows.layer_norm", [(5, 1000), (1000,), (1000,)], {}),
     "columns": ("group_norm.group_norm", [(2, 48, 150)], {"G": 4, "act": "silu"}),
     "gemm": ("matmul.swiglu", [(70, 72), (80, 72)], {}),
+    "window": (
+        "conv.conv2d",
+        [(2, 16, 7, 6), (24, 16, 3, 3)],
+        dict.fromkeys(("Top", "Bottom", "Left", "Right", "StrideH", "StrideW"), 1)
+        | {"DilationH": 1, "DilationW": 1},
+    ),
 }
 
 
 @pytest.mark.parametrize("chip", FURTHER_CHIPS)
 @pytest.mark.parametrize(
-    ("family", "dtype"), [("map", BF16), ("rows", F32), ("columns", BF16), ("gemm", F16)]
+    ("family", "dtype"),
+    [("map", BF16), ("rows", F32), ("columns", BF16), ("gemm", F16), ("window", F16)],
 )
 def test_an_op_of_each_family_and_its_gradient(compiler_for, rng, chip, family, dtype):
     name, shapes, keywords = FAMILIES[family]
