@@ -84,7 +84,7 @@ class Program:
             self.kinds, self.names = ["f32"], self.names[:2] + ["J"] * self.chance(0.3)
             self.sizes[self.names[0]] = pick.choice([12, 40, 130, 300])
         forms = [self.define] * 4 + [self.update] * (8 if crowded else 2) + [self.call]
-        forms += [self.ride, self.score, self.add, self.slide]
+        forms += [self.ride, self.score, self.add, self.slide, self.scan]
         for _ in range(pick.randrange(9 if crowded else 6)):
             pick.choice(forms)()
         pick.choice([lambda: self.define("output")] * 3 + [self.update])()
@@ -485,6 +485,26 @@ class Program:
         name = "sum" if weighted else pick.choice(["sum", "max", "min"])
         count = 3 * self.count(own)
         self.assign("output", scope, values.reduce(name, header, own, count, count == 0, term))
+
+    def scan(self):
+        """The prefixes or suffixes along one axis, perhaps with a further bound."""
+        pick, scope = self.random, self.variables(self.next_domain())
+        along = [each for each in scope if size_of(each) not in "JS"]
+        if not along:
+            return
+        edge = pick.choice(along)
+        (own,) = self.variables(size_of(edge), scope)
+        others = [each for each in scope if each != edge]
+        term = self.covering([*others, own], [own], pick.randrange(3))
+        test, bound = pick.choice(["<", "<="]), self.bound(size_of(edge), others)
+        header = pick.choice(
+            [f"{own} {test} {edge}", f"{edge} {test} {own}"] * 2
+            + [f"{bound} <= {own} {test} {edge}", f"{edge} {test} {own} < {bound}"]
+        )
+        name = pick.choice(["sum", "sum", "max", "min"])
+        x = values.reduce(name, header, [own], self.count([own]), True, term)
+        x = values.binary("+", x, self.load(scope, scope))
+        self.assign(pick.choice(["temporary", "output"]), scope, x)
 
     def call(self):
         """The callee sees each axis whole, and the target splits it another way."""
