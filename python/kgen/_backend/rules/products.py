@@ -49,7 +49,7 @@ def _laid_out_like(it: Builder, view: View, result: View) -> View:
 @rule("convolution")
 def _convolution(it: Builder) -> View:
     """kgen only lays out the input and adds the bias, since both fuse with their neighbours."""
-    reason = "torch's convolutions are faster"
+    reason = "the back end has no rule for such a convolution"
     (layout, kind), given = it.result(), it.given
     if len(layout.sizes) != len(given["stride"]) + 2:
         raise Unsupported(reason)
