@@ -46,6 +46,12 @@ public:
 private:
   Index lane() const { return kernel.thread % kernel.lanes; }
 
+  /// Which of `ops` has the state that gives the result of `op`. A mean shares its variance's.
+  static size_t stateIndexOf(Operation *op, const Sweep &sweep, ArrayRef<Operation *> ops) {
+    Operation *variance = varianceBeside(op, sweep.ops);
+    return llvm::find(ops, variance ? variance : op) - ops.begin();
+  }
+
   void reduce(const Sweep &sweep) {
     if (columns) {
       inner = sweep.isStacked ? 1 : reduced;
@@ -65,8 +71,7 @@ private:
 
     bool published = false;
     for (Operation *op : sweep.ops) {
-      Operation *variance = varianceBeside(op, sweep.ops);
-      size_t index = llvm::find(ops, variance ? variance : op) - ops.begin();
+      size_t index = stateIndexOf(op, sweep, ops);
       for (Operation *user : op->getUsers())
         if (auto partial = dyn_cast<kg::PartialOp>(user))
           savePartial(partial, teams, index);
@@ -87,8 +92,7 @@ private:
 
   void keep(const Sweep &sweep, ArrayRef<Operation *> ops, const Runs &runs) {
     for (Operation *op : sweep.ops) {
-      Operation *variance = varianceBeside(op, sweep.ops);
-      size_t index = llvm::find(ops, variance ? variance : op) - ops.begin();
+      size_t index = stateIndexOf(op, sweep, ops);
       auto own = llvm::map_to_vector(runs, [&](ArrayRef<State> states) {
         return reducers[index].result(states[index], cast<kg::ReduceOp>(op).getKind());
       });

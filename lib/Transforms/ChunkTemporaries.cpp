@@ -1,4 +1,5 @@
 // Runs the kernels around a huge temporary on one chunk of an axis at a time.
+#include "Statements.h"
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Transforms/Passes.h"
 
@@ -225,15 +226,9 @@ private:
   }
 
   Value allocate(StringRef name, Type element, ArrayRef<Value> axes) {
-    OpBuilder top(*function.getOps<kg::GroupOp>().begin());
-    auto temporary = kg::AllocOp::create(
-        top, shrunk.front().first.getLoc(),
-        kg::TensorType::getDense(
-            element, llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); })),
-        name);
-    temporary->setAttr(kg::ReasonKey,
-                       b.getStringAttr("the kernels take a huge temporary in chunks"));
-    return temporary;
+    return temporaryBefore(*function.getOps<kg::GroupOp>().begin(), shrunk.front().first.getLoc(),
+                           element, shapeOf(axes), name,
+                           "the kernels take a huge temporary in chunks");
   }
 
   /// A chunk loads its positions along the axis. Constant offsets would give each chunk kernels of

@@ -10,6 +10,7 @@
 // can, and slices are kept shallow, so the time grows about as the program does.
 #include "Packing.h"
 #include "Scans.h"
+#include "Statements.h"
 #include "kgen/Analysis/Needed.h"
 #include "kgen/Schedule/Gemm.h"
 #include "kgen/Transforms/Passes.h"
@@ -84,11 +85,9 @@ private:
     SmallVector<Access> sources = loadsBehind(value);
     if (!sources.empty() && !Gemm::match(value.getDefiningOp(), free))
       axes = sortLike(largestOf(sources), axes);
+    Value temporary =
+        temporaryBefore(nest, loc, storageTypeOf(value), shapeOf(axes), "cut", reason);
     OpBuilder builder(nest);
-    auto type = kg::TensorType::getDense(
-        storageTypeOf(value), llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); }));
-    Value temporary = kg::AllocOp::create(builder, loc, type, "cut");
-    temporary.getDefiningOp()->setAttr(kg::ReasonKey, builder.getStringAttr(reason));
     builder.setInsertionPointAfterValue(value);
     Value stored = hasBounds && !user ? markNeeded(builder, value) : value;
     Operation *store = kg::StoreOp::create(builder, loc, stored, temporary, axes);

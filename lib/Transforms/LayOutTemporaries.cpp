@@ -159,10 +159,9 @@ private:
     auto &[store, writer] = all.front();
     bool fromGemm = writer->structure.family == Family::Gemm;
     for (auto &[load, reader] : all) {
-      const Gemm &gemm = reader->structure.gemm;
-      if (reader->structure.family != Family::Gemm || load.writes() ||
-          (gemm.a != load.op->getResult(0) && !llvm::is_contained(gemm.b, load.op->getResult(0))))
+      if (!isOperand(load, *reader))
         continue;
+      const Gemm &gemm = reader->structure.gemm;
       // TMA transposes 16-bit operands, which spares an elementwise writer that work.
       Value last = load.subscripts.back();
       if (fromGemm || load.type().getElementBytes() != 2 || settings.batchInvariant ||
@@ -185,6 +184,14 @@ private:
       assign(store, {});
   }
 
+  /// Whether `access` is an operand of the GEMM that `problem` is.
+  static bool isOperand(const Access &access, const Problem &problem) {
+    const Gemm &gemm = problem.structure.gemm;
+    return problem.structure.family == Family::Gemm && !access.writes() &&
+           (gemm.a == access.op->getResult(0) ||
+            llvm::is_contained(gemm.b, access.op->getResult(0)));
+  }
+
   /// Empty unless `access` is an operand of one of the chain's GEMMs, or stores a second one.
   static Axes headOf(const Access &access, const Chain &chain) {
     Value value = access.writes() ? Value() : access.op->getResult(0);
@@ -197,11 +204,10 @@ private:
   /// If `load` is a window of a GEMM's operand, the plain axes that its taps share a dimension
   /// with.
   Axes channelsOf(const Access &load, Problem &reader) const {
+    if (!isOperand(load, reader))
+      return {};
     const Gemm &gemm = reader.structure.gemm;
     Axes sliding = subtract(load.walkingOrder(), load.axes());
-    if (reader.structure.family != Family::Gemm || load.writes() ||
-        (gemm.a != load.op->getResult(0) && !llvm::is_contained(gemm.b, load.op->getResult(0))))
-      return {};
     Axes summed = intersect(sliding, gemm.k), kept = subtract(sliding, gemm.k);
     if (summed.empty() || kept.empty())
       return {};

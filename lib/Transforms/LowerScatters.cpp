@@ -33,12 +33,9 @@ NestBuilder Scatter::next() {
 
 Value Scatter::allocate(StringRef suffix, Type element, ArrayRef<kg::SizeAttr> shape) const {
   auto target = store.getTensor().getDefiningOp<kg::AllocOp>();
-  OpBuilder builder(target);
-  auto made = kg::AllocOp::create(builder, store.getLoc(), kg::TensorType::getDense(element, shape),
-                                  (target.getName() + "." + suffix).str());
-  made->setAttr(kg::ReasonKey,
-                builder.getStringAttr("a scatter needs it to find each element's terms"));
-  return made;
+  return temporaryBefore(target, store.getLoc(), element, shape,
+                         (target.getName() + "." + suffix).str(),
+                         "a scatter needs it to find each element's terms");
 }
 
 Value Scatter::save(Value value, ArrayRef<Value> axes) const {

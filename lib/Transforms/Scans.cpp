@@ -192,11 +192,7 @@ private:
   }
 
   Value allocate(Type element, ArrayRef<kg::SizeAttr> shape, StringRef reason) {
-    OpBuilder builder(nest.nest);
-    auto made =
-        kg::AllocOp::create(builder, nest.loc, kg::TensorType::getDense(element, shape), "prefix");
-    made->setAttr(kg::ReasonKey, builder.getStringAttr(reason));
-    return made;
+    return temporaryBefore(nest.nest, nest.loc, element, shape, "prefix", reason);
   }
 
   Value save(Value value, ArrayRef<Value> axes) {

@@ -15,6 +15,14 @@ SmallVector<kg::SizeAttr> shapeOf(ArrayRef<Value> axes) {
   return llvm::map_to_vector(axes, [](Value axis) { return extentOf(axis); });
 }
 
+Value temporaryBefore(Operation *next, Location loc, Type element, ArrayRef<kg::SizeAttr> shape,
+                      StringRef name, StringRef reason) {
+  OpBuilder builder(next);
+  auto made = kg::AllocOp::create(builder, loc, kg::TensorType::getDense(element, shape), name);
+  made->setAttr(kg::ReasonKey, builder.getStringAttr(reason));
+  return made;
+}
+
 kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor, bool roundsUp) {
   MLIRContext *context = op->getContext();
   int64_t value = (kg::Symbols(op).valueOf(size) + (roundsUp ? divisor - 1 : 0)) / divisor;

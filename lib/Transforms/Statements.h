@@ -41,6 +41,10 @@ gradient::NestBuilder before(Operation *op);
 
 SmallVector<kg::SizeAttr> shapeOf(ArrayRef<Value> axes);
 
+/// A dense temporary, declared before `next`. `explain` gives the `reason` for it.
+Value temporaryBefore(Operation *next, mlir::Location loc, Type element,
+                      ArrayRef<kg::SizeAttr> shape, llvm::StringRef name, llvm::StringRef reason);
+
 /// `size / divisor`, rounded. If it is dynamic, the function around `op` gains a symbol.
 kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor, bool roundsUp = false);
 
