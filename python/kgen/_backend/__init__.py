@@ -33,13 +33,14 @@ from .schedule import Schedule
 
 def plan(module: Any, chips: Chips) -> tuple[Lowering, Schedule]:
     """Lowers the graph again for as long as the compiler finds nodes that torch should keep."""
-    refused: dict[Any, str] = {}
+    refused: dict[Any, list[str]] = {}
     while True:
         graph = Lowering(module, refused, chips.has_kernels)
         fusion = Fusion(graph, chips)
         if not fusion.refused:
             return graph, Schedule(graph, fusion.steps, chips)
-        refused |= fusion.refused
+        for node, reason in fusion.refused.items():
+            refused.setdefault(node, []).append(reason)
 
 
 def _translate(module: Any, title: str, report: bool) -> Callable[[list[Any]], Any]:

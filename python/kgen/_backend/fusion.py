@@ -51,10 +51,6 @@ def _points(value: Value) -> int:
     return sum(hint(product(it.sizes)) for it in value.statements)
 
 
-def _gathers_rows(value: Value) -> bool:
-    return any(it.lookups and 1 in it.strides for it in value.reads())
-
-
 class Fusion:
     """Either `refused` says which nodes must stay with torch, or `steps` is the graph's work."""
 
@@ -220,9 +216,6 @@ class Fusion:
             largest = max(map(_points, early.members))
             if max(map(_points, late.members)) >= _SPREAD * largest:
                 return False
-        # kgen would take a reduction of gathered rows to run down columns.
-        if both.count(Kind.REDUCTION) and any(map(_gathers_rows, early.body + late.body)):
-            return False
         if early.members[0].device != late.members[0].device:
             return False
         if early.text.statements + late.text.statements > _MOST_STATEMENTS:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .builder import TYPES, Builder, shape_of
-from .rules import RULES
+from .rules import FALLBACKS, RULES
 from .sizes import Symbols, Unsupported, hint, in_python, is_dense, product, tidy
 from .values import TorchCall, Value, View
 
@@ -29,7 +29,7 @@ class Lowering:
     """`steps` has the values that kgen computes and the calls of torch, in the graph's order."""
 
     def __init__(
-        self, module: Any, refused: dict[Any, str], has_kernels: Callable[[Any], bool]
+        self, module: Any, refused: dict[Any, list[str]], has_kernels: Callable[[Any], bool]
     ) -> None:
         self._refused, self._has_kernels = refused, has_kernels
         self.symbols = Symbols()
@@ -161,6 +161,12 @@ class Lowering:
         builder = Builder(self, node)
         if not self._has_kernels(builder.device):
             raise Unsupported(f"kgen has no kernels for {builder.device.type} tensors")
-        if node in self._refused:
-            raise Unsupported(self._refused[node])
-        return RULES[name](builder)
+        reasons = self._refused.get(node, [])
+        if not reasons:
+            try:
+                return RULES[name](builder)
+            except Unsupported as reason:
+                reasons = self._refused[node] = [str(reason)]
+        if name in FALLBACKS and len(reasons) == 1:
+            return FALLBACKS[name](builder, reasons[0])
+        raise Unsupported(reasons[0])

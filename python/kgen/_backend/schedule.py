@@ -5,6 +5,7 @@ raise the graph's peak memory, which happens only between kernels that are long 
 The groups that set that peak overwrite their inputs where they can.
 """
 
+import bisect
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +20,8 @@ from .values import TorchCall, Value, View
 # Within the language's limits for one op.
 _MOST_STATEMENTS, _MOST_TENSORS = 600, 200
 _NEGLIGIBLE_BYTES = 16 << 20
+# A group that moves this much takes longer than a call. Alone, it is compiled once for all layers.
+_LONG_BYTES = 32 << 20
 
 Step = Group | TorchCall
 
@@ -31,6 +34,10 @@ def _is_kept_by_caller(value: Value) -> bool:
     """AOTAutograd gives up only what it saved for the backward pass, and the gradients."""
     is_input = value.node.op == "placeholder" and value.name.startswith(("arg", "primals"))
     return bool(is_input or value.node.op == "get_attr")
+
+
+def _is_long(group: Group) -> bool:
+    return sum(it.bytes for it in (*group.inputs, *_made_by(group))) >= _LONG_BYTES
 
 
 def _is_convolution(step: Step) -> bool:
@@ -56,10 +63,29 @@ class Schedule:
             if isinstance(step, TorchCall) or start in in_place:
                 self.calls.append(step if isinstance(step, TorchCall) else in_place[start])
             else:
-                groups = [it for it in steps[start:end] if isinstance(it, Group)]
-                wanted = {it for group in groups for it in _made_by(group) if self._last[it] >= end}
-                self.calls.append(Run([it.text for it in groups], wanted))
+                end = self._end_of_same_plans(start, end)
+                self.calls.append(self._run(start, end))
             start = end
+
+    def _groups(self, start: int, end: int) -> list[Group]:
+        return [it for it in self._steps[start:end] if isinstance(it, Group)]
+
+    def _run(self, start: int, end: int) -> Run:
+        groups = self._groups(start, end)
+        wanted = {it for group in groups for it in _made_by(group) if self._last[it] >= end}
+        return Run([it.text for it in groups], wanted)
+
+    def _end_of_same_plans(self, start: int, end: int) -> int:
+        """Ends a run before any group that would take more kernels in it than alone."""
+
+        def is_worse(end: int) -> bool:
+            draft = self._chips.draft(self._run(start, end))
+            alone = sum(it.kernels for it in self._groups(start, end))
+            return bool(draft.refusal) or len(draft.kinds) > alone
+
+        if end == start + 1 or not is_worse(end):
+            return end
+        return start + 1 + bisect.bisect(range(start + 2, end), False, key=is_worse)
 
     def _count_bytes(self, graph: Lowering) -> None:
         """Those in use before each step, and those that it adds."""
@@ -120,6 +146,7 @@ class Schedule:
             tensors += len(text.tensors) + len(text.scalars) + len(text.results)
             fits = (
                 held <= self.peak
+                and not (_is_long(first) or _is_long(step))
                 and statements <= _MOST_STATEMENTS
                 and tensors <= _MOST_TENSORS
                 and step.members[0].device == first.members[0].device

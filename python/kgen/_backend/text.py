@@ -120,8 +120,13 @@ class _Writer:
         reads: list[str] = []
         # The variables that take their extents from a tensor.
         bare: set[str] = set()
-        for read in statement.reads:
+        windows = {it.read for read in statement.reads for it in read.lookups if it.is_window}
+        for at, read in enumerate(statement.reads):
             moving = self._moving(read, variables)
+            if at in windows:
+                terms = [name if by == 1 else f"{by} * {name}" for name, _, by in moving]
+                reads.append(" + ".join([*terms, str(read.offset)]).replace("+ -", "- "))
+                continue
             reads.append(self._read(read, moving, reads))
             if read.value:
                 bare.update(name for name, _, _ in moving)
@@ -169,20 +174,20 @@ class _Writer:
             if read.from_memory:
                 raise Clash(value)
             return f"{self._names[value]}[{', '.join(self._inner(value, read, moving))}]"
-        if value.count and not read.lookups:
+        axes = moving + [(earlier[it.read], it.size, it.stride) for it in read.lookups]
+        if value.count and all(it.is_window for it in read.lookups):
             with suppress(Clash):
                 cuts = whole(value.count)
-                for _, extent, stride in moving:
+                for _, extent, stride in axes:
                     cuts = with_cut(with_cut(cuts, stride), tidy(stride * extent))
-                strides = [(name, stride) for name, _, stride in moving]
+                strides = [(name, stride) for name, _, stride in axes]
                 found = subscripts(cuts, strides, read.offset)
                 if all(
                     (name, extent) in zip(found, extents(cuts), strict=True)
-                    for name, extent, _ in moving
+                    for name, extent, _ in axes
                 ):
                     at = _place_in(text.tensors, Window(value, tuple(extents(cuts))))
                     return f"x{at}[{', '.join(found) or 0}]"
-        axes = moving + [(earlier[it.read], it.size, it.stride) for it in read.lookups]
         axes.sort(key=lambda it: -hint(it[2]))
         window = Window(
             value, tuple(it[1] for it in axes), tuple(it[2] for it in axes), read.offset

@@ -77,6 +77,8 @@ class Lookup(NamedTuple):
     read: int
     size: Size
     stride: Size
+    # Whether that read is a position that stays near this axis, and not an element of a tensor.
+    is_window: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What each of torch's operators computes, as statements. A rule that cannot say, refuses."""
 
-from . import attention, gathers, maps, pieces, products, reductions  # noqa: F401
-from .table import RULES
+from . import attention, convolutions, gathers, maps, pieces, products, reductions  # noqa: F401
+from .table import FALLBACKS, RULES
 
-__all__ = ["RULES"]
+__all__ = ["FALLBACKS", "RULES"]

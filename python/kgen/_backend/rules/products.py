@@ -1,10 +1,10 @@
-"""GEMMs and convolutions."""
+"""GEMMs."""
 
 import torch
 
 from ..builder import Builder
 from ..elementwise import FLOATS, literal
-from ..sizes import Unsupported, product, row_major
+from ..sizes import Unsupported
 from ..values import Kind, Statement, View, in_memory, through_copies
 from .table import rule
 
@@ -33,31 +33,3 @@ def _matrix_product(it: Builder) -> View:
     write = layout.pick([*range(rank), None], sizes).access()
     made = Statement(sizes, rank, write, formula, tuple(reads))
     return it.make(Kind.GEMM if is_summed else Kind.MAP, layout, kind, made)
-
-
-def _laid_out_like(it: Builder, view: View, result: View) -> View:
-    """A convolution's input, with its channels innermost if the result's are."""
-    if result.strides[1] != 1 or result.sizes[1] == 1 or product(result.sizes[2:]) == 1:
-        return view
-    n, *rest, c = row_major((view.sizes[0], *view.sizes[2:], view.sizes[1]))
-    layout, found = View(None, view.sizes, (n, c, *rest)), through_copies(view)
-    if found.broadcast(view.sizes).strides == layout.broadcast(view.sizes).strides:
-        return found._replace(strides=layout.strides)
-    return it.map("{x}", layout, it.result()[1], x=view)
-
-
-@rule("convolution")
-def _convolution(it: Builder) -> View:
-    """kgen only lays out the input and adds the bias, since both fuse with their neighbours."""
-    reason = "the back end has no rule for such a convolution"
-    (layout, kind), given = it.result(), it.given
-    if len(layout.sizes) != len(given["stride"]) + 2:
-        raise Unsupported(reason)
-    bias = None if given["bias"] is None else it.view(given["bias"])
-    x = _laid_out_like(it, it.view(given["input"]), layout)
-    plain = it.graph.call(it.node, reason, (x, given["weight"], None, *it.node.args[3:]), {})
-    assert isinstance(plain, View)
-    if bias is None:
-        return plain
-    bias = bias.pick([None, 0, *[None] * (len(layout.sizes) - 2)], layout.sizes)
-    return it.map("{x} + {bias}", layout, kind, x=plain, bias=bias)

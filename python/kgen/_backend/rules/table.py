@@ -7,6 +7,9 @@ from ..builder import Builder
 
 Rule = Callable[[Builder], Any]
 RULES: dict[str, Rule] = {}
+# For a node that its rule or the compiler refuses. It takes the reason, and leaves torch a part.
+Fallback = Callable[[Builder, str], Any]
+FALLBACKS: dict[str, Fallback] = {}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -15,3 +18,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def fallback(name: str) -> Callable[[Fallback], Fallback]:
+    return lambda function: FALLBACKS.setdefault(name, function)
