@@ -180,6 +180,18 @@ def Kg_ScanOp : Kg_Op<"scan", [Pure, AllTypesMatch<["value", "result"]>, HasPare
   }];
 }
 
+def Kg_PoolOp : Kg_Op<"pool", [Pure, AttrSizedOperandSegments, HasParent<"NestOp">]> {
+  let summary = "Reduces small blocks of a GEMM's result, in its epilogue";
+  let description = [{
+    The flattened `rows` and `columns` are cut into blocks of `height` by `width`, and the result at a point
+    is the reduction of its block. It is only stored, and at the same place for all of a block's points.
+  }];
+  let arguments = (ins Kg_Reduction:$kind, F32:$value, Variadic<Index>:$rows, I64Attr:$height,
+                       Variadic<Index>:$columns, I64Attr:$width);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$kind $value `over` $height `of` `[` $rows `]` `by` $width `of` `[` $columns `]` attr-dict";
+}
+
 def Kg_NeededOp : Kg_Op<"needed", [Pure, AllTypesMatch<["value", "result"]>, HasParent<"NestOp">]> {
   let summary = "`value` where `axis` is below `bound`, and anything elsewhere";
   let description = [{

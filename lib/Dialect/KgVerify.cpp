@@ -31,7 +31,7 @@ bool belongs(Operation *op, Stage stage) {
   if (isa<GroupOp>(parent))
     return isa<NestOp>(op);
   if (isa<NestOp>(parent)) {
-    if (isa<GemmOp, PartialOp, MergeOp, NeededOp, ScanOp, TileOp>(op))
+    if (isa<GemmOp, PartialOp, MergeOp, NeededOp, PoolOp, ScanOp, TileOp>(op))
       return isa<TileOp>(op) ? inKernel : stage != Stage::Statements;
     return isa<AxisOp, ExtentOp, LiteralOp, LoadOp, StoreOp, RoundOp, SigmoidOp, WeightOp,
                ReduceOp>(op) ||

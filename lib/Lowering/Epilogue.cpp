@@ -1,5 +1,6 @@
 #include "Epilogue.h"
 
+#include "Pool.h"
 #include "kgen/Lowering/Scalars.h"
 
 using namespace mlir;
@@ -31,6 +32,11 @@ Epilogue::Epilogue(Kernel &kernel, Problem &problem, const GemmTile &tile, tile:
     across = subtract(tile.layout[NDim].axes, domain).empty() ? NDim : DDim;
   }
   loads = evaluator.loadsOf(operandsOf(direct));
+  llvm::erase_if(direct, [&](Operation *store) {
+    bool isPooled = store->getOperand(0).getDefiningOp<kg::PoolOp>() != nullptr;
+    pooled.append(isPooled, store);
+    return isPooled;
+  });
   int64_t columns = tile.layout[across].tile(), width = op.getPrefetch() ? 32 : columns;
   for (auto [map, buffer] : llvm::zip(tile::storeMapsOf(problem.nest), op.getBuffers())) {
     width = staged.empty() ? widthOf(map) : std::max(width, widthOf(map));
@@ -111,13 +117,32 @@ void Epilogue::run() {
         rest = rest.drop_front(part.size());
       }
     storeDirectly(chunk);
+    for (int64_t reg : chunk)
+      storePools(reg);
+  }
+}
+
+// Where the tile is small, further warps have repeated the first ones' work.
+Value Epilogue::mayStore() {
+  return kernel.schedule.kind == Kind::Wgmma ? b.boolean(true) : warp < layout.sizeOf(Warp);
+}
+
+void Epilogue::storePools(int64_t reg) {
+  for (Operation *store : pooled) {
+    auto op = store->getOperand(0).getDefiningOp<kg::PoolOp>();
+    Pool pool(b, op, layout, lane);
+    if (!pool.startsIn(reg))
+      continue;
+    Value result = pool.reduce(llvm::map_to_vector(pool.registersFrom(reg), [&](int64_t each) {
+      return evaluator.at(op.getValue(), pointOf(each));
+    }));
+    evaluator.provide(op, [result](const Point &) { return result; });
+    evaluator.store(store, pointOf(reg), b.both(mayStore(), pool.isFirstLane()));
   }
 }
 
 void Epilogue::storeDirectly(const Chunk &chunk) {
-  // Where the tile is small, further warps have repeated the first ones' work.
-  Value allowed =
-      kernel.schedule.kind == Kind::Wgmma ? b.boolean(true) : warp < layout.sizeOf(Warp);
+  Value allowed = mayStore();
   SmallVector<Point> points = llvm::map_to_vector(chunk, [&](int64_t reg) { return pointOf(reg); });
   if (direct.empty() || isa<kg::StoreOp>(direct.front()))
     return evaluator.store(direct, points, allowed);

@@ -31,6 +31,9 @@ private:
   Point pointOf(int64_t reg);
   int64_t registersToLoad(const Chunk &chunk);
   void startLoads(const Chunk &chunk);
+  Value mayStore();
+  /// For the blocks that start in this register.
+  void storePools(int64_t reg);
   void storeDirectly(const Chunk &chunk);
   void storeBox(const Staged &box, ArrayRef<int64_t> registers);
 
@@ -46,7 +49,7 @@ private:
   /// What the columns lie along.
   GemmDim across = NDim;
   SmallVector<Value> loads;
-  SmallVector<Operation *> direct;
+  SmallVector<Operation *> direct, pooled;
   SmallVector<Staged, 1> staged;
   SmallVector<Chunk, 0> chunks;
   /// The register for each (row offset, column offset) that has been asked about.

@@ -90,6 +90,18 @@ bool suits(Kind kind, const Problems &problems) {
   return kind == Kind::Plain || family == Family::Reduce || family == Family::Gemm;
 }
 
+bool fitsEpilogue(kg::PoolOp pool, Problem &problem, const Schedule &schedule) {
+  if (problem.structure.family != Family::Gemm || !canPool(schedule))
+    return false;
+  const Gemm &gemm = problem.structure.gemm;
+  return pool.getKind() != kg::Reduction::ArgMax && pool.getHeight() == PooledRows &&
+         (pool.getWidth() == 1 || pool.getWidth() == PooledColumns) &&
+         sameSet(unite(Axes(pool.getRows()), Axes(pool.getColumns())), problem.structure.kept) &&
+         subtract(Axes(pool.getColumns()), gemm.n).empty() &&
+         multipleOf(gemm.m) % PooledRows == 0 &&
+         llvm::all_of(pool->getUsers(), llvm::IsaPred<kg::StoreOp>);
+}
+
 /// Why the schedule is not one that could have been chosen.
 Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind, bool tiled) {
   if (!suits(kind, problems))
@@ -99,10 +111,15 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
     auto field = static_cast<Field>(index);
     if (schedule.lookup(field) && !hasField(kind, field))
       return formatv("{0} has no field {1}", nameOf(kind), nameOf(field));
-    if (!schedule.lookup(field) && hasField(kind, field) && field != Field::PDL)
+    if (!schedule.lookup(field) && hasField(kind, field) && field != Field::PDL &&
+        field != Field::ES)
       return formatv("{0} is missing", nameOf(field));
   }
   for (auto [index, problem] : llvm::enumerate(problems)) {
+    for (auto pool : problem->nest.getOps<kg::PoolOp>())
+      if (!fitsEpilogue(pool, *problem, schedule))
+        return formatv("kg.pool needs a matrix instruction, SK1, and whole blocks of {0} rows",
+                       PooledRows);
     bool saves = !problem->nest.getOps<kg::PartialOp>().empty();
     if (problem->structure.reducesRows()) {
       if (!saves || problems.size() > 1 || schedule[Field::SK] > 1)

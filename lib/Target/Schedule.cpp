@@ -24,7 +24,7 @@ struct FieldFacts {
   int64_t least, most;
 };
 
-constexpr std::array<FieldFacts, 18> Fields = {{
+constexpr std::array<FieldFacts, 19> Fields = {{
     {"BM", Gemms, 8, 512},
     {"BN", Gemms, 8, 512},
     {"BK", Gemms, 4, 1024},
@@ -41,6 +41,7 @@ constexpr std::array<FieldFacts, 18> Fields = {{
     {"kP", WarpGemms, 1, 4},
     {"CL", Reduces | bit(Kind::Wgmma), 1, 8},
     {"PP", bit(Kind::Wgmma), 0, 1},
+    {"ES", Gemms & ~bit(Kind::Fma), 0, 1},
     {"PDL", ~0U, 0, 1},
     {"mfma", bit(Kind::Mfma), 16, 32},
 }};

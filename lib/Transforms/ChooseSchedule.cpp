@@ -1,4 +1,5 @@
 // Gives each group a complete schedule.
+#include "EpilogueStatistics.h"
 #include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
@@ -181,6 +182,35 @@ private:
     return contest;
   }
 
+  /// Sets `ES` in the winner and the other offers. Left open, it is 1 if the next kernel would
+  /// otherwise read its input twice. A config or a tuned result may have parts for those two
+  /// launches, so with one of them it must be asked for.
+  std::optional<EpilogueStatistics> offerStatistics(const Problems &problems, Problems &next,
+                                                    Contest &contest) {
+    Operation *following = problems[0]->nest->getParentOp()->getNextNode();
+    while (following && !isa<kg::GroupOp>(following))
+      following = following->getNextNode();
+    if (following && problems.size() == 1 && problems[0]->structure.family == Family::Gemm)
+      next = problemsOf(cast<kg::GroupOp>(following));
+    if (next.size() != 1 || next[0]->structure.family != Family::Reduce)
+      return std::nullopt;
+    auto match = [&](const Schedule &schedule) {
+      return EpilogueStatistics::match(*problems[0], schedule, *next[0]);
+    };
+    if (!contest.best->lookup(Field::ES) && parts.empty() && count > tuned.size() &&
+        !next[0]->nest.getClauseAttr() && !settings.batchInvariant && match(*contest.best)) {
+      Contest alone;
+      offerReduce(*next[0], settings, {}, alone);
+      if (alone.best && !splitReductionsOf(*next[0], *alone.best).empty()) {
+        contest.best->set(Field::ES, 1);
+        for (auto &[cost, schedule] : contest.offers)
+          schedule.set(Field::ES, match(schedule) ? std::optional(1) : std::nullopt);
+      }
+    }
+    return contest.best->lookup(Field::ES) == 1 && !settings.batchInvariant ? match(*contest.best)
+                                                                            : std::nullopt;
+  }
+
   LogicalResult choose(kg::GroupOp group) {
     Problems problems = problemsOf(group);
     Family family = problems[0]->structure.family;
@@ -223,6 +253,9 @@ private:
     }
 
     Contest contest = hold(problems, given);
+    Problems next;
+    std::optional<EpilogueStatistics> statistics =
+        contest.best ? offerStatistics(problems, next, contest) : std::nullopt;
     if (contest.wantsAll)
       rank(contest);
     if (!contest.best && tunedPart)
@@ -235,6 +268,10 @@ private:
     Schedule &schedule = *contest.best;
     if (schedule[Field::PDL] == 1)
       schedule.set(Field::PDL, std::nullopt);
+    if (statistics)
+      statistics->apply();
+    else
+      schedule.set(Field::ES, std::nullopt);
     group.setScheduleAttr(kg::ScheduleAttr::get(group.getContext(), schedule));
     if (family == Family::Chain) {
       if (schedule[Field::SK] > 1)

@@ -53,6 +53,12 @@ int64_t tileCountOf(const Layout &layout, const Schedule &schedule);
 /// The warps, of all tiles, that have a part of one row.
 int64_t partialsPerRow(const Gemm &gemm, const Settings &settings, const Schedule &schedule);
 
+/// Every matrix instruction leaves a block of this size in one warp, for a `kg.pool` to reduce.
+constexpr int64_t PooledRows = 16, PooledColumns = 2;
+inline bool canPool(const Schedule &schedule) {
+  return hasField(schedule.kind.value_or(Kind::Plain), Field::ES) && schedule[Field::SK] == 1;
+}
+
 /// The sizes that follow from a schedule of kind `fma`, `mma`, `mfma` or `wmma`. Every warp both
 /// loads and multiplies.
 struct WarpGemm {

@@ -35,6 +35,7 @@ enum class Field : uint8_t {
   Pack,
   CL,
   PP,
+  ES,
   PDL,
   Tile
 };
