@@ -113,13 +113,13 @@ def test_what_kgen_lacks_stays_with_torch(torch, backend):
     def model(x, empty):
         spectrum = torch.view_as_real(torch.fft.fft(x * 2)).sum(-1)
         return (
-            spectrum.cumsum(0).sort()[0] + 1,
+            spectrum.cumprod(0).sort()[0] + 1,
             x.double().sin(),
             empty + 1,
             x.view(torch.int32) & 7,
         )
 
-    left = ["_fft_r2c", "view_as_real", "cumsum", "sort", "_to_copy", "sin", "add", "view"]
+    left = ["_fft_r2c", "view_as_real", "cumprod", "sort", "_to_copy", "sin", "add", "view"]
     backend.check(model, torch.randn(12), torch.ones(0, 3), left=left, wide=False)
     assert "sin.default: kgen does not compute in torch.float64" in backend.report
 

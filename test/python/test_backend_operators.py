@@ -199,7 +199,63 @@ def test_cross_entropy_stores_no_probabilities(torch, backend, rand):
     assert "sum(" not in backend.report.partition("backward graph")[2]
 
 
-def test_a_convolution_stays_with_torch_and_its_bias_does_not(torch, backend, rand):
+def test_running_sums(torch, backend, rand):
+    def every(x):
+        results = [x.exp().cumsum(-1), x.cumsum(1) * 2, (x > 0).cumsum(0), x[:1].cumsum(0)]
+        return [*results, (x * 2).flatten(1).cumsum(1), x[:, :, :1].sin().view(3, 5, 4).cumsum(1)]
+
+    backend.check(every, rand(3, 20, 24))
+
+
+def test_an_embeddings_gradient(torch, backend, rand):
+    def embed(table, rows):
+        embedding = torch.nn.functional.embedding
+        return embedding(rows, table).sin(), embedding(rows.t().int(), table, padding_idx=2)
+
+    backend.check(embed, rand(7, 16, grad=True), (rand(3, 9).abs() * 99).long() % 6)
+
+
+def channels_last(tensor):
+    order = [0, *range(2, tensor.ndim), 1]
+    return tensor.permute(order).contiguous().permute([order.index(at) for at in range(len(order))])
+
+
+@pytest.mark.parametrize(
+    "geometry", [{"padding": 1}, {"stride": (2, 1), "padding": (0, 2), "dilation": (1, 2)}]
+)
+def test_a_convolution_takes_its_neighbours(torch, backend, rand, geometry):
+    def block(x, weight, bias, shift):
+        x = torch.nn.functional.silu(torch.nn.functional.group_norm(x, 4))
+        return (torch.nn.functional.conv2d(x, weight, bias, **geometry) + shift).relu()
+
+    x, weight = (
+        channels_last(rand(*it, dtype="float16")) for it in [(2, 64, 7, 6), (16, 64, 3, 3)]
+    )
+    backend.check(block, x, weight, rand(16, dtype="float16"), rand(2, 16, 1, 1, dtype="float16"))
+    assert backend.counts == [(2, 1, 0)]
+
+
+def test_a_convolution_with_symbolic_sizes_and_torchs_gradient(torch, backend, rand):
+    def convolve(x, weight):
+        return torch.nn.functional.conv2d(x, weight, padding=1)
+
+    compiled = backend.compile(convolve)
+    weight = rand(8, 64, 3, 3, dtype="float16", grad=True)
+    for batch, side in [(2, 5), (3, 5), (4, 7)]:
+        x = channels_last(rand(batch, 64, side, 4, dtype="float16"))
+        backend.check(convolve, x, weight, compiled=compiled, left=["convolution_backward"])
+
+
+def test_a_convolution_of_few_channels_stays_with_torch(torch, backend, rand):
+    def convolve(x, weight, bias):
+        return torch.nn.functional.conv2d(x, weight, bias, padding=1).relu()
+
+    x, weight = (channels_last(rand(*it, dtype="float16")) for it in [(2, 3, 6, 6), (8, 3, 3, 3)])
+    backend.check(convolve, x, weight, rand(8, dtype="float16"), left=["convolution"])
+    assert "could not use wgmma" in backend.report and backend.counts == [(1, 1, 1)]
+
+
+def test_an_f32_convolution_stays_with_torch_and_its_bias_does_not(torch, backend, rand):
     def block(x, weight, bias):
         return torch.nn.functional.conv2d(x.sin(), weight, bias, padding=1).relu()
 

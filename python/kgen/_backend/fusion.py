@@ -26,6 +26,8 @@ _MOST_STATEMENTS, _MOST_GEMMS, _DEEPEST_REPEAT = 160, 4, 40
 _NEAR_STEPS, _SMALL_BYTES = 64, 4 << 20
 # Work is worth storing if readers would otherwise do it this many times.
 _SPREAD = 16
+# These take in the elementwise work before them, and join no other group.
+_ALONE = (Kind.ATTENTION, Kind.SCAN, Kind.SCATTER)
 
 
 @dataclass(eq=False)
@@ -48,6 +50,8 @@ def _sources(value: Value) -> list[Value]:
 
 
 def _points(value: Value) -> int:
+    if value.kind is Kind.SCAN:
+        return hint(value.count)
     return sum(hint(product(it.sizes)) for it in value.statements)
 
 
@@ -203,7 +207,7 @@ class Fusion:
     def _may_merge(self, early: Group, late: Group) -> bool:
         both = Group(early.members + late.members, 0, early.text)
         feeds = not late.inputs.isdisjoint(early.members)
-        if both.count(Kind.ATTENTION) or both.count(Kind.GEMM) > _MOST_GEMMS:
+        if any(map(both.count, _ALONE)) or both.count(Kind.GEMM) > _MOST_GEMMS:
             return False
         if both.count(Kind.GEMM):
             # Elementwise work may follow a GEMM, and another GEMM may stand beside it.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .digits import Clash, Digits, Use, extents, subscripts, whole, with_cut
 from .elementwise import FLOATS
 from .sizes import Size, Sizes, hint, in_python, tidy
-from .values import Access, Statement, Value
+from .values import Access, Kind, Statement, Value
 
 # A variable's name and extent, the loop that it is a digit of, and its stride in that loop.
 Variable = tuple[str, Size, int, Size]
@@ -135,15 +135,22 @@ class _Writer:
             for name, extent, _, _ in variables
         }
         over = ", ".join(bounded[name] for name, _, loop, _ in variables if loop >= statement.kept)
+        # A prefix runs along one variable, up to one variable.
+        if value.kind is Kind.SCAN and (
+            "," in over or len(self._moving(statement.reads[1], variables)) > 1
+        ):
+            raise Clash(value)
         formula = statement.formula.format(*reads, over=over)
-        target = self._inner(value, statement.write, self._moving(statement.write, variables))
+        write = statement.write
+        places = [(reads[it.read], it.size, it.stride) for it in write.lookups]
+        target = self._inner(value, write, self._moving(write, variables) + places)
         if value not in self._stored:
             target = [bounded.get(it, it) for it in target]
             if value.type == "i64" or (value.rounds and value.type != "bool"):
                 formula = f"{value.type}({formula})"
             elif value.type in FLOATS and not formula.startswith(("f32(", "sum(")) and not reads:
                 formula = f"f32({formula})"
-        return f"{self._names[value]}[{', '.join(target)}] = {formula}"
+        return f"{self._names[value]}[{', '.join(target)}] {'+=' if places else '='} {formula}"
 
     @staticmethod
     def _moving(access: Access, variables: Sequence[Variable]) -> list[tuple[str, Size, Size]]:

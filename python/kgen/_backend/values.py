@@ -20,6 +20,8 @@ class Kind(enum.Enum):
     GIVEN = "an argument of the graph, or a result of torch's"
     MAP = "elementwise work"
     REDUCTION = "a reduction"
+    SCAN = "all the prefixes of a sum"
+    SCATTER = "sums at subscripts that are read from a tensor"
     GEMM = "a GEMM"
     ATTENTION = "attention"
     SCORES = "a step of attention, which is never stored"

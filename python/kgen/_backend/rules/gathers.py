@@ -1,11 +1,11 @@
-"""Loads at subscripts that are read from a tensor."""
+"""Loads and sums at subscripts that are read from a tensor."""
 
 from collections.abc import Sequence
 
 from ..builder import Builder
 from ..elementwise import FLOATS
 from ..sizes import Unsupported, hint, product
-from ..values import Access, Kind, Lookup, Statement, View, operands_at
+from ..values import Access, Kind, Lookup, Statement, View, operands_at, through_copies
 from .table import rule
 
 
@@ -51,6 +51,26 @@ def _embedding(it: Builder) -> View:
     rows = range(len(index.sizes))
     index = index.pick([*rows, None], sizes)
     return _gather(it, it.view(it.given["weight"]), [*[None for _ in rows], 1], {0: index})
+
+
+@rule("embedding_dense_backward")
+def _embedding_gradient(it: Builder) -> View:
+    layout, kind = it.result()
+    index, terms = it.view(it.given["indices"]), through_copies(it.view(it.given["grad_output"]))
+    if it.given["scale_grad_by_freq"] or 1 in (*layout.sizes, product(index.sizes)):
+        raise Unsupported("it scales by frequency, or has one row, column or index")
+    # A store that is out of range is skipped.
+    padding = View(None, (), (), it.size(it.given["padding_idx"]))
+    formula = "{at}" if padding.offset == -1 else "where({at} == {padding}, -1, {at})"
+    index = it.temporary(formula, index.sizes, "i64", at=index, padding=padding)
+    sizes, rows = terms.sizes, [None for _ in index.sizes]
+    lookup = Lookup(0, layout.sizes[0], layout.strides[0])
+    write = layout.pick([*rows, 1], sizes).access(lookups=(lookup,))
+    reads = index.pick([*range(len(rows)), None], sizes).access(), terms.access(from_memory=True)
+    zeros = Statement(layout.sizes, 2, layout.access(), "0", ())
+    return it.make(
+        Kind.SCATTER, layout, kind, zeros, Statement(sizes, len(sizes), write, "{1}", reads)
+    )
 
 
 @rule("gather", "index_select")

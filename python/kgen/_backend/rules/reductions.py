@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..builder import Builder
+from ..builder import Builder, counter
 from ..elementwise import FLOATS, literal
 from ..sizes import Unsupported, hint, product
 from ..values import Access, Kind, Statement, View, operands_at, through_copies
@@ -96,3 +96,22 @@ def _reduce(it: Builder) -> Any:
         made = Statement(sizes, len(kept), write, formula, tuple(reads))
         results.append(it.make(Kind.MAP if count == 1 else Kind.REDUCTION, layout, kind, made))
     return results if isinstance(it.node.meta["val"], list | tuple) else results[0]
+
+
+@rule("cumsum")
+def _running_sum(it: Builder) -> View:
+    (layout, kind), source = it.result(), through_copies(it.view(it.given["self"]))
+    own, rank = it.type_of(it.given["self"]), len(layout.sizes)
+    if kind == "bool" or (own in FLOATS and kind not in FLOATS):
+        raise Unsupported("it converts its terms to integers")
+    axis = it.given["dim"] % max(rank, 1)
+    if not rank or layout.sizes[axis] == 1:
+        return it.map("{x}", layout, kind, x=it.given["self"])
+    sizes = (*layout.sizes, layout.sizes[axis])
+    terms = source.pick([*(None if at == axis else at for at in range(rank)), axis], sizes)
+    formula = f"sum({{over}} <= {{1}}: {'{0}' if own == kind else f'{kind}({{0}})'})"
+    if source.strides[axis] == 0:
+        raise Unsupported("its terms are all the same")
+    write = layout.pick([*range(rank), None], sizes).access()
+    made = Statement(sizes, rank, write, formula, (terms.access(), counter(sizes, axis).access()))
+    return it.make(Kind.SCAN, layout, kind, made)
