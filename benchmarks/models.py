@@ -1,25 +1,32 @@
 """A step of five stock models under torch.compile with kgen's back end, beside the default one.
 
-Each model and mode runs in a process of its own, with empty caches. The weights are random bf16.
+Each compiles in a process of its own, with empty caches. The weights are random bf16.
 """
 
 import argparse
 import collections
 import copy
 import json
+import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-MODES = ("eager", "patch", "inductor", "kgen")
+MODES = ("eager", "patch", "inductor", "kgen", "unmasked")
+# What each mode is compared with.
+PEERS = (("patch", "eager"), ("kgen", "inductor"), ("kgen", "unmasked"), ("kgen", "eager"))
 # Where kgen, Inductor, Triton and the CUDA driver keep what they compile.
 CACHES = ("KGEN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+ROUNDS, STEPS = 5, 4
+# Errors are taken over every so many elements.
+SAMPLED = 101
 
 
 class Case(NamedTuple):
@@ -150,151 +157,272 @@ def step(case: Case, run: Any, keep: bool = False) -> Any:
     return result
 
 
-def outcome(case: Case, run: Any) -> dict[str, list[Any]]:
+def outcome(case: Case, run: Any) -> dict[str, Any]:
+    """Samples of the result and of all the gradients."""
+    import torch
+
     result = step(case, run, keep=True)
     grads = [it.grad for it in case.model.parameters() if it.grad is not None]
-    return {"result": [result], "grads": grads}
+    return {
+        name: torch.cat([it.flatten()[::SAMPLED].float() for it in tensors]).cpu().numpy()
+        for name, tensors in {"result": [result], "grads": grads}.items()
+        if tensors
+    }
 
 
-def error(found: list[Any], exact: list[Any]) -> float:
-    """Relative, in the 2-norm over all the tensors."""
-    wrong = sum(float((a.float() - b).norm()) ** 2 for a, b in zip(found, exact, strict=True))
-    return float((wrong / sum(float(it.norm()) ** 2 for it in exact)) ** 0.5)
-
-
-def kernel_times(call: Callable[[], Any]) -> dict[str, tuple[int, float]]:
-    """The launches of each kernel in a step, and their milliseconds in all."""
+def unmasked(module: Any, inputs: Any) -> Any:
+    """Inductor, after kgen has dropped the attention masks that are always causal or empty."""
     import torch
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    events = sorted(profile.key_averages(), key=lambda it: -it.device_time_total)
-    return {it.key: (it.count, it.device_time_total / 1e3) for it in events if it.device_time_total}
+    from kgen._backend.masks import simplify_attention
+
+    simplify_attention(module)
+    return torch._dynamo.lookup_backend("inductor")(module, inputs)
 
 
-def measure(name: str, mode: str, toy: bool) -> dict[str, Any]:
-    import torch
+class Subject:
+    """A model in one process. `eager` also serves `patch`, whose step then has the same host."""
 
-    import kgen
+    def __init__(self, name: str, mode: str, toy: bool) -> None:
+        import torch
 
-    on_gpu = torch.cuda.is_available()
-    if not (on_gpu or toy):
-        sys.exit("models.py needs a GPU, or --toy")
+        self.on_gpu = torch.cuda.is_available()
+        if not (self.on_gpu or toy):
+            raise RuntimeError("models.py needs a GPU, or --toy")
+        with torch.device("cuda" if self.on_gpu else "cpu"):
+            # So that no mode's first step includes the loading of cuDNN and cuBLAS.
+            small = cast(MODELS[name](True), torch.bfloat16)
+            step(small, small.model)
+            torch.manual_seed(0)
+            self.case = cast(MODELS[name](toy), torch.bfloat16)
+        model, backend = self.case.model, unmasked if mode == "unmasked" else mode
+        self.runs = {mode: model if mode == "eager" else torch.compile(model, backend=backend)}
+        self.rest()
 
-    def seconds(calls: int) -> float:
-        finish = torch.cuda.synchronize if on_gpu else lambda: None
+    def rest(self) -> None:
+        """Leaves the GPU's memory to the other processes."""
+        import torch
+
+        self.case.model.zero_grad()
+        torch.cuda.empty_cache()
+
+    def seconds(self, mode: str, steps: int) -> float:
+        import torch
+
+        finish = torch.cuda.synchronize if self.on_gpu else lambda: None
         finish()
         start = time.perf_counter()
-        for _ in range(calls):
-            step(case, run)
+        for _ in range(steps):
+            step(self.case, self.runs[mode])
         finish()
-        return (time.perf_counter() - start) / calls
+        return (time.perf_counter() - start) / steps
 
-    torch.manual_seed(0)
-    with torch.device("cuda" if on_gpu else "cpu"):
-        case = cast(MODELS[name](toy), torch.bfloat16)
-    # The reference stays unpatched. It is made here, and kept off the GPU until the timing is over.
-    original = copy.deepcopy(case.model).cpu()
-    run = case.model
-    # So that no mode's first step includes the loading of cuDNN and cuBLAS.
-    step(case, run)
-    if mode == "patch":
-        kgen.nn.patch(case.model)
-    elif mode != "eager":
-        run = torch.compile(case.model, backend=mode)
-    figures: dict[str, Any] = {"model": name, "mode": mode, "first": seconds(1)}
-    figures["compiles"] = kgen.cache.stats().compiles
-    if on_gpu:
-        seconds(2)
+    def first(self, mode: str) -> dict[str, Any]:
+        import kgen
+
+        if mode == "patch":
+            shared = {id(it): it for it in self.case.model.parameters()}
+            self.runs[mode] = kgen.nn.patch(copy.deepcopy(self.case.model, shared))
+        figures = {"first": self.seconds(mode, 1), "compiles": kgen.cache.stats().compiles}
+        self.rest()
+        return figures
+
+    def round(self, mode: str) -> dict[str, float]:
+        import torch
+
+        if not self.on_gpu:
+            return {"step": self.seconds(mode, 1)}
+        self.seconds(mode, 1)
         torch.cuda.reset_peak_memory_stats()
-    figures["step"] = min(seconds(4) for _ in range(5)) if on_gpu else seconds(1)
-    if on_gpu:
-        figures["peak"] = torch.cuda.max_memory_allocated()
-        figures["kernels"] = kernel_times(lambda: step(case, run))
-    found = outcome(case, run)
-    torch.backends.cudnn.allow_tf32 = False
-    wide = cast(case._replace(model=original.to(found["result"][0].device)), torch.float32)
-    exact = outcome(wide, wide.model)
-    return figures | {part: error(found[part], it) for part, it in exact.items() if it}
+        figures = {"step": self.seconds(mode, STEPS), "peak": torch.cuda.max_memory_allocated()}
+        self.rest()
+        return figures
+
+    def kernels(self, mode: str) -> list[tuple[str, float]]:
+        """A step's launches in order, each with its milliseconds."""
+        import torch
+
+        self.seconds(mode, 1)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.seconds(mode, 1)
+        self.rest()
+        events = [it for it in profile.events() if it.device_type.name == "CUDA"]
+        events.sort(key=lambda it: it.time_range.start)
+        # A kernel that starts early waits for the one before it, which is not its own time.
+        ends = [0.0, *(it.time_range.end for it in events)]
+        return [
+            (it.name, (it.time_range.end - max(it.time_range.start, before)) / 1e3)
+            for it, before in zip(events, ends, strict=False)
+        ]
+
+    def outcome(self, mode: str) -> dict[str, Any]:
+        found = outcome(self.case, self.runs[mode])
+        self.rest()
+        return found
+
+    def exact(self) -> dict[str, Any]:
+        import torch
+
+        wide = cast(self.case._replace(model=copy.deepcopy(self.case.model)), torch.float32)
+        if wide.model.training:  # Attention in f32 may keep all its scores.
+            wide.model.gradient_checkpointing_enable()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            found = outcome(wide, wide.model)
+        del wide
+        self.rest()
+        return found
 
 
-def in_new_process(name: str, mode: str, toy: bool) -> dict[str, Any] | None:
-    with tempfile.TemporaryDirectory() as folder:
-        caches = {it: str(Path(folder, it)) for it in CACHES}
-        command = [sys.executable, __file__, name, "--modes", mode, "--here", *["--toy"] * toy]
-        done = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, check=False)
-    return None if done.returncode else dict(json.loads(done.stdout.splitlines()[-1]))
+_subjects: list[Subject] = []
+
+
+def _start(folder: str, *arguments: Any) -> None:
+    os.environ.update({it: str(Path(folder, it)) for it in CACHES})
+    _subjects.append(Subject(*arguments))
+
+
+def _ask(method: str, *arguments: Any) -> Any:
+    return getattr(_subjects[0], method)(*arguments)
+
+
+class Process:
+    def __init__(self, folder: str, name: str, mode: str, toy: bool) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.started = self._pool.submit(_start, str(Path(folder, name, mode)), name, mode, toy)
+
+    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._pool.submit(_ask, method, *arguments)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+def has_failed(what: str, future: Future[Any]) -> bool:
+    if error := future.exception():
+        print(f"{what} FAILED", *traceback.format_exception(error), flush=True)
+    return error is not None
+
+
+def compare(
+    processes: dict[str, Process], modes: list[str], profile: bool
+) -> dict[str, dict[str, Any]]:
+    """One model's modes take turns, since the card throttles."""
+    import numpy as np
+
+    rounds = [
+        {mode: processes[mode].ask("round", mode).result() for mode in modes} for _ in range(ROUNDS)
+    ]
+    figures = {mode: min((it[mode] for it in rounds), key=lambda it: it["step"]) for mode in modes}
+    for mode in modes if profile else ():
+        if mode not in ("eager", "patch"):
+            figures[mode]["kernels"] = processes[mode].ask("kernels", mode).result()
+    found = {mode: processes[mode].ask("outcome", mode).result() for mode in modes}
+    for part, exact in processes["eager"].ask("exact").result().items():
+        for mode in modes:
+            wrong = found[mode][part].astype(np.float64) - exact
+            figures[mode][part] = np.linalg.norm(wrong) / np.linalg.norm(exact.astype(np.float64))
+    return figures
+
+
+def measure(names: list[str], given: argparse.Namespace, folder: str) -> Iterable[dict[str, Any]]:
+    """Compiles these models side by side under --parallel, and then times one at a time."""
+    modes = given.modes.split(",")
+    compiled = [mode for mode in modes if mode not in ("eager", "patch")]
+    processes = {
+        name: {mode: Process(folder, name, mode, given.toy) for mode in ("eager", *compiled)}
+        for name in names
+    }
+    for own in processes.values():
+        own["patch"] = own["eager"]
+    for own in processes.values():
+        for it in own.values():
+            it.started.result()
+    firsts: dict[str, dict[str, Future[Any]]] = {name: {} for name in names}
+    # Nothing else runs during the compiled modes' first steps.
+    for some in ([mode for mode in modes if mode not in compiled], compiled):
+        for name in names:
+            for mode in some:
+                firsts[name][mode] = processes[name][mode].ask("first", mode)
+                if not given.parallel:
+                    firsts[name][mode].exception()
+        working = {
+            name: [mode for mode, it in firsts[name].items() if not has_failed(name, it)]
+            for name in names
+        }
+    for name in names:
+        try:
+            compared = compare(processes[name], working[name], given.top > 0)
+        except Exception:  # The other models' compiles are not lost.
+            print(f"{name} FAILED", traceback.format_exc(), flush=True)
+            compared = {}
+        for mode, figures in compared.items():
+            yield {"model": name, "mode": mode} | firsts[name][mode].result() | figures
+        for it in processes[name].values():
+            it.close()
 
 
 def show(it: dict[str, Any], top: int) -> None:
-    kernels = it.get("kernels", {})
     line = (
         f"{it['model']:6}{it['mode']:9} first {it['first']:5.1f} s, step {it['step'] * 1e3:6.2f} ms"
     )
+    kernels = collections.defaultdict(list)
+    for name, milliseconds in it.get("kernels", ()):
+        kernels[name].append(milliseconds)
     if kernels:
-        launches, busy = map(sum, zip(*kernels.values(), strict=True))
-        line += f" ({launches} kernels, {busy:.2f} ms), peak {it['peak'] / 2**30:.3f} GiB"
+        line += f" ({len(it['kernels'])} kernels, {sum(map(sum, kernels.values())):.2f} ms)"
+    if "peak" in it:
+        line += f", peak {it['peak'] / 2**30:.3f} GiB"
     errors = ", ".join(f"{part} {it[part]:.1e}" for part in ("result", "grads") if part in it)
     print(f"{line}; off f32: {errors}", flush=True)
-    for name, (count, milliseconds) in list(kernels.items())[:top]:
-        print(f"    {milliseconds:7.3f} ms {count:4} x {name[:170]}")
+    for name, times in sorted(kernels.items(), key=lambda it: -sum(it[1]))[:top]:
+        print(f"    {sum(times):7.3f} ms {len(times):4} x {name[:170]}")
 
 
 def summarize(results: dict[tuple[str, str], dict[str, Any]]) -> None:
-    speeds: dict[str, dict[str, float]] = collections.defaultdict(dict)
-    for (name, mode), it in results.items():
-        peer = results.get((name, {"kgen": "inductor", "patch": "eager"}.get(mode, "")))
-        if peer is None:
-            continue
-        speeds[mode][name] = peer["step"] / it["step"]
-        parts = [f"speed {speeds[mode][name]:.2f}"]
-        parts += [f"{key} {it[key] / peer[key]:.2f}" for key in ("first", "peak") if key in it]
-        line = f"{name:6}{mode} over {peer['mode']}: {', '.join(parts)}"
-        if eager := results.get((name, "eager")):
-            errors = [
-                f"{it[key] / eager[key]:.2f}" for key in ("result", "grads") if eager.get(key)
-            ]
-            line += f"; error over eager's: {', '.join(errors)}"
-        print(line)
-    for names in (GENERATIVE, tuple(MODELS)):
-        if set(names) <= speeds["kgen"].keys():
-            mean = statistics.geometric_mean(speeds["kgen"][it] for it in names)
-            print(f"kgen's speed over inductor's on {', '.join(names)}: {mean:.2f}")
+    for mode, peer in PEERS:
+        speeds = {}
+        for name in MODELS:
+            if not ((it := results.get((name, mode))) and (other := results.get((name, peer)))):
+                continue
+            speeds[name] = other["step"] / it["step"]
+            keys = ("result", "grads") if peer == "eager" else ("first",)
+            parts = [f"{key} {it[key] / other[key]:.2f}" for key in ("peak", *keys) if key in it]
+            print(f"{name:6}{mode} over {peer}: speed {speeds[name]:.2f}, {', '.join(parts)}")
+        for names in (GENERATIVE, tuple(MODELS)):
+            if set(names) <= speeds.keys():
+                mean = statistics.geometric_mean(speeds[it] for it in names)
+                print(f"{mode}'s speed over {peer}'s on {', '.join(names)}: {mean:.2f}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; the default is all")
-    parser.add_argument("--modes", default=",".join(MODES), help="with commas between them")
+    parser.add_argument(
+        "--modes", default=",".join(MODES[:4]), help=f"any of {','.join(MODES)}, with commas"
+    )
     parser.add_argument("--toy", action="store_true", help="small sizes, which need no GPU")
     parser.add_argument("--top", type=int, default=0, help="list this many of the longest kernels")
     parser.add_argument("--out", type=Path, help="a file that gathers the figures of several runs")
-    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--parallel", action="store_true", help="compile them all at once")
     given = parser.parse_args()
     names, modes = given.models or list(MODELS), given.modes.split(",")
     if unknown := [*(set(names) - set(MODELS)), *(set(modes) - set(MODES))]:
         parser.error(f"there is no model or mode '{unknown[0]}'")
-    if given.here:
-        print(json.dumps(measure(names[0], modes[0], given.toy)))
-        return 0
     if given.toy:
         os.environ.setdefault("KGEN_TARGET", "emu:sm_90")
     earlier = given.out.read_text().splitlines() if given.out and given.out.exists() else []
     results = {(it["model"], it["mode"]): it for it in map(json.loads, earlier)}
-    status = 0
-    for name in names:
-        for mode in modes:
-            if (figures := in_new_process(name, mode, given.toy)) is None:
-                print(f"{name:6}{mode:9} FAILED", flush=True)
-                status = 1
-                continue
-            results[name, mode] = figures
-            show(figures, given.top)
-            if given.out:
-                given.out.write_text("".join(f"{json.dumps(it)}\n" for it in results.values()))
+    missing = {(name, mode) for name in names for mode in modes}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for some in [names] if given.parallel else [[it] for it in names]:
+            for figures in measure(some, given, folder):
+                results[figures["model"], figures["mode"]] = figures
+                missing.discard((figures["model"], figures["mode"]))
+                show(figures, given.top)
+                if given.out:
+                    given.out.write_text("".join(f"{json.dumps(it)}\n" for it in results.values()))
     summarize(results)
-    return status
+    return int(bool(missing))
 
 
 if __name__ == "__main__":
