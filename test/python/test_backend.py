@@ -37,6 +37,24 @@ def test_layers_fuse_share_their_text_and_cost_one_call(torch, backend):
     assert kgen.jit(backend.report[backend.report.index("# kgen") :])
 
 
+def test_a_long_group_is_called_alone_and_compiled_once(torch, backend, monkeypatch):
+    monkeypatch.setattr("kgen._backend.schedule._LONG_BYTES", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    backend.check(lambda x, w: x @ w @ w @ w, *torch.randn(2, 16, 16).half())
+    assert backend.counts == [(3, 3, 0)] and kgen.cache.stats().compiles == 2
+    assert re.search(r"kgen compiles \[#+\] 2/2", backend.report)
+
+
+def test_a_run_has_no_more_kernels_than_its_groups(torch, backend):
+    def model(x, taps, skip, weight):
+        y = torch.nn.functional.conv2d(x, taps, padding=1)
+        return skip @ weight + y.permute(0, 2, 3, 1).flatten(0, 2)
+
+    x, taps = (torch.randn(*it, 64).half().movedim(3, 1) for it in [(2, 4, 4), (16, 3, 3)])
+    backend.check(model, x, taps, torch.randn(32, 16).half(), torch.randn(16, 16).half())
+    assert kgen.cache.stats().compiles == 2
+
+
 def test_sizes_stay_symbolic(torch, backend):
     def model(x, weight):
         y = (x.flatten(0, 1) @ weight).view(*x.shape[:2], 2, 8).transpose(1, 2).softmax(2)

@@ -207,6 +207,13 @@ def test_running_sums(torch, backend, rand):
     backend.check(every, rand(3, 20, 24))
 
 
+def test_sums_in_narrower_integers_wrap(torch, backend, rand):
+    def sums(x):
+        return x.sum(dtype=torch.int32), x.cumsum(0, dtype=torch.int32)
+
+    backend.check(sums, rand(9).long() + 2**33, left=["sum", "cumsum"])
+
+
 def test_an_embeddings_gradient(torch, backend, rand):
     def embed(table, rows):
         embedding = torch.nn.functional.embedding

@@ -52,6 +52,15 @@ def _only_term(it: Builder, view: View) -> View | None:
     return it.temporary(formula, tuple(sizes), value.type, **dict(zip("ab", factors, strict=False)))
 
 
+def _term(own: str, kind: str) -> str:
+    """That of a sum in the type `kind`. The language's casts saturate, where torch's wrap."""
+    if own == kind != "bool":
+        return "{0}"
+    if kind == "bool" or (own in (*FLOATS, "i64") and kind not in FLOATS):
+        raise Unsupported("it converts its terms to narrower integers")
+    return f"{kind}({{0}})"
+
+
 @rule(*_REDUCTIONS)
 def _reduce(it: Builder) -> Any:
     if "self" not in it.given or "other" in it.given or "unbiased" in it.given:
@@ -84,9 +93,7 @@ def _reduce(it: Builder) -> Any:
         reads = [terms.access()]
         is_variance, formula = formula.startswith("var"), alone if count == 1 else formula
         if it.name in ("sum", "mean", "logsumexp") and own != kind:
-            if kind == "bool" or (own in FLOATS and kind not in FLOATS):
-                raise Unsupported("it converts its terms to integers")
-            formula = formula.replace("{0}", f"{kind}({{0}})")
+            formula = formula.replace("{0}", _term(own, kind))
         correction = 1 if it.given.get("correction") is None else it.given["correction"]
         if is_variance and correction != 0:
             reads.append(Access(None, (0,) * rank, count))
@@ -101,15 +108,13 @@ def _reduce(it: Builder) -> Any:
 @rule("cumsum")
 def _running_sum(it: Builder) -> View:
     (layout, kind), source = it.result(), through_copies(it.view(it.given["self"]))
-    own, rank = it.type_of(it.given["self"]), len(layout.sizes)
-    if kind == "bool" or (own in FLOATS and kind not in FLOATS):
-        raise Unsupported("it converts its terms to integers")
+    term, rank = _term(it.type_of(it.given["self"]), kind), len(layout.sizes)
     axis = it.given["dim"] % max(rank, 1)
     if not rank or layout.sizes[axis] == 1:
         return it.map("{x}", layout, kind, x=it.given["self"])
     sizes = (*layout.sizes, layout.sizes[axis])
     terms = source.pick([*(None if at == axis else at for at in range(rank)), axis], sizes)
-    formula = f"sum({{over}} <= {{1}}: {'{0}' if own == kind else f'{kind}({{0}})'})"
+    formula = f"sum({{over}} <= {{1}}: {term})"
     if source.strides[axis] == 0:
         raise Unsupported("its terms are all the same")
     write = layout.pick([*range(rank), None], sizes).access()
