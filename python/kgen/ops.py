@@ -8,6 +8,8 @@ from . import _op, _symbolic, _views
 from ._library import arguments as _arguments
 from ._library import attention as _attention
 from ._library import conv as _conv
+from ._library import grouped as _grouped
+from ._library import int4 as _int4
 from ._library import losses as _losses
 from ._library import matmul as _matmul
 from ._library import programs as _programs
@@ -19,9 +21,11 @@ __all__ = [
     "conv2d",
     "cross_entropy",
     "group_norm",
+    "grouped_matmul",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_int4",
     "matmul",
     "paged_attention",
     "qkv_rope",
@@ -195,7 +199,8 @@ def matmul(
 
     An operand with one axis is a row of `a` or a column of `b`, which the result has no axis for.
     A scale is a number, an array of one element, or an array with an entry for each row of `a` or
-    column of `b`. The result has the operands' type, but i8 gives i32, and fp8 or scaled i8 f32.
+    column of `b`. Scales of blocks are [M, K / 128] and [K / 128, N / 128]. The result has the
+    operands' type, but i8 gives i32, and fp8 or scaled i8 f32.
     """
     a, b = _arguments.autocast(a, b)
     name, views, scales, keywords = _matmul.choose(a, b, scale_a, scale_b, out_dtype, out)
@@ -221,6 +226,36 @@ def linear(
 def swiglu(x: _Array, weight: _Array) -> _Array:
     """`silu(x @ gate.T) * (x @ up.T)`, where `weight` is [2N, K] with the gate's rows first."""
     return _find("matmul", "swiglu")(*_arguments.autocast(x, weight))
+
+
+@_shortcut.library_gemm
+def linear_int4(
+    x: _Array,
+    packed: _Array,
+    scales: _Array,
+    zeros: _Array = None,
+    bias: _Array = None,
+    *,
+    format: str = "compressed-tensors",
+) -> _Array:
+    """`linear` of `x`, [..., K], with 4-bit weights as a checkpoint stores them.
+
+    `format` is "compressed-tensors", "gptq" or "awq". With no `zeros`, every zero point is 8.
+    """
+    (x,) = _arguments.autocast(x)
+    op = _find("int4", _int4.choose(x, packed, scales, zeros, bias, format))
+    return op(x, packed, scales, bias) if zeros is None else op(x, packed, scales, zeros, bias)
+
+
+@_shortcut.library_gemm
+def grouped_matmul(x: _Array, weight: _Array, offsets: _Array) -> _Array:
+    """Multiplies each group of rows of `x`, [M, K], by its own matrix of `weight`, [E, K, N].
+
+    Group `e` ends before row `offsets[e]`, and rows past the last give 0. If `weight` is [K, N],
+    the groups divide K and the result is [E, M, N]. Both are as in `torch._grouped_mm`.
+    """
+    x, weight = _arguments.autocast(x, weight)
+    return _find("grouped", _grouped.choose(x, weight, offsets))(x, weight, offsets)
 
 
 @_shortcut.library_gemm

@@ -66,6 +66,8 @@ def test_the_library():
         "matmul": "a, b, *, scale_a=None, scale_b=None, out_dtype=None, out=None",
         "linear": "x, weight, bias=None, *, act=None, residual=None, out=None",
         "swiglu": "x, weight",
+        "linear_int4": "x, packed, scales, zeros=None, bias=None, *, format='compressed-tensors'",
+        "grouped_matmul": "x, weight, offsets",
         "conv2d": "x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, *, act=None, "
         "residual=None",
         "rms_norm": "x, weight=None, eps=1e-05, *, normalized_shape=None",

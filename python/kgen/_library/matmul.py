@@ -3,9 +3,11 @@
 from typing import Any
 
 from .._dtypes import type_name
-from .._symbolic import is_symbolic, surely
+from .._symbolic import is_symbolic, same_shape, surely
 from .._views import Sizes, Views, broadcast
 from .arguments import shape_of, type_of
+
+_BLOCK = 128
 
 
 def _batch_shape(a: Sizes, b: Sizes) -> Sizes:
@@ -38,6 +40,40 @@ def _scale_view(name: str, own: Sizes, shape: Sizes) -> Views:
     return ((name, (*((size, 0, 0) for size in shape[:-2]), *column)),)
 
 
+def _has_blocks(right: Sizes, scale_a: Any, scale_b: Any) -> bool:
+    """Whether two scales are other than one for each row and one for each column."""
+    if not (_is_array(scale_a) and _is_array(scale_b)):
+        return False
+    rows, columns = shape_of("scale_a", scale_a), shape_of("scale_b", scale_b)
+    if len(rows) < 2 or len(columns) != 2 or len(right) != 2:
+        return False
+    along_k = surely(rows[-1] != 1) or surely(columns[0] != 1)
+    return along_k or (surely(columns[1] != 1) and surely(columns[1] != right[1]))
+
+
+def _block_op(left: Sizes, right: Sizes, rows: Sizes, columns: Sizes) -> str:
+    depth, width = right
+    if surely(depth % _BLOCK != 0):
+        raise ValueError(
+            f"scales of shapes {list(rows)} and {list(columns)} are for blocks of {_BLOCK}, "
+            f"which do not divide K = {depth}"
+        )
+    groups, blocks = depth // _BLOCK, -(-width // _BLOCK)
+    if not same_shape(rows, (*left[:-1], groups)):
+        raise ValueError(
+            f"'scale_a' has shape {list(rows)}, but for blocks of {_BLOCK} in 'a' {list(left)} "
+            f"it must be {[*left[:-1], groups]}"
+        )
+    if same_shape(columns, (groups, width)):
+        return "gemm_blocks"
+    if not same_shape(columns, (groups, blocks)):
+        raise ValueError(
+            f"'scale_b' has shape {list(columns)}, but for blocks of {_BLOCK} in 'b' {list(right)} "
+            f"it must be {[groups, blocks]} or {[groups, width]}"
+        )
+    return "gemm_blocks" if surely(width % _BLOCK == 0) else "gemm_blocks_ragged"
+
+
 def choose(
     a: Any, b: Any, scale_a: Any, scale_b: Any, out_dtype: object, out: Any
 ) -> tuple[str, Views, tuple[Any, ...], dict[str, str]]:
@@ -59,6 +95,9 @@ def choose(
     if wanted is None:
         wanted = "i32" if small and not scaled else "f32" if narrow else kind
     keywords = {"O": type_name(wanted)}
+    if _has_blocks(right, scale_a, scale_b):
+        name = _block_op(left, right, shape_of("scale_a", scale_a), shape_of("scale_b", scale_b))
+        return name, (), (scale_a, scale_b), keywords
     views: Views = ()
     if len(left) == 1 or len(right) == 1:
         name = ("matrix_vector" if len(right) == 1 else "vector_matrix") + "_scaled" * scaled
