@@ -19,7 +19,7 @@ MOST_SETS = 256
 
 @dataclass(frozen=True)
 class Input:
-    """A tensor of normal random values, unless it has `values`."""
+    """A tensor of normal random values, or for integers random bits, unless it has `values`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -30,6 +30,8 @@ class Input:
     rotates: bool = True
     # Such as subscripts. They are the same in every set.
     values: torch.Tensor | None = None
+    # Makes a new tensor of the same shape and type from the random one, such as its magnitudes.
+    derive: Function | None = None
 
     @property
     def bytes(self) -> int:
@@ -62,6 +64,8 @@ class Case:
     # What `run` is measured against. None is stream, an elementwise kernel with the same traffic.
     baseline: Function | None = None
     baseline_is_kgen: bool = False
+    # What `baseline` takes, if not `inputs`. They count as no traffic.
+    baseline_inputs: list[Input] = field(default_factory=list)
     # What every contender does besides the op. Its time is taken off theirs.
     overhead: Function | None = None
     # For a backward case, the inputs whose gradients `run` returns. The last input is then the
@@ -149,13 +153,21 @@ def _place(inputs: list[Input], count: int) -> Iterator[tuple[Input, Pool, int, 
         yield each, pool, start, size if each.rotates else 0
 
 
+def _random(size: int, dtype: torch.dtype, deviation: float, device: str) -> torch.Tensor:
+    if not dtype.is_floating_point:
+        bits = torch.randint(256, (size * dtype.itemsize,), dtype=torch.uint8, device=device)
+        return bits.view(dtype)
+    drawn = torch.float16 if dtype.itemsize == 1 else dtype
+    return torch.empty(size, dtype=drawn, device=device).normal_(0, deviation).to(dtype)
+
+
 class Arena:
     """A few large random buffers, of which all inputs are slices. Nothing may write to them."""
 
     def __init__(self, cases: list[Case], device: str) -> None:
         sizes: dict[Pool, int] = {}
         for case in cases:
-            for inputs in (case.inputs, case.stream_inputs):
+            for inputs in (case.inputs, case.baseline_inputs, case.stream_inputs):
                 for each, pool, start, step in _place(inputs, case.set_count):
                     end = start + step * (case.set_count - 1) + math.prod(each.shape)
                     if each.values is None:
@@ -163,9 +175,7 @@ class Arena:
         torch.manual_seed(0)
         self._device, self._buffers = device, {}
         for (dtype, deviation), size in sizes.items():
-            drawn = torch.float16 if dtype.itemsize == 1 else dtype
-            values = torch.empty(size, dtype=drawn, device=device).normal_(0, deviation)
-            self._buffers[dtype, deviation] = values.to(dtype)
+            self._buffers[dtype, deviation] = _random(size, dtype, deviation, device)
 
     def sets(self, inputs: list[Input], count: int, wanted: int | None = None) -> list[Tensors]:
         """`count` sets of tensors, or only the first `wanted` of them."""
@@ -177,6 +187,7 @@ class Arena:
             size, column = math.prod(each.shape), []
             for first in (start + i * step for i in range(wanted or count)):
                 tensor = self._buffers[pool][first : first + size].view(each.shape)
+                tensor = each.derive(tensor) if each.derive else tensor
                 column.append(tensor.permute(each.axes) if each.axes else tensor)
             columns.append(column)
         return list(zip(*columns, strict=True))

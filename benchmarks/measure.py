@@ -16,7 +16,13 @@ import kgen
 
 DEFAULT, BASELINE = "kgen", "baseline"
 _OVERHEAD = "overhead"
-TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
+TOLERANCES = {
+    torch.float8_e4m3fn: 4e-2,
+    torch.float16: 1e-3,
+    torch.bfloat16: 8e-3,
+    torch.float32: 1e-5,
+    torch.int32: 1e-12,
+}
 
 
 @dataclass(frozen=True)
@@ -77,14 +83,14 @@ def _whole(case: Case, forward: Function) -> Function:
 
 
 def distance(found: torch.Tensor, exact: torch.Tensor) -> float:
-    return float((found.double() - exact).norm() / exact.norm())
+    return float((found.double() - exact.double()).norm() / exact.double().norm())
 
 
 def _check(case: Case, graph: timing.Graph, reference: Tensors) -> tuple[float, bool]:
     """The worst relative error of the very graph that is timed, and whether all are in bounds."""
     outputs = as_tuple(graph.results[0])
     for output in outputs:
-        output.fill_(math.nan)
+        output.fill_(math.nan if output.is_floating_point() else -1)
     graph.microseconds()
     worst, right = 0.0, True
     for output, exact in zip(outputs, reference, strict=True):
@@ -149,7 +155,8 @@ def measure(case: Case, arena: Arena, method: Method, result: Result) -> None:
     del reference
 
     if case.baseline is not None:
-        contenders[BASELINE] = timing.Graph(case.baseline, sets, calls)
+        own = arena.sets(case.baseline_inputs, len(sets)) if case.baseline_inputs else sets
+        contenders[BASELINE] = timing.Graph(case.baseline, own, calls)
     else:
         stream = torch.add if case.gradients else torch.neg
         contenders[BASELINE] = timing.Graph(

@@ -10,12 +10,15 @@ from . import (
     fused,
     gemm,
     group_norm,
+    grouped,
     logits,
+    packed,
     paged,
     rope,
     rows,
     unseen,
     windows,
+    workloads,
 )
 from .between import between
 
@@ -33,6 +36,13 @@ SUITES = {
     "gemm_tf32": Suite(gemm.tf32_cases, "cuBLAS", as_speed=True),
     "gemm_gelu": Suite(gemm.gelu_cases, "cuBLASLt", as_speed=True),
     "gemm_fp8": Suite(gemm.fp8_cases, "torch._scaled_mm", as_speed=True),
+    "fp8_blocks": Suite(gemm.fp8_block_cases, "torch._scaled_mm", as_speed=True),
+    "int4": Suite(packed.int4_cases, "cuBLAS on 16-bit weights", as_speed=True),
+    "int4_rows": Suite(packed.int4_row_cases, "cuBLAS on 16-bit weights", as_speed=True),
+    "packed_formats": Suite(packed.format_cases, "cuBLAS on 16-bit weights", as_speed=True),
+    "grouped": Suite(grouped.forward_cases, "torch._grouped_mm", as_speed=True),
+    "grouped_gradients": Suite(grouped.gradient_cases, "torch._grouped_mm", as_speed=True),
+    "grouped_fused": Suite(grouped.fused_cases, "cuBLAS's bare batched GEMM"),
     "swiglu": Suite(fused.swiglu_cases, "cuBLAS's bare GEMM"),
     "qkv_rope": Suite(fused.qkv_rope_cases, "cuBLAS's bare GEMM"),
     "unseen": Suite(unseen.cases, "the nearest library op"),
@@ -50,4 +60,5 @@ SUITES = {
     "resnet_block": Suite(convolution.block_cases, "torch.compile", as_speed=True),
     "windows": Suite(windows.cases, "torch.compile", as_speed=True),
     "embedding_gradient": Suite(embedding.cases, "torch"),
+    "workloads": Suite(workloads.cases, "torch's best"),
 }

@@ -30,6 +30,17 @@ SKINNY_SHAPES: list[Shape] = [
     (256, 256, 32768),
 ]
 SHAPES = LARGE_SHAPES + SKINNY_SHAPES
+# A square, and DeepSeek-V3's layers.
+BLOCK_SCALED_SHAPES: list[Shape] = [
+    (4096, 4096, 4096),
+    (4096, 7168, 16384),
+    (4096, 24576, 1536),
+    (4096, 4096, 7168),
+    (4096, 7168, 2048),
+    (1024, 7168, 16384),
+    (128, 7168, 16384),
+    (128, 4096, 7168),
+]
 # The width, the outputs of the QKV projection and the hidden width of some open transformers.
 MODELS = [
     (768, 2304, 3072),
@@ -94,12 +105,14 @@ def _mm_in_tf32(a: Any, b: Any) -> Any:
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
+def tf32_case(shape: Shape, layout: str = "TN") -> Case:
+    case = product(shape, "f32", layout, f"{layout} tf32")
+    return replace(case, baseline=_mm_in_tf32, options={"tf32": True}, tolerance=2e-3)
+
+
 def tf32_cases(type_name: str, backward: bool) -> Iterator[Case]:
     """f32 whatever the type."""
-    for layout in LAYOUTS:
-        for shape in LARGE_SHAPES:
-            case = product(shape, "f32", layout, f"{layout} tf32")
-            yield replace(case, baseline=_mm_in_tf32, options={"tf32": True}, tolerance=2e-3)
+    return (tf32_case(shape, layout) for layout in LAYOUTS for shape in LARGE_SHAPES)
 
 
 def gelu_cases(type_name: str, backward: bool) -> Iterator[Case]:
@@ -151,3 +164,27 @@ def fp8_cases(type_name: str, backward: bool) -> Iterator[Case]:
     for per_row in (False, True):
         for fast in (False, True):
             yield from (_fp8_case(shape, per_row, fast) for shape in shapes)
+
+
+def fp8_block_case(shape: Shape) -> Case:
+    """torch needs one scale contiguous in M, and the other in K."""
+
+    def formula(a: Any, b: Any, scale_a: Any, scale_b: Any) -> Any:
+        rows = scale_a.repeat_interleave(128, 1)
+        blocks = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (a.to(rows.dtype) * rows) @ (b.to(blocks.dtype) * blocks)
+
+    (m, n, k), case = shape, _fp8_case(shape, per_row=False, fast=False)
+    scales = [(k // 128, m), (n // 128, k // 128)]
+    return replace(
+        case,
+        name=f"{m}x{n}x{k}",
+        group="",
+        inputs=[*case.inputs[:2], *(Input(each, torch.float32, axes=(1, 0)) for each in scales)],
+        formula=formula,
+    )
+
+
+def fp8_block_cases(type_name: str, backward: bool) -> Iterator[Case]:
+    """e4m3 to bf16 whatever the type."""
+    return map(fp8_block_case, BLOCK_SCALED_SHAPES)

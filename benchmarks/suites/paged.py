@@ -68,21 +68,24 @@ def _baseline() -> Function:
     return run
 
 
-def cases(type_name: str, backward: bool) -> Iterator[Case]:
+def case(batch: int, length: int, type_name: str) -> Case:
     dtype = TYPES[type_name]
+    count = batch * length // SLOTS
+    q = Input((batch, HEADS, HEAD_SIZE), dtype)
+    pages = Input((count, SLOTS, KV_HEADS, HEAD_SIZE), dtype)
+    table = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(batch, -1)
+    return Case(
+        name=f"{batch}x{length} {type_name}",
+        group=type_name,
+        inputs=[q, pages, pages, fixed(table.int()), fixed(torch.full((batch,), length).int())],
+        output_bytes=q.bytes,
+        run=lambda *inputs: kgen.ops.paged_attention(*inputs),
+        formula=_formula,
+        baseline=_baseline(),
+    )
+
+
+def cases(type_name: str, backward: bool) -> Iterator[Case]:
     for batch, length in itertools.product(BATCHES, LENGTHS):
-        if batch * length > MOST_KEYS:
-            continue
-        count = batch * length // SLOTS
-        q = Input((batch, HEADS, HEAD_SIZE), dtype)
-        pages = Input((count, SLOTS, KV_HEADS, HEAD_SIZE), dtype)
-        table = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(batch, -1)
-        yield Case(
-            name=f"{batch}x{length} {type_name}",
-            group=type_name,
-            inputs=[q, pages, pages, fixed(table.int()), fixed(torch.full((batch,), length).int())],
-            output_bytes=q.bytes,
-            run=lambda *inputs: kgen.ops.paged_attention(*inputs),
-            formula=_formula,
-            baseline=_baseline(),
-        )
+        if batch * length <= MOST_KEYS:
+            yield case(batch, length, type_name)
