@@ -13,6 +13,7 @@ import pytest
 from backend import backend  # noqa: F401
 from evaluators import AMD, FURTHER_CHIPS, select
 from mock_driver import CXX, MOCK, chip, mock_folder, on_mock  # noqa: F401
+from places import placed  # noqa: F401
 
 import kgen
 
