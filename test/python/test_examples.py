@@ -40,11 +40,14 @@ def test_jax_qkv(jax, capsys):
 
 
 @pytest.mark.parametrize("where", ["anywhere", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_kv_cache(where, request, capsys):
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("kv_cache", "both caches are right"), ("expert_layer", "layer is right")]
+)
+def test_with_numpy_alone(name, verdict, where, request, capsys):
     if where == "gpu":
         request.getfixturevalue("gpu")
-    printed = run_example("kv_cache", capsys)
-    assert "both caches are right" in printed and (where != "gpu" or "emulator" not in printed)
+    printed = run_example(name, capsys)
+    assert verdict in printed and (where != "gpu" or "emulator" not in printed)
 
 
 def test_a_cpp_program_uses_the_installed_library(tmp_path):
