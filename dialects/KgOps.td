@@ -197,7 +197,7 @@ def Kg_NeededOp : Kg_Op<"needed", [Pure, AllTypesMatch<["value", "result"]>, Has
   let description = [{
     Says that a value need not be computed past a bound, like attention's scores past the filled part
     of a cache. `kgen-fuse` puts it on a temporary whose readers are all reductions with that bound. A
-    `rows` kernel that stores nothing else skips the other points. The bound does not depend on the
+    `rows` kernel that stores nothing else skips the other points, and so does a GEMM whose batch the axis is. The bound does not depend on the
     axis, or on a reduction.
   }];
   let arguments = (ins Kg_Number:$value, Index:$axis, I64:$bound);

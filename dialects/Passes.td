@@ -67,6 +67,15 @@ def FactorSums : Kgen_Pass<"factor-sums"> {
   }];
 }
 
+def MergeSums : Kgen_Pass<"merge-sums"> {
+  let summary = "Spells a sum over groups of scaled sums of products as one sum, which is a GEMM's";
+  let description = [{
+    `sum(g: sum(c: a[m, g, c] * b[n, g, c]) * s[n, g])` becomes `sum(g, c: a[m, g, c] * b[n, g, c] * s[n, g])`,
+    whose kernel scales each group's partial sums. So does `sum(g, c: a[m, g, c] * (q[n, g, c] * s[n, g]))`,
+    if `q` holds small codes. A group must have a multiple of 32 terms.
+  }];
+}
+
 def NarrowOperands : Kgen_Pass<"narrow-operands"> {
   let summary = "Gives both operands of a GEMM one type that the tensor cores take";
   let description = [{
@@ -161,6 +170,16 @@ def StackReductions : Kgen_Pass<"stack-reductions"> {
     registers. The gradient of a normalization over groups of channels has this shape. The
     pair is left alone if a slab is too large for a few blocks to hold, or if the module's config or
     tuned result fits only the two kernels.
+  }];
+}
+
+def TileGathers : Kgen_Pass<"tile-gathers"> {
+  let summary = "Lets TMA load the GEMM operands that a gather picks as a whole, as an expert's weights are";
+  let description = [{
+    Requires groups. `sum(k: x[m, k] * w[e[m], n, k])` is no GEMM, since `w` changes with the row. Two scans
+    cut the runs of equal `e` into pieces of up to 128 rows, and those become the batch of a GEMM, which a
+    `kg.needed` stops at the last piece. An operand that is gathered for each batch entry becomes `padded`,
+    and its sums are made NaN where it is out of range.
   }];
 }
 

@@ -125,6 +125,15 @@ def Simt_NarrowOp : Simt_Query<"narrow", "An f32, rounded, or an i32 that is in 
     (ins AnyType:$number), (outs AnyType:$result)> {
   let hasVerifier = 1;
 }
+def Simt_PermuteOp : Simt_Query<"permute", "Four of the eight bytes of two words, each picked by 4 bits of `selector`",
+    (ins I32:$low, I32:$high, I32:$selector), (outs I32)>;
+def Simt_Pair : VectorOfLengthAndType<[2], [F16, BF16]>;
+def Simt_AsPairOp : Simt_Query<"as_pair", "The bits of a word as two 16-bit floats", (ins I32:$word),
+    (outs Simt_Pair:$result)>;
+def Simt_PairFmaOp : Simt_Query<"pair_fma", "`a * b + c` in both halves, rounded once",
+    (ins Simt_Pair:$a, Simt_Pair:$b, Simt_Pair:$c), (outs Simt_Pair:$result), [AllTypesMatch<["a", "b", "c", "result"]>]>;
+def Simt_SettleOp : Simt_Op<"settle", "Its operand, which is computed before the next fence", (ins Simt_Pair:$value),
+    (outs Simt_Pair:$result), [AllTypesMatch<["value", "result"]>]>;
 def Simt_ToI32Op : Simt_Query<"to_i32", "Rounds and saturates", (ins F32:$x), (outs I32)>;
 def Simt_ToI64Op : Simt_Query<"to_i64", "Rounds and saturates", (ins F32:$x), (outs I64)>;
 def Simt_FastExp2Op : Simt_Fast<"fast_exp2", "2^x to two ulps, flushing subnormals">;

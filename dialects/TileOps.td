@@ -170,17 +170,29 @@ def Tile_ReadOp : Tile_Op<"read", "Reads fragments: all rows of a buffer, from `
   let hasVerifier = 1;
 }
 
+def Tile_DecodeOp : Tile_Op<"decode", "Computes fragments of a packed operand, from `column` on"> {
+  let description = [{
+    The buffer holds the tile of the integers that `value` unpacks. Its scales and zero points come from
+    global memory, a step ahead.
+  }];
+  let arguments = (ins F32:$value, Tile_SharedType:$buffer, Index:$step, Tile_Count:$column);
+  let results = (outs Tile_RegistersType:$result);
+  let assemblyFormat = "$value `from` $buffer `step` $step attr-dict `:` qualified(type($buffer)) `->` qualified(type($result))";
+  let hasVerifier = 1;
+}
+
 def Tile_MmaOp : Tile_Op<"mma", "Adds the product of two tiles to accumulators"> {
   let description = [{
     `instruction` is a row of the table of matrix instructions, whose types and layouts the tiles must
     have. wgmma takes buffers, or for A also registers, and only starts the work. With `restart` it overwrites the
     accumulators. Any other instruction takes fragments. With `promote`, each of those starts from zero,
-    and its result is added to the accumulators in f32.
+    and its result is added to the accumulators as by `tile.promote`. `column` says where in the step
+    its terms start, if it does not take them all.
   }];
   let arguments = (ins AnyTypeOf<[Tile_SharedType, Tile_RegistersType]>:$a,
                        AnyTypeOf<[Tile_SharedType, Tile_RegistersType]>:$b, Tile_RegistersType:$accumulator,
                        Optional<Index>:$step, OptionalAttr<StrAttr>:$instruction, UnitAttr:$restart,
-                       UnitAttr:$promote, UnitAttr:$late);
+                       UnitAttr:$promote, UnitAttr:$late, Tile_Count:$column);
   let assemblyFormat = [{
     $a `,` $b `into` $accumulator (`step` $step^)? (`using` $instruction^)? attr-dict `:` type($a) `,` type($b) `,`
     qualified(type($accumulator))
@@ -198,9 +210,15 @@ def Tile_PinOp : Tile_Op<"pin", "Keeps uses of accumulators after the wait for w
   let assemblyFormat = "$accumulator attr-dict `:` qualified(type($accumulator))";
 }
 
-def Tile_PromoteOp : Tile_Op<"promote", "Adds the tensor cores' short fp8 sums to f32 totals", [SameTypeOperands]> {
-  let arguments = (ins Tile_RegistersType:$partial, Tile_RegistersType:$total);
-  let assemblyFormat = "$partial `into` $total attr-dict `:` qualified(type($total))";
+def Tile_PromoteOp : Tile_Op<"promote", "Adds the tensor cores' partial sums to f32 totals",
+    [AllTypesMatch<["partial", "total"]>]> {
+  let description = [{
+    Their fp8 sums are short. If the nest's sums scale groups of terms, this first applies the scales
+    of the term at `column` of the step.
+  }];
+  let arguments = (ins Tile_RegistersType:$partial, Tile_RegistersType:$total, Optional<Index>:$step,
+                       Tile_Count:$column);
+  let assemblyFormat = "$partial `into` $total (`step` $step^)? attr-dict `:` qualified(type($total))";
 }
 
 def Tile_StoreOp : Tile_Op<"store", "The epilogue: carries out the nest's stores", [AttrSizedOperandSegments, HasParent<"ProgramOp">]> {
@@ -261,7 +279,7 @@ def Tile_ConvertOp : Tile_Op<"convert", "Rounds accumulators, from `column` on, 
   let hasVerifier = 1;
 }
 
-def Tile_ClearOp : Tile_Op<"clear", "Zeroes the keys of a buffer that no row sees"> {
+def Tile_ClearOp : Tile_Op<"clear", "Zeroes the terms of a buffer that are outside the sum's range for all rows"> {
   let description = [{ TMA loads past a bound, and a weight of 0 would not hide a NaN there. }];
   let arguments = (ins Tile_SharedType:$buffer, Optional<Index>:$step, UnitAttr:$late);
   let assemblyFormat = "$buffer (`step` $step^)? attr-dict `:` qualified(type($buffer))";

@@ -1,5 +1,6 @@
 #include "kgen/Analysis/Structure.h"
 
+#include "kgen/Analysis/Packed.h"
 #include "kgen/Analysis/Subscripts.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
@@ -58,12 +59,55 @@ bool isTransposed(const Gemm &gemm, ArrayRef<Operation *> stores) {
   return !columns.empty() && llvm::is_contained(gemm.m, columns.back());
 }
 
-std::optional<Gemm> gemmOf(Value a, Value b, kg::ReduceOp sum, FreeAxes &free) {
-  Axes k(sum.getAxes()), keptA = subtract(free.of(a), k), keptB = subtract(free.of(b), k);
-  if (!Gemm::fits(free.of(a), free.of(b), k))
+/// Whether a sum's bounds cut its one axis into segments that a tensor gives, and its loads can
+/// start anywhere along that axis.
+bool isSegmented(kg::ReduceOp sum, FreeAxes &free) {
+  return sum.getStarts().size() == 1 && !loadsBehind(sum.getStarts()[0]).empty() &&
+         intersect(unite(free.of(sum.getStarts()), free.of(sum.getBounds())),
+                   free.of(sum.getValue()))
+             .empty() &&
+         llvm::none_of(loadsBehind(sum.getValue()), [&](const Access &load) {
+           return load.axes().size() > 1 && load.strideAlong(sum.getAxes()[0]).is(1);
+         });
+}
+
+/// `b` is taken not to vary along `ignored`.
+std::optional<Gemm> gemmOf(Value a, Value b, kg::ReduceOp sum, FreeAxes &free, Value ignored = {}) {
+  Axes k(sum.getAxes()), second = subtract(free.of(b), ignored);
+  Axes keptA = subtract(free.of(a), k), keptB = subtract(second, k);
+  Operation *product = productOf(sum, free);
+  if (!product || !Gemm::fits(free.of(a), second, k) ||
+      !(sum.getBounds().empty() || isSegmented(sum, free)))
     return std::nullopt;
-  return Gemm{
-      a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB), subtract(keptB, keptA), k};
+  Gemm gemm{a, {b}, {sum}, intersect(keptA, keptB), subtract(keptA, keptB), subtract(keptB, keptA),
+            k};
+  gemm.batch = unite(gemm.batch, subtract(free.of(sum.getResult()), unite(keptA, keptB)));
+  for (Operation *op = sum.getValue().getDefiningOp(); op != product;) {
+    unsigned side = !subtract(k, free.of(op->getOperand(0))).empty();
+    gemm.groups = unite(gemm.groups, intersect(k, free.of(op->getOperand(1 - side))));
+    op = op->getOperand(side).getDefiningOp();
+  }
+  if (product == sum.getValue().getDefiningOp())
+    return gemm;
+  // No matrix instruction takes more than 32 terms.
+  kg::SizeAttr size = extentOf(sum.getContext(), subtract(k, gemm.groups));
+  bool isGrouped = !gemm.groups.empty() && size.isStatic() && size.getFactor() > 0 &&
+                   size.getFactor() % 32 == 0 && !gemm.isRanged() &&
+                   !sum->getParentOfType<ModuleOp>()->hasAttr(kg::LiteralPlanKey);
+  return isGrouped ? std::optional(gemm) : std::nullopt;
+}
+
+kg::ReduceOp asLongSum(Operation *op) {
+  auto sum = dyn_cast<kg::ReduceOp>(op);
+  return sum && isMajor(op) && sum.getKind() == kg::Reduction::Sum &&
+                 !sum.getType().isInteger(64) && !isChained(op)
+             ? sum
+             : nullptr;
+}
+
+bool areNarrow(Value a, Value b) {
+  return storageTypeOf(a).getIntOrFloatBitWidth() < 32 &&
+         storageTypeOf(b).getIntOrFloatBitWidth() < 32;
 }
 
 } // namespace
@@ -167,20 +211,62 @@ bool Gemm::fits(ArrayRef<Value> a, ArrayRef<Value> b, ArrayRef<Value> k) {
          !intersect(a, k).empty() && !intersect(b, k).empty();
 }
 
-std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free) {
-  auto sum = dyn_cast<kg::ReduceOp>(op);
-  if (!sum || !isMajor(op) || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty() ||
-      sum.getType().isInteger(64) || isChained(op))
-    return std::nullopt;
-  Operation *product = sum.getValue().getDefiningOp();
-  if (!isa_and_present<arith::MulFOp, arith::MulIOp>(product))
-    return std::nullopt;
+Operation *productOf(kg::ReduceOp sum, FreeAxes &free) {
+  Axes k(sum.getAxes());
+  auto isScale = [&](Value value) { return !subtract(k, free.of(value)).empty(); };
+  for (Operation *op = sum.getValue().getDefiningOp();
+       isa_and_present<arith::MulFOp, arith::MulIOp, arith::DivFOp>(op);) {
+    Value x = op->getOperand(0), y = op->getOperand(1);
+    bool divides = isa<arith::DivFOp>(op);
+    if (!divides && (Gemm::fits(free.of(x), free.of(y), k) || isScale(x) == isScale(y)))
+      return op;
+    if (isa<arith::MulIOp>(op) || (divides && (isScale(x) || !isScale(y))))
+      break;
+    op = (isScale(x) ? y : x).getDefiningOp();
+  }
+  return nullptr;
+}
 
+std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free, bool anySize) {
+  kg::ReduceOp sum = asLongSum(op);
+  Operation *product = sum ? productOf(sum, free) : nullptr;
+  if (!product)
+    return std::nullopt;
   Value a = product->getOperand(0), b = product->getOperand(1);
   std::optional<Gemm> found = gemmOf(a, b, sum, free);
-  bool narrow = storageTypeOf(a).getIntOrFloatBitWidth() < 32 &&
-                storageTypeOf(b).getIntOrFloatBitWidth() < 32;
-  return found && (narrow || hasManyRows(op, found->m, found->n)) ? found : std::nullopt;
+  return found && (anySize || areNarrow(a, b) || hasManyRows(op, found->m, found->n))
+             ? found
+             : std::nullopt;
+}
+
+std::optional<Pick> Pick::match(Operation *op, FreeAxes &free) {
+  constexpr int64_t FewRows = 16;
+  kg::ReduceOp sum = asLongSum(op);
+  Operation *product = sum && !Gemm::match(op, free, true) ? productOf(sum, free) : nullptr;
+  for (unsigned side = 0; product && side < 2; ++side) {
+    Value a = product->getOperand(side), b = product->getOperand(1 - side);
+    for (const Access &load : loadsBehind(b))
+      for (auto [key, extent] : llvm::zip(load.subscripts, load.type().getShape())) {
+        if (key.getType().isIndex() || free.of(key).size() != 1)
+          continue;
+        Value row = free.of(key)[0], own = key;
+        std::optional<Gemm> gemm = gemmOf(a, b, sum, free, row);
+        if (gemm && gemm->m == Axes{row} && gemm->batch.empty() && !gemm->isRanged() &&
+            countOf(row) >= std::max(FewRows, kg::Symbols(op).valueOf(extent)) &&
+            countOf(row) < (1 << 30) &&
+            !llvm::is_contained(sliceOf(b.getDefiningOp(), [&](Value v) { return v == own; }),
+                                row.getDefiningOp()))
+          return areNarrow(a, b) ? std::optional(Pick{*gemm, row, key}) : std::nullopt;
+      }
+  }
+  return std::nullopt;
+}
+
+bool Gemm::unpacks() const {
+  return llvm::any_of(std::array{a, b[0]}, [](Value operand) {
+    std::optional<Packed> packed = Packed::of(operand);
+    return packed && !packed->within.empty();
+  });
 }
 
 bool Gemm::hasManyRows(Operation *sum, ArrayRef<Value> m, ArrayRef<Value> n) {
@@ -220,7 +306,8 @@ bool Gemm::absorb(Gemm other) {
     other.swapOperands();
   if (merged.a != other.a || !sameSet(merged.n, other.n) || !sameSet(merged.k, other.k) ||
       !sameSet(merged.batch, other.batch) || sums.size() + other.sums.size() > MostSums ||
-      storageTypeOf(merged.b[0]) != storageTypeOf(other.b[0]))
+      storageTypeOf(merged.b[0]) != storageTypeOf(other.b[0]) || !sameSet(groups, other.groups) ||
+      isRanged() || other.isRanged() || unpacks() || other.unpacks())
     return false;
   llvm::append_range(merged.b, other.b);
   llvm::append_range(merged.sums, other.sums);

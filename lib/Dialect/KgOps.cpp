@@ -120,18 +120,23 @@ LogicalResult StoreOp::verify() {
   return verifyAccess(*this, getTensor().getType(), getSubscripts());
 }
 
+static bool isMultipleOf(Value term, std::array<Value, 2> factors) {
+  Operation *op = term.getDefiningOp();
+  if (isa_and_present<arith::MulFOp, arith::MulIOp>(op) &&
+      std::ranges::is_permutation(factors, std::array{op->getOperand(0), op->getOperand(1)}))
+    return true;
+  return isa_and_present<arith::MulFOp, arith::DivFOp>(op) &&
+         llvm::any_of(op->getOperands(), [&](Value each) { return isMultipleOf(each, factors); });
+}
+
 LogicalResult GemmOp::verify() {
   if (getB().empty() || getNumOperands() % 2 == 0 ||
       !llvm::hasSingleElement((*this)->getBlock()->getOps<GemmOp>()))
     return emitOpError("must be its nest's only one, with a sum for each second operand");
   for (auto [b, value] : llvm::zip(getB(), getSums())) {
     auto sum = value.getDefiningOp<ReduceOp>();
-    Operation *product = sum ? sum.getValue().getDefiningOp() : nullptr;
-    if (!isa_and_present<arith::MulFOp, arith::MulIOp>(product) ||
-        sum.getKind() != Reduction::Sum || !sum.getBounds().empty() ||
-        !std::ranges::is_permutation(std::array{getA(), b},
-                                     std::array{product->getOperand(0), product->getOperand(1)}))
-      return emitOpError("needs sums with no bounds of the products of its operands");
+    if (!sum || sum.getKind() != Reduction::Sum || !isMultipleOf(sum.getValue(), {getA(), b}))
+      return emitOpError("needs sums of the products of its operands");
   }
   return success();
 }

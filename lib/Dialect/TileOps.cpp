@@ -50,6 +50,8 @@ LogicalResult verifyFit(Operation *op, int64_t rows, int64_t columns, Value buff
 }
 
 template <class Op> LogicalResult verifyTransfer(Op op) {
+  if (holdsWords(op.getBuffer()))
+    return success();
   return verifyFit(op, rowsOf(op, op.getSide()), columnsOf(op, op.getSide()), op.getBuffer(),
                    op.getRow());
 }
@@ -132,6 +134,8 @@ bool suitsBuffers(MmaOp op, const MatrixInstruction &instruction) {
 
 } // namespace
 
+bool holdsWords(Value buffer) { return llvm::any_of(buffer.getUsers(), llvm::IsaPred<DecodeOp>); }
+
 LogicalResult LoopOp::verifyRegions() {
   auto yield = dyn_cast<YieldOp>(getBody()->back());
   TypeRange arguments = ValueRange(getBody()->getArguments()).getTypes();
@@ -178,6 +182,8 @@ LogicalResult TmaOp::verify() {
   if (!transposed)
     std::swap(inner, outer);
   int64_t rowBytes = map.lengthAlong(inner) * buffer.bytes(), whole = extentAlong(*this, outer);
+  if (holdsWords(getBuffer()))
+    whole = transposed ? buffer.columns : buffer.rows;
   kg::ScheduleAttr schedule = (*this)->getParentOfType<kg::GroupOp>().getScheduleAttr();
   int64_t pieces = getSide() == Side::B && schedule ? schedule.getValue()[Field::CL] : 1;
   if (map.getSides().empty() || map.getSides().front().getRole() != inner || rowBytes < 32 ||
@@ -225,9 +231,21 @@ LogicalResult ReadOp::verify() {
   return success();
 }
 
+LogicalResult DecodeOp::verify() {
+  Shape tile(getResult());
+  auto column = static_cast<int64_t>(getColumn());
+  if (!tile.layout || !Shape(getBuffer()).layout || tile.rows != rowsOf(*this, Side::A) ||
+      tile.bytes() != 2 || tile.layout.getValue().runAlong(Columns) != 2 ||
+      column % tile.columns != 0 || column + tile.columns > columnsOf(*this, Side::A))
+    return emitOpError("needs layouts, and must give pairs of 16 bits in aligned columns of A");
+  return success();
+}
+
 LogicalResult MmaOp::verify() {
   Shape a(getA()), b(getB()), result(getAccumulator());
-  if (a.columns != b.columns || a.rows != result.rows || b.rows != result.columns ||
+  auto decoded = getA().getDefiningOp<DecodeOp>();
+  if ((decoded ? decoded.getColumn() != getColumn() : a.columns != b.columns) ||
+      a.rows != result.rows || b.rows != result.columns ||
       !getAccumulator().getDefiningOp<AccumulatorOp>())
     return emitOpError("needs tiles of M x K and N x K, and a tile.accumulator of M x N");
   if (!getInstruction())

@@ -37,7 +37,7 @@ LogicalResult verifySpread(Operation *op, LayoutAttr attribute, bool isTransfer,
 /// chain has no `kg.gemm`; its group's verifier checks that.
 template <class Op>
 LogicalResult verifyOperand(Op op, kg::GemmOp gemm, Value buffer, uint64_t row) {
-  if (!gemm)
+  if (!gemm || holdsWords(buffer))
     return success();
   ValueRange operands = op.getSide() == Side::A ? gemm->getOperands().take_front() : gemm.getB();
   size_t index = row * operands.size() / cast<SharedType>(buffer.getType()).getRows();
@@ -51,7 +51,7 @@ LogicalResult verifyMember(Operation *op, Role role, kg::GemmOp gemm, const Targ
       isa<simt::SimtDialect>(op->getDialect()) && op->getNumOperands() + op->getNumResults() == 0;
   if ((!isa<TileDialect>(op->getDialect()) && !isSignal) ||
       isa<BufferOp, RingOp, KeysOp, ProgramOp>(op) ||
-      (gemm && isa<MapOp, RescaleOp, ConvertOp, ClearOp, FinishOp>(op)))
+      (gemm && isa<MapOp, RescaleOp, ConvertOp, FinishOp>(op)) || (!gemm && isa<DecodeOp>(op)))
     return op->emitOpError("cannot be in a tile.program");
   bool produces = isa<AcquireOp, TmaOp>(op),
        consumes = isa<AwaitOp, ReleaseOp, AwaitTurnOp, PassTurnOp>(op);
@@ -87,7 +87,7 @@ LogicalResult verifyMember(Operation *op, Role role, kg::GemmOp gemm, const Targ
           return op->emitOpError("must be used, and only by tile.put");
         return verifySpread(op, fetch.getType().getLayout(), true, target);
       })
-      .Case<ReadOp, AccumulatorOp>(
+      .Case<ReadOp, DecodeOp, AccumulatorOp>(
           [&](auto each) { return verifySpread(op, each.getType().getLayout(), false, target); })
       .Case([&](StoreOp store) -> LogicalResult {
         if (!gemm && store.getBuffers().empty())

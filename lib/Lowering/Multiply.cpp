@@ -70,15 +70,17 @@ SmallVector<Value> readFragments(Kernel &kernel, tile::ReadOp op, Index warp, In
   return elements;
 }
 
-void promote(Builder &b, Value partial, Value total, int64_t position) {
+void promote(Builder &b, Value partial, Value total, int64_t position, int64_t term,
+             Promotion add) {
   auto get = [&](Value from, int64_t i) { return b.emit<simt::GetOp>(b.getF32Type(), from, i); };
-  for (int64_t i = 0; i < cast<simt::RegistersType>(partial.getType()).getCount(); ++i)
-    b.emit<simt::SetOp>(b.emit<arith::AddFOp>(get(total, position + i), get(partial, i)), total,
-                        position + i);
+  for (int64_t i = 0; i < cast<simt::RegistersType>(partial.getType()).getCount(); ++i) {
+    Value sum = get(total, position + i);
+    b.emit<simt::SetOp>(add(get(partial, i), sum, position + i, term), total, position + i);
+  }
 }
 
 void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Value> right,
-                       Value accumulators) {
+                       Value accumulators, Promotion add) {
   const MatrixInstruction &instruction = instructionOf(op);
   InstructionGrid grid = op.getGrid();
   auto pack = [&](ArrayRef<Value> elements) {
@@ -105,7 +107,7 @@ void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRe
       Value partial =
           b.emit<simt::RegistersOp>(b.getType<simt::RegistersType>(grid.each[2], b.getF32Type()));
       b.emit<simt::MmaOp>(partial, x, y, 0, instruction.name);
-      promote(b, partial, accumulators, position);
+      promote(b, partial, accumulators, position, part * instruction.k, add);
     }
 }
 
@@ -114,16 +116,18 @@ void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, std::array<Index, 2
   const MatrixInstruction &instruction = instructionOf(op);
   const TileLayout &layout = tile::layoutOf(op.getAccumulator());
   int64_t columns = op.getAccumulator().getType().getColumns();
+  auto first = static_cast<int64_t>(op.getColumn());
+  int64_t depth = left.empty() ? cast<tile::SharedType>(op.getB().getType()).getColumns()
+                               : 2 * std::ssize(left);
   Index firstRow = layout.positionOf(Warp, warp / 4 * 4)[Rows];
-  for (int64_t term = 0; term < cast<tile::SharedType>(op.getB().getType()).getColumns();
-       term += instruction.k)
+  for (int64_t term = 0; term < depth; term += instruction.k)
     for (int64_t reg = 0; reg < layout.sizeOf(Register); reg += columns / 2) {
       Value a = left.empty() ? descriptorOf(b, op.getA(), steps[0], firstRow,
                                             {layout.positionOf(Register, reg)[Rows], term})
                              : b.pure<simt::PackOp>(VectorType::get(8, left[0].getType()),
                                                     left.slice(term / 2, 8));
       b.emit<simt::WgmmaOp>(accumulators, a,
-                            descriptorOf(b, op.getB(), steps[1], b.index(0), {0, term}),
+                            descriptorOf(b, op.getB(), steps[1], b.index(0), {0, first + term}),
                             term > 0 ? b.boolean(true) : keeps, reg, instruction.name, columns,
                             left.empty() && tile::contiguousDimensionOf(op.getA()) == Rows,
                             tile::contiguousDimensionOf(op.getB()) == Rows);

@@ -74,15 +74,14 @@ private:
     bool takesTurns = ring.pingPong && role == tile::Role::Consumer;
     Builder::Values before = {b.index(0), b.index(0)};
     for (const auto &problem : problems) {
-      Layout layout = layoutOf(problem->nest);
       tile::ProgramOp program =
           *llvm::find_if(problem->nest.getOps<tile::ProgramOp>(),
                          [&](tile::ProgramOp op) { return op.getRole() == role; });
       if (isChain())
         return runChain(*problem, program);
-      Index count = tileCount(kernel, layout);
+      Index count = tileCount(kernel, *problem);
       before = b.loop(next, count, clusters, before, [&](Index number, ValueRange carried) {
-        GemmTile tile = locateTile(kernel, layout, number, block % ring.cluster);
+        GemmTile tile = locateTile(kernel, *problem, number, block % ring.cluster);
         Progress progress{&rings, b.index(carried[0]), b.index(carried[1])};
         b.when(takesTurns ? b.equal(progress.tiles % 2, warp / 4) : b.boolean(true),
                [&] { lowerProgram(kernel, *problem, program, tile, warp, progress); });

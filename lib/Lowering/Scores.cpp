@@ -281,30 +281,6 @@ SmallVector<Value> Scores::convert(tile::ConvertOp op, Value accumulators) {
 }
 
 // Each warp clears all of it, and so waits for no other. The swizzle stays within a key's bytes.
-void Scores::clear(tile::ClearOp op, Index step, Index stage) {
-  SharedTile buffer(b, op.getBuffer());
-  tile::SharedType type = op.getBuffer().getType();
-  int64_t run = 16 / buffer.bytes, width = buffer.layout.digits.front().radix,
-          count = type.getColumns();
-  Index first = tile.firstTermOf(step), zero = b.index(0);
-  auto isHidden = [&](Index from, Index to) {
-    return b.pure<arith::OrIOp>(from < tile.keys.from, tile.keys.below < to);
-  };
-  b.when(isHidden(first, first + count), [&] {
-    SharedTile::Address start = buffer.at(stage, {zero, zero}, {});
-    b.loop(kernel.thread % kernel.lanes, b.index(type.getRows() * count / run),
-           b.index(kernel.lanes), [&](Index piece) {
-             Index key = first + piece / (width / run) % count;
-             Value hidden = isHidden(key, key + 1);
-             for (int64_t i = 0; i < run; ++i)
-               b.store(narrow(b, b.number(b.getF32Type(), 0), buffer.element), start.base,
-                       start.offset + piece * run + i, hidden);
-           });
-    b.emit<simt::AsyncFenceOp>();
-    b.emit<simt::WarpBarrierOp>();
-  });
-}
-
 void Scores::finish() { storeRows(tile.split, b.boolean(true)); }
 
 void Scores::storeRows(Index partial, Value allowed) {

@@ -23,7 +23,6 @@ public:
   void rescale(Value accumulators, const TileLayout &spread);
   /// The thread's elements, in the order of its registers.
   SmallVector<Value> convert(tile::ConvertOp op, Value accumulators);
-  void clear(tile::ClearOp op, Index step, Index stage);
   void finish();
   /// All of a deep chain's epilogue: maps one tile of `accumulators`, and saves the warp's
   /// partials.

@@ -18,13 +18,23 @@ SharedTile::SharedTile(Builder &b, Value buffer)
 }
 
 SharedTile::Address SharedTile::at(Index step, Place own, Shift fixed) const {
+  return addressOf(element, step, own, fixed);
+}
+
+SharedTile::Address SharedTile::wordAt(Index step, Place own, Shift fixed) const {
+  return addressOf(b.getI32Type(), step, own, fixed);
+}
+
+SharedTile::Address SharedTile::addressOf(Type unit, Index step, Place own, Shift fixed) const {
+  int64_t count = unit.getIntOrFloatBitWidth() / 8 / bytes;
   int64_t constant = layout.swizzled(layout.addressOf(fixed));
   // Only the bits that the swizzle flips can be set in both parts.
   int64_t flipped = constant & (layout.swizzle.count - 1) * layout.swizzle.unit;
-  Value memory = b.pure<simt::SharedOp>(b.getType<simt::PointerType>(element), start);
-  Index first = layout.swizzled(layout.addressOf(own)) ^ b.index(flipped),
-        stage = step % stages * (pitch / bytes);
-  int64_t rest = stage.offset + constant - flipped;
+  Value memory = b.pure<simt::SharedOp>(b.getType<simt::PointerType>(unit), start);
+  Index first = layout.swizzled(layout.addressOf(own)),
+        stage = step % stages * (pitch / bytes / count);
+  first = (count == 1 ? first : first / count) ^ b.index(flipped / count);
+  int64_t rest = stage.offset + (constant - flipped) / count;
   if (stage.isConstant())
     return {memory, first + rest};
   // In separate moves, or NVRTC adds the stage to each address and not to each base.

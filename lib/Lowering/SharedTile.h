@@ -27,6 +27,8 @@ public:
 
   /// The stage is that of `step`.
   Address at(Index step, Place own, Shift fixed) const;
+  /// The same as 32-bit words, for a position at the start of one.
+  Address wordAt(Index step, Place own, Shift fixed) const;
   /// For TMA and wgmma, which swizzle by themselves: in bytes from the start of shared memory.
   Index byteOf(Index step, Place own, Shift fixed) const;
 
@@ -36,6 +38,8 @@ public:
   int64_t bytes;
 
 private:
+  Address addressOf(Type unit, Index step, Place own, Shift fixed) const;
+
   Builder &b;
   int64_t start, pitch, stages;
 };

@@ -14,7 +14,7 @@ struct GemmTile {
   Index firstTermOf(Index step) const;
   bool isChain() const { return layout.size() > DDim; }
 
-  /// A `tile.keys`, for all the tile's rows together.
+  /// A `tile.keys`, for all the tile's rows together, or the range of a GEMM's terms.
   struct Keys {
     Index from, below, wholeFrom, wholeBelow;
     bool mayPassEnd = true, areAllWhole = false, hasStart = false;
@@ -26,14 +26,20 @@ struct GemmTile {
   /// Splits take the steps along K in turn, so that together they read memory in long runs.
   Index split, steps;
   Keys keys;
+  bool isRanged = false;
 };
 
 /// Tiles times splits; a cluster's tiles count as one.
 Index tileCount(Kernel &kernel, const Layout &layout);
 
+/// The same for a GEMM, less those that are not needed. This may load, as `locateTile` may.
+Index tileCount(Kernel &kernel, Problem &problem);
+
 /// Tiles run down a band of GM rows before they move along N, so that those in progress share their
 /// operands in L2. `rank` is the block's place in its cluster. There is always at least one step.
-GemmTile locateTile(Kernel &kernel, const Layout &layout, Index number, Index rank);
+/// If batch entries gather an operand, their neighbours may share it, so bands run through the
+/// batch.
+GemmTile locateTile(Kernel &kernel, Problem &problem, Index number, Index rank);
 
 /// The same for a chain. Tiles run through GM batch entries before they move along M, and those
 /// that see the most keys go first. It may load bounds, and all lanes of a warp must call it.

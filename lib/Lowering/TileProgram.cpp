@@ -1,5 +1,6 @@
 #include "TileProgram.h"
 
+#include "Decoder.h"
 #include "Epilogue.h"
 #include "Multiply.h"
 #include "Scores.h"
@@ -15,7 +16,16 @@ public:
   ProgramLowering(Kernel &kernel, Problem &problem, const GemmTile &tile, Index warp,
                   Progress before)
       : kernel(kernel), b(kernel.b), problem(problem), tile(tile), warp(warp), before(before),
-        transfers(kernel, problem, tile) {}
+        transfers(kernel, problem, tile), values(kernel, problem, tile) {
+    if (kernel.schedule.kind == Kind::Wgmma && !tile.isChain())
+      packed = PackedTile::of(problem.structure.gemm, tile.layout);
+    if (!packed)
+      return;
+    words = tile;
+    words.layout = packed->layout;
+    words.origin[packed->dim] = tile.origin[packed->dim] / packed->count;
+    wordTransfers.emplace(kernel, problem, words);
+  }
 
   void run(tile::ProgramOp program) {
     // New for each tile, so that the epilogue can reuse the registers of the sums it has stored.
@@ -41,6 +51,51 @@ public:
   }
 
 private:
+  Transfers &transfersOf(tile::TmaOp op) {
+    return packed && op.getSide() == tile::Side::A ? *wordTransfers : transfers;
+  }
+
+  /// The sum that a register of the accumulators belongs to, and its site at a column of the step.
+  std::pair<kg::ReduceOp, Site> siteOf(Value accumulator, int64_t reg, uint64_t column) {
+    const TileLayout &layout = tile::layoutOf(accumulator);
+    Place own = layout.positionOf(TileLayout::Warp, warp) +
+                layout.positionOf(TileLayout::Lane, kernel.thread % kernel.lanes);
+    auto [row, across] = layout.positionOf(TileLayout::Register, reg);
+    int64_t width = tile.layout[NDim].tile();
+    return {problem.structure.gemm.sums[across / width],
+            {{own[0], own[1], b.index(0)}, {row, across % width, static_cast<int64_t>(column)}}};
+  }
+
+  Value addScaled(Value partial, Value total, Value accumulator, int64_t reg, uint64_t column) {
+    if (problem.structure.gemm.groups.empty())
+      return b.emit<arith::AddFOp>(total, partial);
+    auto [sum, site] = siteOf(accumulator, reg, column);
+    Value term =
+        values.at(sum.getValue(), site, productOf(sum, problem.free)->getResult(0), partial);
+    // Past the end of the sum, a scale may be anything.
+    if (kernel.schedule.kind != Kind::Wgmma)
+      term = b.select(values.isInside(site), term, b.number(term.getType(), 0));
+    if (auto product = term.getDefiningOp<arith::MulFOp>())
+      return b.emit<math::FmaOp>(product.getLhs(), product.getRhs(), total);
+    return b.emit<arith::AddFOp>(total, term);
+  }
+
+  /// Tells `values` what the loop will ask for.
+  void expect(tile::LoopOp loop) {
+    for (auto op : loop.getOps<tile::DecodeOp>()) {
+      if (!decoder && packed)
+        decoder.emplace(kernel, *packed, values, warp);
+      decoder->expect(op);
+    }
+    for (auto op : loop.getOps<tile::PromoteOp>())
+      for (int64_t reg = 0;
+           op.getStep() && reg < tile::layoutOf(op.getTotal()).sizeOf(TileLayout::Register);
+           ++reg) {
+        auto [sum, site] = siteOf(op.getTotal(), reg, op.getColumn());
+        values.expect(sum.getValue(), productOf(sum, problem.free)->getResult(0), site);
+      }
+  }
+
   /// Returns how many registers they take.
   int64_t declare(tile::AccumulatorOp op) {
     int64_t count = tile::layoutOf(op).sizeOf(TileLayout::Register);
@@ -78,10 +133,13 @@ private:
           .Case([&](tile::PutOp op) { transfers.put(op, stepAhead(op), tiles[op.getTile()]); })
           .Case([&](tile::TmaOp op) {
             Index stage = inRing(op) + static_cast<int64_t>(op.getAhead());
-            transfers.startTma(op, stepAhead(op), stage, ringOf(op).full(stage));
+            transfersOf(op).startTma(op, stepAhead(op), stage, ringOf(op).full(stage));
           })
           .Case([&](tile::ReadOp op) {
             tiles[op] = readFragments(kernel, op, warp, before.steps + stepAhead(op));
+          })
+          .Case([&](tile::DecodeOp op) {
+            tiles[op] = decoder->decode(op, before.steps + stepOf(op.getStep()));
           })
           .Case([&](tile::PinOp op) { b.emit<simt::PinOp>(accumulators[op.getAccumulator()]); })
           .Case([&](tile::StoreOp op) {
@@ -109,7 +167,7 @@ private:
           })
           .Case([&](tile::ClearOp op) {
             Index step = stepOf(op.getStep(), op.getLate());
-            scores->clear(op, step, before.steps + step);
+            transfers.clear(op, step, before.steps + step);
           })
           .Case([&](tile::FinishOp) { scores->finish(); })
           .Default([&](Operation *signal) { b.clone(*signal); });
@@ -150,21 +208,32 @@ private:
       (op.getSteps() == tile::Steps::Head ? to : from) =
           tile.steps - minimum(tile.steps, b.index(static_cast<int64_t>(op.getPeeled())));
     Block &body = *op.getBody();
-    bind(op.getResults(),
-         b.loop(from, to, b.index(1), wordsOf(op.getFirst()), [&](Index step, ValueRange words) {
-           steps[body.getArgument(0)] = step;
-           bind(body.getArguments().drop_front(), words);
-           if (scores)
-             scores->startLoads(step);
-           lower(body);
-           return wordsOf(body.getTerminator()->getOperands());
-         }));
+    expect(op);
+    Builder::Values first = wordsOf(op.getFirst());
+    size_t count = first.size();
+    first.append(values.load(from));
+    bind(op.getResults(), b.loop(from, to, b.index(1), first, [&](Index step, ValueRange carried) {
+      steps[body.getArgument(0)] = step;
+      bind(body.getArguments().drop_front(), carried);
+      if (scores)
+        scores->startLoads(step);
+      values.enter(step, carried.drop_front(count));
+      Builder::Values ahead = values.load(step + 1);
+      lower(body);
+      Builder::Values next = wordsOf(body.getTerminator()->getOperands());
+      next.append(ahead);
+      return next;
+    }));
   }
 
   void lower(tile::MmaOp op) {
     Value into = accumulators[op.getAccumulator()];
     if (isa<tile::RegistersType>(op.getB().getType()))
-      return multiplyFragments(b, op, tiles.at(op.getA()), tiles.at(op.getB()), into);
+      return multiplyFragments(b, op, tiles.at(op.getA()), tiles.at(op.getB()), into,
+                               [&](Value partial, Value total, int64_t reg, int64_t term) {
+                                 return addScaled(partial, total, op.getAccumulator(), reg,
+                                                  op.getColumn() + term);
+                               });
     Value keeps = op.getRestart() || op.getLate() ? b.boolean(!op.getRestart())
                                                   : b.index(0) < stepOf(op.getStep());
     Index step = before.steps + stepOf(op.getStep(), op.getLate());
@@ -174,14 +243,17 @@ private:
   }
 
   void lower(tile::PromoteOp op) {
-    promote(b, accumulators[op.getPartial()], accumulators[op.getTotal()], 0);
+    promote(b, accumulators[op.getPartial()], accumulators[op.getTotal()], 0, 0,
+            [&](Value partial, Value total, int64_t reg, int64_t) {
+              return addScaled(partial, total, op.getTotal(), reg, op.getColumn());
+            });
   }
 
   void lower(tile::AcquireOp op) {
     Index bytes = b.index(0);
     for (Operation *next = op->getNextNode(); isa_and_present<tile::TmaOp>(next);
          next = next->getNextNode())
-      bytes = bytes + transfers.bytesOf(cast<tile::TmaOp>(next));
+      bytes = bytes + transfersOf(cast<tile::TmaOp>(next)).bytesOf(cast<tile::TmaOp>(next));
     ringOf(op).awaitEmpty(inRing(op));
     b.emit<simt::MbarrierExpectOp>(ringOf(op).full(inRing(op)), bytes);
   }
@@ -201,6 +273,12 @@ private:
   Index warp;
   Progress before;
   Transfers transfers;
+  StepValues values;
+  /// For a packed operand: its tile, this one in words, and who moves and decodes those.
+  std::optional<PackedTile> packed;
+  GemmTile words;
+  std::optional<Transfers> wordTransfers;
+  std::optional<Decoder> decoder;
   std::unique_ptr<Scores> scores;
   DenseMap<Operation *, std::unique_ptr<Epilogue>> epilogues;
   DenseMap<Value, Index> steps;
@@ -221,16 +299,29 @@ void lowerProgram(Kernel &kernel, Problem &problem, tile::ProgramOp program, con
 Section lowerGemm(Kernel &kernel, Problem &problem) {
   Index count = tileCount(kernel, layoutOf(problem.nest));
   return {count, [&kernel, &problem, count](Index block) {
-            Index none = kernel.b.index(0);
+            Builder &b = kernel.b;
+            Index none = b.index(0);
+            auto run = [&](const GemmTile &tile) {
+              lowerProgram(kernel, problem, *problem.nest.getOps<tile::ProgramOp>().begin(), tile,
+                           kernel.thread / kernel.lanes, {nullptr, none, none});
+            };
+            if (batchBoundOf(problem)) {
+              kernel.waitForPredecessor();
+              return b.loop(block, tileCount(kernel, problem),
+                            b.index(b.pure<simt::BlockCountOp>()), [&](Index number) {
+                              run(locateTile(kernel, problem, number, none));
+                              b.emit<simt::BarrierOp>();
+                            });
+            }
             block = gatherOnDies(kernel, block, count);
             bool isChain = problem.structure.family == Family::Chain;
-            GemmTile tile =
-                isChain ? GemmTile() : locateTile(kernel, layoutOf(problem.nest), block, none);
+            bool loads = isChain || problem.structure.gemm.isRanged();
+            GemmTile tile = loads ? GemmTile() : locateTile(kernel, problem, block, none);
             kernel.waitForPredecessor();
-            if (isChain)
-              tile = locateChainTile(kernel, problem, block);
-            lowerProgram(kernel, problem, *problem.nest.getOps<tile::ProgramOp>().begin(), tile,
-                         kernel.thread / kernel.lanes, {nullptr, none, none});
+            if (loads)
+              tile = isChain ? locateChainTile(kernel, problem, block)
+                             : locateTile(kernel, problem, block, none);
+            run(tile);
           }};
 }
 

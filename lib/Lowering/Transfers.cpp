@@ -68,9 +68,11 @@ Point Transfers::pointOf(tile::Side side, const TileLayout &spread, int64_t reg,
 
   const Dim &along = tile.layout[KDim];
   Index first = tile.firstTermOf(step), term = first + own[Columns] + fixed[Columns],
-        end = kernel.extent(along.axes);
+        end = tile.isRanged ? tile.keys.below : kernel.extent(along.axes);
   Value live = isWhole ? b.boolean(true)
-                       : isBefore(b.multipleOf(end) % along.tile() == 0 ? first : term, end);
+               : tile.isRanged
+                   ? term < end
+                   : isBefore(b.multipleOf(end) % along.tile() == 0 ? first : term, end);
   return {tile.along(kernel, BatchDim, b.index(0)), row, {along.axes, term, live, true}};
 }
 
@@ -143,16 +145,28 @@ void Transfers::put(tile::PutOp op, Index step, ArrayRef<Value> elements) {
   }
 }
 
-SmallVector<Value> Transfers::computedCoordinatesOf(kg::LoadOp load) {
-  SmallVector<Value> at;
+SmallVector<Value> Transfers::boxCoordinatesOf(kg::LoadOp load, GemmDim rows,
+                                               const std::array<Index, 5> &origin) {
+  SmallVector<Value> at = coordinatesOf(kernel, load.getMap(), origin);
+  ArrayRef<kg::SideAttr> sides = load.getMap().getType().getSides();
+  Point first = {tile.along(kernel, BatchDim, b.index(0)),
+                 {tile.layout[rows].axes, origin[rows], b.boolean(true)}};
   for (auto [subscript, extent] :
        llvm::zip(load.getSubscripts(), load.getTensor().getType().getShape())) {
     if (subscript.getType().isIndex())
       continue;
     // Any position that is out of range will do, but it must fit 32 bits.
-    Value position = narrow(b, evaluator.at(subscript, {tile.along(kernel, BatchDim, b.index(0))}),
-                            b.getI64Type());
+    Value position = narrow(b, evaluator.at(subscript, first), b.getI64Type());
     Value end = b.pure<arith::IndexCastOp>(b.getI64Type(), kernel.size(extent));
+    if (!intersect(free.of(subscript), tile.layout[rows].axes).empty()) {
+      position = b.pure<arith::MaxSIOp>(
+          b.pure<arith::MinSIOp>(position, end),
+          b.number(b.getI64Type(), -static_cast<double>(tile.layout[rows].tile())));
+      const auto *side =
+          llvm::find_if(sides, [&](kg::SideAttr each) { return each.getRole() == roleOf(rows); });
+      at[side - sides.begin()] = b.pure<arith::IndexCastOp>(b.getIndexType(), position);
+      continue;
+    }
     Value isInside = b.pure<arith::CmpIOp>(arith::CmpIPredicate::ult, position, end);
     at.push_back(b.pure<arith::IndexCastOp>(b.getIndexType(), b.select(isInside, position, end)));
   }
@@ -211,13 +225,37 @@ void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier)
         b.emit<simt::TmaIm2colMulticastOp>(start, kernel.argument(map), barrier, ranks, at);
       continue;
     }
-    SmallVector<Value> at = coordinatesOf(kernel, map, origin);
-    at.append(computedCoordinatesOf(op.getValue().getDefiningOp<kg::LoadOp>()));
+    SmallVector<Value> at =
+        boxCoordinatesOf(op.getValue().getDefiningOp<kg::LoadOp>(), dims[outer], origin);
     if (pieces == 1)
       b.emit<simt::TmaLoadOp>(start, kernel.argument(map), barrier, at);
     else
       b.emit<simt::TmaMulticastOp>(start, kernel.argument(map), barrier, ranks, at);
   }
+}
+
+void Transfers::clear(tile::ClearOp op, Index step, Index stage) {
+  SharedTile buffer(b, op.getBuffer());
+  tile::SharedType type = op.getBuffer().getType();
+  int64_t run = 16 / buffer.bytes, width = buffer.layout.digits.front().radix,
+          count = type.getColumns();
+  Index first = tile.firstTermOf(step), zero = b.index(0);
+  auto isHidden = [&](Index from, Index to) {
+    return b.pure<arith::OrIOp>(from < tile.keys.from, tile.keys.below < to);
+  };
+  b.when(isHidden(first, first + count), [&] {
+    SharedTile::Address start = buffer.at(stage, {zero, zero}, {});
+    b.loop(kernel.thread % kernel.lanes, b.index(type.getRows() * count / run),
+           b.index(kernel.lanes), [&](Index piece) {
+             Index key = first + piece / (width / run) % count;
+             Value hidden = isHidden(key, key + 1);
+             for (int64_t i = 0; i < run; ++i)
+               b.store(narrow(b, b.number(b.getF32Type(), 0), buffer.element), start.base,
+                       start.offset + piece * run + i, hidden);
+           });
+    b.emit<simt::AsyncFenceOp>();
+    b.emit<simt::WarpBarrierOp>();
+  });
 }
 
 Index Transfers::bytesOf(tile::TmaOp op) {

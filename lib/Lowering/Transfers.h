@@ -9,7 +9,8 @@ namespace kgen {
 class Transfers {
 public:
   Transfers(Kernel &kernel, Problem &problem, const GemmTile &tile)
-      : kernel(kernel), b(kernel.b), tile(tile), evaluator(kernel, problem.free) {}
+      : kernel(kernel), b(kernel.b), tile(tile), free(problem.free),
+        evaluator(kernel, problem.free) {}
 
   void copy(tile::CopyOp op, Index step);
   /// The thread's elements, in the order of its registers.
@@ -17,11 +18,13 @@ public:
   void put(tile::PutOp op, Index step, ArrayRef<Value> elements);
   /// `stage` counts the steps on from earlier tiles.
   void startTma(tile::TmaOp op, Index step, Index stage, Value barrier);
+  void clear(tile::ClearOp op, Index step, Index stage);
   /// The bytes that a block receives from it.
   Index bytesOf(tile::TmaOp op);
 
 private:
-  SmallVector<Value> computedCoordinatesOf(kg::LoadOp load);
+  SmallVector<Value> boxCoordinatesOf(kg::LoadOp load, GemmDim rows,
+                                      const std::array<Index, 5> &origin);
   /// Those of an im2col box, and then its offsets.
   SmallVector<Value> windowCoordinatesOf(kg::LoadOp load, std::array<Index, 5> origin);
   Coordinate inChain(GemmDim dim, Index within, Index step);
@@ -33,6 +36,7 @@ private:
   Kernel &kernel;
   Builder &b;
   const GemmTile &tile;
+  FreeAxes &free;
   Evaluator evaluator;
 };
 

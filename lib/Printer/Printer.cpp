@@ -217,6 +217,9 @@ private:
                          nameOf(read.getPointer()));
         })
         .Case([&](simt::PackOp pack) { return packOf(pack); })
+        .Case([&](simt::AsPairOp pair) {
+          return formatv("kg_bitcast<{0}>({1})", typeOf(pair), nameOf(pair.getWord()));
+        })
         .Case([&](simt::GetOp get) {
           return formatv("{0}[{1}]", nameOf(get.getRegisters()), get.getPosition());
         })

@@ -1,5 +1,6 @@
 #include "kgen/Schedule/Box.h"
 
+#include "kgen/Analysis/Subscripts.h"
 #include "kgen/Target/Launch.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
@@ -38,8 +39,23 @@ bool addSides(Box &box, const Layout &layout, GemmDim dim, int64_t length) {
   return true;
 }
 
+/// The subscript of `load` that runs along `rows` from where a tensor says, or null.
+Value slidingSubscriptOf(const Access &load, const Layout &layout, GemmDim rows) {
+  FreeAxes free;
+  const Axes &axes = layout[rows].axes;
+  if ((rows != MDim && rows != NDim) || axes.size() != 1 || layout.size() > DDim)
+    return {};
+  auto moving = llvm::filter_to_vector(load.subscripts, [&](Value subscript) {
+    return llvm::is_contained(free.of(subscript), axes[0]);
+  });
+  return moving.size() == 1 && !loadsBehind(moving[0]).empty() &&
+                 stepAlong(moving[0], axes[0], free) == 1
+             ? moving[0]
+             : Value();
+}
+
 /// TMA reads 0 out of range, so a load with computed subscripts must be one that does too.
-bool addComputedSides(Box &box, const Layout &layout) {
+bool addComputedSides(Box &box, const Layout &layout, Value sliding, GemmDim rows) {
   const Access &load = box.accesses.front();
   FreeAxes free;
   for (auto [subscript, extent, stride] :
@@ -49,10 +65,13 @@ bool addComputedSides(Box &box, const Layout &layout) {
     if (subscript.getType().isIndex())
       continue;
     if (!cast<kg::LoadOp>(load.op).getPadded() ||
-        !subtract(free.of(subscript), layout[BatchDim].axes).empty())
+        !subtract(free.of(subscript),
+                  unite(layout[BatchDim].axes, subscript == sliding ? layout[rows].axes : Axes()))
+             .empty())
       return false;
-    box.sides.push_back(
-        {std::nullopt, {extent, stride, kg::SizeAttr::get(extent.getContext(), 1), true}, 1});
+    if (subscript != sliding)
+      box.sides.push_back(
+          {std::nullopt, {extent, stride, kg::SizeAttr::get(extent.getContext(), 1), true}, 1});
   }
   return true;
 }
@@ -166,10 +185,21 @@ std::optional<Box> boxOf(Value operand, const Layout &layout, GemmDim rows, Gemm
   Access load = *Access::of(operand);
   Box box{.accesses = {load}, .rowBytes = rowBytes};
   int64_t height = layout[rows].tile();
+  Value sliding = slidingSubscriptOf(load, layout, rows);
+  auto addRows = [&] {
+    if (!sliding)
+      return addSides(box, layout, rows, height / pieces);
+    size_t place = llvm::find(load.subscripts, sliding) - load.subscripts.begin();
+    box.sides.push_back({rows,
+                         {load.type().getShape()[place], load.type().getStrides()[place],
+                          kg::SizeAttr::get(operand.getContext(), 1), false},
+                         height / pieces});
+    return true;
+  };
   if (height % (8 * pieces) == 0 &&
-      addSides(box, layout, columns, rowBytes / load.type().getElementBytes()) &&
-      addSides(box, layout, rows, height / pieces) && addSides(box, layout, BatchDim, 1) &&
-      addComputedSides(box, layout) && isWellFormed(box, 1))
+      addSides(box, layout, columns, rowBytes / load.type().getElementBytes()) && addRows() &&
+      addSides(box, layout, BatchDim, 1) && addComputedSides(box, layout, sliding, rows) &&
+      isWellFormed(box, 1))
     return box;
   std::optional<Box> window =
       height % (8 * pieces) == 0 ? windowBox(load, layout, rows, columns, rowBytes, height / pieces)

@@ -1,6 +1,11 @@
 // The layouts and limits of the GEMM family.
 #include "kgen/Schedule/Gemm.h"
 
+#include "kgen/Analysis/Needed.h"
+#include "kgen/Analysis/Packed.h"
+
+#include <numeric>
+
 using namespace mlir;
 using llvm::formatv;
 
@@ -65,6 +70,11 @@ SmallVector<Access> sourcesOf(Value operand) {
 } // namespace
 
 Axes orderFor(Value operand, ArrayRef<Value> axes) {
+  if (std::optional<Packed> packed = Packed::of(operand)) {
+    Axes within = intersect(axes, packed->within);
+    return unite(sortLike(*Access::of(packed->words.getOperation()), subtract(axes, within)),
+                 within);
+  }
   SmallVector<Access> loads = sourcesOf(operand);
   return loads.empty() ? Axes(axes) : sortLike(largestOf(loads), axes);
 }
@@ -174,6 +184,7 @@ Layout gemmLayout(Problem &problem, const Schedule &schedule) {
       !shiftedAxesOf(gemm.a, m).empty() &&
       shiftedAxesOf(gemm.a, orderFor(gemm.a, k).back()).empty())
     k = unite(shiftedAxesOf(gemm.a, k), k);
+  k = unite(intersect(k, gemm.groups), k);
   return {
       {.role = kg::Role::Batch, .axes = batch},
       {.role = kg::Role::M, .axes = m, .vector = schedule[Field::BM]},
@@ -186,20 +197,31 @@ int64_t tileCountOf(const Layout &layout, const Schedule &schedule) {
          static_cast<int64_t>(llvm::alignTo(layout[MDim].blockCount(), schedule[Field::CL]));
 }
 
+Value batchBoundOf(Problem &problem) {
+  std::optional<Need> need = markedNeedOf(problem.structure.stores);
+  return need && problem.structure.family == Family::Gemm &&
+                 problem.structure.gemm.batch == Axes{need->axis} &&
+                 problem.free.of(need->bound).empty() &&
+                 llvm::hasSingleElement(problem.nest->getBlock()->getOps<kg::NestOp>())
+             ? need->bound
+             : Value();
+}
+
 int64_t partialsPerRow(const Gemm &gemm, const Settings &settings, const Schedule &schedule) {
   int64_t tiles = llvm::divideCeilSigned(countOf(gemm.n), schedule[Field::BN]);
   if (schedule.kind == Kind::Wgmma)
     return tiles;
   return tiles *
-         WarpGemm(*instructionFor(gemm, settings, schedule), 1, settings, schedule).warps[1];
+         WarpGemm(*instructionFor(gemm, settings, schedule), gemm, settings, schedule).warps[1];
 }
 
-WarpGemm::WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Settings &settings,
+WarpGemm::WarpGemm(const MatrixInstruction &instruction, const Gemm &gemm, const Settings &settings,
                    const Schedule &s)
     : instruction(instruction), depth(depthOf(s)),
-      promotes(instruction.takesFp8() && settings.target.hasShortFp8Sums &&
-               !settings.fastAccumulate) {
+      promotes(!gemm.groups.empty() || (instruction.takesFp8() && settings.target.hasShortFp8Sums &&
+                                        !settings.fastAccumulate)) {
   const Target &target = settings.target;
+  int64_t sums = std::ssize(gemm.b);
   // ldmatrix reads 32 bytes of K, which is two of Turing's instructions.
   if (instruction.form == MatrixInstruction::Form::Warp)
     parts = 32 / bytesOf(instruction.a) / instruction.k;
@@ -236,6 +258,8 @@ WarpGemm::WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Set
     refusal = formatv("the tile must be at least {0} x {1}", stepM, stepN * sums);
   else if (int64_t least = std::max(instruction.k * parts, 16 / bytes); depth < least)
     refusal = formatv("BK must be at least {0}", least);
+  else if (gemm.groupSize() % (instruction.k * parts) != 0)
+    refusal = formatv("kP is {0}, which would mix groups of {1} terms", parts, gemm.groupSize());
   else if (parts > 1 &&
            instruction.operandLayout(1).sizeOf(TileLayout::Register) * parts * bytes > 16)
     refusal = formatv("kP is {0}, but a lane reads at most 16 bytes at once", parts);
@@ -254,16 +278,26 @@ bool WarpGemm::isTransposed(bool inGlobalMemory) const {
          (inGlobalMemory && instruction.form == Form::Warp && bytesOf(instruction.a) > 1);
 }
 
-WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Settings &settings,
-                             const Schedule &s) {
+WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Gemm &gemm,
+                             const Settings &settings, const Schedule &s) {
   constexpr int64_t MostAccumulators = 192;
   int64_t bytes = bytesOf(instruction.a), depth = s[Field::BK] * bytes;
   groups = std::max<int64_t>(s[Field::Warps] / 4, 1);
   rowsPerGroup = s[Field::PP] ? s[Field::BM] : s[Field::BM] / groups;
   swizzle = std::min<int64_t>(depth, 128);
-  promotes = instruction.takesFp8() && !settings.fastAccumulate;
-  accumulators = rowsPerGroup * s[Field::BN] / 128 * (promotes ? 2 : 1);
-  stageBytes = static_cast<int64_t>(llvm::alignTo((s[Field::BM] + s[Field::BN]) * depth, 1024));
+  promotes = !gemm.groups.empty() || (instruction.takesFp8() && !settings.fastAccumulate);
+  firstBytes = s[Field::BM] * depth;
+  stageBytes = static_cast<int64_t>(llvm::alignTo(firstBytes + s[Field::BN] * depth, 1024));
+  if (std::optional<Packed> packed = Packed::of(gemm.a)) {
+    decodes = true;
+    slices = s[Field::BK] / std::gcd(s[Field::BK], gemm.groupSize());
+    firstBytes = s[Field::BM] * s[Field::BK] *
+                 packed->words.getTensor().getType().getElementBytes() / countOf(packed->within);
+    stageBytes = static_cast<int64_t>(llvm::alignTo(firstBytes, 1024) +
+                                      llvm::alignTo(s[Field::BN] * depth, 1024));
+  }
+  accumulators = rowsPerGroup * s[Field::BN] / 128 * (promotes ? 1 + slices : 1) +
+                 (decodes ? s[Field::BK] / 4 : 0);
   fixedBytes = groups * 4 * 2 * StagingBytes + BarrierBytes;
 
   if (s[Field::Warps] != 4 && s[Field::Warps] != 8)
@@ -280,6 +314,10 @@ WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Setting
     refusal = "CL must be 1, since this device has no room for a cluster";
   else if (s[Field::CL] > 2)
     refusal = formatv("CL must be 1 or 2 for wgmma, not {0}", s[Field::CL]);
+  else if (decodes && (rowsPerGroup != 64 || s[Field::BK] < 32))
+    refusal = "a packed operand needs 64 rows for each warpgroup, and BK32 or more";
+  else if (!decodes && gemm.groupSize() % s[Field::BK] != 0)
+    refusal = formatv("BK must divide the {0} terms that share a scale", gemm.groupSize());
   else if (accumulators > MostAccumulators)
     refusal = formatv("a thread would hold {0} accumulators; the limit is {1}", accumulators,
                       MostAccumulators);

@@ -1,7 +1,8 @@
 // Enumerates and ranks the schedules of the GEMM family. Costs are in cycles.
-#include "kgen/Schedule/Box.h"
+#include "kgen/Schedule/PackedTile.h"
 
 #include <cmath>
+#include <numeric>
 
 using namespace mlir;
 using llvm::divideCeilSigned;
@@ -27,6 +28,10 @@ public:
         target(settings.target), given(given), contest(contest) {
     depth = countOf(gemm.k);
     height = countOf(gemm.m);
+    if (std::optional<Packed> packed = Packed::of(gemm.a); packed && target.hasTensorCopy)
+      decodeCost = Decoding::of(*packed) ? 1 : settings.costs.decodeOneByOne;
+    if (gemm.isRanged())
+      depth = typicalLengthOf(gemm.sums[0], problems[0]->free).value_or(depth);
     for (const auto &problem : problems) {
       const Gemm &own = problem->structure.gemm;
       sums = std::max(sums, std::ssize(own.b));
@@ -88,7 +93,8 @@ private:
   /// Split-K needs a single nest, and changes the order of the sum with the number of rows.
   SmallVector<int64_t> splits(int64_t tiles, int64_t steps) {
     SmallVector<int64_t> choices = {1};
-    if (problems.size() == 1 && !settings.batchInvariant)
+    if (problems.size() == 1 && !settings.batchInvariant && !gemm.isRanged() &&
+        !batchBoundOf(*problems[0]))
       for (int64_t split : {2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64})
         if (tiles * split <= 2 * int64_t{target.multiprocessors} && steps >= 4 * split)
           choices.push_back(split);
@@ -130,8 +136,15 @@ private:
   }
 
   Refusal checkSplit(const Schedule &s) const {
-    return s[Field::SK] > 1 && problems.size() > 1
-               ? "SK must be 1 when several GEMMs share a launch"
+    if (s[Field::SK] == 1)
+      return {};
+    if (problems.size() > 1)
+      return "SK must be 1 when several GEMMs share a launch";
+    if (gemm.isRanged() || batchBoundOf(*problems[0]))
+      return "SK must be 1 when tensors say which rows or terms a tile has";
+    // A split with no step would scale or decode what lies past the end.
+    return (decodeCost > 0 || !gemm.groups.empty()) && s[Field::SK] * s[Field::BK] > depth
+               ? "SK must leave each split a whole step"
                : "";
   }
 
@@ -146,14 +159,16 @@ private:
     for (const auto &problem : problems) {
       const Gemm &own = problem->structure.gemm;
       Layout layout = gemmLayout(*problem, s);
-      SmallVector<std::optional<Box>> boxes = {operandBox(own.a, layout, MDim, shape.swizzle, 1)};
+      SmallVector<std::optional<Box>> boxes = {firstBox(own, layout, shape.swizzle)};
+      if (shape.decodes && problems.size() > 1)
+        boxes[0].reset();
       for (Value b : own.b)
         boxes.push_back(operandBox(b, layout, NDim, shape.swizzle, s[Field::CL]));
       for (const std::optional<Box> &box : boxes)
         if (box && boxes[1] && &box != boxes.begin() && box->transposed != boxes[1]->transposed)
           return "wgmma needs the GEMMs that share an operand to have their other operands "
                  "contiguous along the same axis";
-        else if (!box || !box->isAddressable())
+        else if (!box || !box->isAddressable() || (own.isRanged() && !box->transposed))
           return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, "
                  "contiguous along one axis and 16-byte aligned along the others";
     }
@@ -165,15 +180,22 @@ private:
       int64_t rows, warps, pingPong, depth;
     };
     SmallVector<Arrangement> arrangements;
+    SmallVector<int64_t> others = {256};
+    if (decodeCost > 0)
+      others.push_back(512);
+    else if (gemm.groupSize() * bytesOf(instruction.a) % 128 != 0)
+      others = {32 * int64_t{bytesOf(instruction.a)}};
     for (int64_t rows : given.choices(Field::BM, {128, 64, 256}))
       for (int64_t warps : given.choices(Field::Warps, rows == 64 ? ArrayRef<int64_t>{4, 8}
                                                                   : ArrayRef<int64_t>{8, 4}))
         for (int64_t pingPong : given.choices(Field::PP, {0, 1}))
           if (warps == 8 || rows % 128 != 0 || given.lookup(Field::Warps))
-            for (int64_t bk : depths(bytesOf(instruction.a), {256}))
+            for (int64_t bk : depths(bytesOf(instruction.a), others))
               arrangements.push_back({rows, warps, pingPong, bk});
     SmallVector<int64_t> widths = llvm::to_vector(
         llvm::map_range(llvm::seq<int64_t>(0, 16), [](int64_t i) { return 256 - 16 * i; }));
+    if (decodeCost > 0)
+      widths.push_back(8);
 
     // Boxes take longer to check than costs to work out, so only would-be winners are checked.
     std::vector<std::pair<double, Schedule>> ranked;
@@ -190,11 +212,11 @@ private:
             s.set(field, value);
           s.set(Field::GM,
                 given.lookup(Field::GM).value_or(std::clamp<int64_t>(8 * columns / rows, 8, 16)));
-          WarpgroupGemm trial(instruction, settings, s);
+          WarpgroupGemm trial(instruction, gemm, settings, s);
           int64_t room = (target.sharedBytesPerBlock - trial.fixedBytes) / trial.stageBytes;
           s.set(Field::Stages,
                 given.lookup(Field::Stages).value_or(std::clamp<int64_t>(room, 2, 16)));
-          WarpgroupGemm shape(instruction, settings, s);
+          WarpgroupGemm shape(instruction, gemm, settings, s);
           int64_t tiles = tilesOf(s), steps = divideCeilSigned(depth, s[Field::BK]);
           for (int64_t split : splits(tiles, steps)) {
             s.set(Field::SK, split);
@@ -212,7 +234,7 @@ private:
       Refusal refusal = checkWidth(candidate);
       if (refusal.empty())
         unfetchable = refusal =
-            checkBoxes(candidate, WarpgroupGemm(instruction, settings, candidate));
+            checkBoxes(candidate, WarpgroupGemm(instruction, gemm, settings, candidate));
       // A width that the user did not ask for is not the cause.
       else if (unfetchable.empty())
         unfetchable = refusal;
@@ -233,7 +255,8 @@ private:
                          int64_t steps) const {
     const CostConstants &c = settings.costs;
     double bm = real(s[Field::BM]), bn = real(s[Field::BN]), rows = std::min(bm, real(height));
-    double slices = real(shape.stageBytes) / (bm + bn) / 128;
+    double slices =
+        shape.decodes ? real(s[Field::BK]) / 64 : real(shape.stageBytes) / (bm + bn) / 128;
     int64_t units = target.persistentBlocks(s[Field::CL]);
     double waves = real(divideCeilSigned(tiles, units)), active = real(std::min(tiles, units));
     bool alone = shape.rowsPerGroup == s[Field::BM];
@@ -254,6 +277,8 @@ private:
         c.wgmmaLoopBarrier / slices + c.wgmmaLoopSerial + c.wgmmaLoopMissingRow * missing / waves;
     double step = slices * (softMax({multiply, shared, fetch, latency, serial}, c.wgmmaLoopNorm) +
                             c.wgmmaLoopFetchedRow * fetched);
+    if (shape.decodes)
+      step = decodingCycles(s, shape, active);
 
     // Split-K's partials are twice as wide, and a ragged width is staged in narrower pieces.
     double storing = s[Field::SK] > 1                  ? c.wgmmaStorePartial
@@ -285,12 +310,27 @@ private:
     double room = hasLongFunctions                      ? c.wgmmaRegsFunctions
                   : std::ssize(tileLoads) == addsToSums ? c.wgmmaRegsPlain
                                                         : c.wgmmaRegsLoads;
-    double spills = real(shape.accumulators) > room && !shape.promotes ? c.wgmmaRegsSpill : 1;
+    double spills =
+        real(shape.accumulators) > room && !shape.promotes && !shape.decodes ? c.wgmmaRegsSpill : 1;
     // Ping-pong hides no epilogue if each block has only one tile.
     if (s[Field::PP] && tiles <= units)
       time *= c.wgmmaTotalLonePingPong;
     return softMax({time, memory}, c.wgmmaTotalNorm) * spills + splitCost(s) +
            (s[Field::CL] > 1 ? c.wgmmaTotalCluster : 0);
+  }
+
+  /// For a step. A warpgroup decodes and then multiplies, so only another can overlap the two.
+  double decodingCycles(const Schedule &s, const WarpgroupGemm &shape, double active) const {
+    const CostConstants &c = settings.costs;
+    double bn = real(s[Field::BN]), bk = real(s[Field::BK]);
+    double groups = real(s[Field::BM]) / 64;
+    double decode = c.decodeTerm * decodeCost * bk +
+                    (shape.promotes ? c.decodePromote * real(shape.slices) * bn : 0);
+    double multiply = std::max(bn, c.decodeLeastWidth) * bk / 32;
+    double fetch =
+        (real(shape.firstBytes) + 2 * bn * bk / real(s[Field::CL])) * active / c.wgmmaLoopL2Rate;
+    return softMax({groups * decode, groups * multiply, decode + multiply + c.decodeLatency, fetch},
+                   c.wgmmaLoopNorm);
   }
 
   void offerWarps(Schedule s, const MatrixInstruction &instruction) {
@@ -321,15 +361,17 @@ private:
                     {Field::BK, bk},
                     {Field::Warps, warps},
                     {Field::Stages, stages},
-                    {Field::Pack, given.lookup(Field::Pack)
-                                      .value_or(std::clamp<int64_t>(bk / instruction.k, 1, pack))}})
+                    {Field::Pack,
+                     given.lookup(Field::Pack)
+                         .value_or(std::clamp<int64_t>(
+                             std::gcd(bk, gemm.groupSize()) / instruction.k, 1, pack))}})
                 s.set(field, value);
               offerSplits(s);
             }
   }
 
   WarpGemm shapeOf(const Gemm &own, const Schedule &s) const {
-    return {*instructionFor(own, settings, s), std::ssize(own.b), settings, s};
+    return {*instructionFor(own, settings, s), own, settings, s};
   }
 
   void offerSplits(Schedule s) {
@@ -449,6 +491,8 @@ private:
   bool hasLongFunctions = false;
   /// Instructions per accumulator after the loop, and the bytes that must cross the memory bus.
   double epilogue = 0, traffic = 0;
+  /// For a packed first operand, the cost of an element over that in a pair. Otherwise 0.
+  double decodeCost = 0;
   /// The bytes that vary along N but not M, as the second operand does.
   double secondBytes = 0;
   /// For each nest: batches, rows, columns and GEMMs.

@@ -140,10 +140,9 @@ Refusal refusalOf(const Problems &problems, const Schedule &schedule, Kind kind,
       const MatrixInstruction *instruction = instructionFor(gemm, settings, schedule);
       if (!instruction)
         return formatv("{0} has no {1} for these types", settings.target.name, nameOf(kind));
-      Refusal refusal =
-          kind == Kind::Wgmma
-              ? WarpgroupGemm(*instruction, settings, schedule).refusal
-              : WarpGemm(*instruction, std::ssize(gemm.b), settings, schedule).refusal;
+      Refusal refusal = kind == Kind::Wgmma
+                            ? WarpgroupGemm(*instruction, gemm, settings, schedule).refusal
+                            : WarpGemm(*instruction, gemm, settings, schedule).refusal;
       if (!refusal.empty())
         return refusal;
       for (auto partial : problem->nest.getOps<kg::PartialOp>())

@@ -1,5 +1,6 @@
 // Gives each group a complete schedule.
 #include "EpilogueStatistics.h"
+#include "kgen/Analysis/Packed.h"
 #include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
 #include "kgen/Schedule/Reduce.h"
@@ -149,6 +150,24 @@ private:
     return true;
   }
 
+  /// Only wgmma's first operand can be in registers, so a packed one goes first, whatever the
+  /// order of the output.
+  bool offerToDecode(const Problems &problems, const Schedule &given, Contest &contest) {
+    Gemm &gemm = problems[0]->structure.gemm;
+    if (problems.size() > 1 || gemm.b.size() > 1 || !settings.target.hasTensorCopy ||
+        given.kind.value_or(Kind::Wgmma) != Kind::Wgmma || !Packed::of(gemm.b[0]))
+      return false;
+    Contest own = contest;
+    gemm.swapOperands();
+    offerGemm(problems, settings, given, own);
+    if (!own.best || own.best->kind != Kind::Wgmma) {
+      gemm.swapOperands();
+      return false;
+    }
+    contest = std::move(own);
+    return true;
+  }
+
   Contest hold(const Problems &problems, const Schedule &given) {
     Contest contest;
     contest.wantsAll = count == tuned.size() + 1 && module->hasAttr(CandidatesKey);
@@ -174,7 +193,7 @@ private:
       offerChain(*problems[0], settings, given, contest);
     } else if (family == Family::Reduce || (given.kind && !isGemm(*given.kind))) {
       offerReduce(*problems[0], settings, given, contest);
-    } else if (!offerToSkip(problems, given, contest)) {
+    } else if (!offerToSkip(problems, given, contest) && !offerToDecode(problems, given, contest)) {
       offerGemm(problems, settings, given, contest);
     }
     if (!contest.best)

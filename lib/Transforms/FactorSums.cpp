@@ -1,4 +1,5 @@
 // Takes factors out of the sums that they do not vary in.
+#include "Statements.h"
 #include "kgen/Analysis/Range.h"
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Gradient/Gradient.h"
@@ -253,15 +254,6 @@ private:
     return sum ? scale(arith::DivFOp::create(b, sum, by), factors) : Value();
   }
 
-  /// The power of two in `value`, as a normal number.
-  Value exponentOf(Value value) {
-    Value bits = arith::BitcastOp::create(b, b.getI32Type(), value);
-    bits = arith::AndIOp::create(b, bits, arith::ConstantIntOp::create(b, 0x7F800000, 32));
-    Value power = arith::BitcastOp::create(b, b.getF32Type(), bits);
-    return arith::MinimumFOp::create(b, arith::MaximumFOp::create(b, power, number(0x1p-126F)),
-                                     number(0x1p127F));
-  }
-
   /// bf16's subnormals have 16 bits fewer than f32's. So a row of a scaled operand is lifted by
   /// that much if all of it is tiny, which is also when that cannot overflow the sum. `size` is the
   /// operand, or a bound on it. Returns the factor and its inverse.
@@ -324,7 +316,7 @@ private:
                            return {};
                          }
                          if (!varies(factor, axes))
-                           return narrow ? exponentOf(factor) : factor;
+                           return narrow ? exponentOf(b, b.getLoc(), factor) : factor;
                          Range range = ranges.of(factor);
                          return bounding && range.most - range.least <= 4 * Moderate
                                     ? number(std::exp2(range.most))
@@ -335,7 +327,7 @@ private:
       if (!narrow || kept.empty())
         continue;
       for (Value factor : kept)
-        after.push_back(arith::DivFOp::create(b, factor, exponentOf(factor)));
+        after.push_back(arith::DivFOp::create(b, factor, exponentOf(b, b.getLoc(), factor)));
       auto [lift, inverse] = liftFor(scaled(true), axes);
       operands.back() = kg::RoundOp::create(b, multiply({operands.back(), lift}), b.getBF16Type());
       after.push_back(inverse);

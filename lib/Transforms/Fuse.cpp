@@ -12,6 +12,7 @@
 #include "Scans.h"
 #include "Statements.h"
 #include "kgen/Analysis/Needed.h"
+#include "kgen/Analysis/Packed.h"
 #include "kgen/Schedule/Gemm.h"
 #include "kgen/Transforms/Passes.h"
 
@@ -32,6 +33,8 @@ bool isOnlyStored(Operation *op) {
 }
 
 constexpr int64_t OneTile = 64;
+/// An operand's copy costs about what wgmma gains over `BreakEven` rows of the other operand.
+constexpr double BreakEven = 700, LeastWork = 0x1p31;
 
 class Cutter {
 public:
@@ -269,34 +272,66 @@ private:
   /// what wgmma cannot transpose, if the GEMM is large.
   bool cutOperand(kg::ReduceOp sum) {
     std::optional<Gemm> gemm = Gemm::match(sum, free);
-    for (int side = 0; gemm && side < 2; ++side, gemm->swapOperands()) {
+    std::optional<Pick> pick = Pick::match(sum, free);
+    gemm = pick ? pick->gemm : gemm;
+    for (int side = 0; gemm && side < (pick ? 1 : 2); ++side, gemm->swapOperands()) {
+      Operation *product = productOf(sum, free);
+      if (staysPacked(*gemm))
+        continue;
       if (auto round = gemm->a.getDefiningOp<kg::RoundOp>();
           round && round.getTo().getIntOrFloatBitWidth() < 32 &&
           (countOf(gemm->n) > OneTile || settings.batchInvariant ||
            llvm::any_of(sliceOf(round.getOperation()), isMajor)))
         return cut(round, "it is an operand of a GEMM");
       std::optional<Access> load = Access::of(gemm->a);
+      if (load && !isScores(sum) && mayUseWgmma(*gemm) && paysToGather(*gemm, *load))
+        return cut(gemm->a, "wgmma needs the gathered rows of an operand side by side", product);
       if (!load || load->isIrregular() || isScores(sum) || !mayUseWgmma(*gemm) ||
           load->tensor.getDefiningOp<kg::AllocOp>())
         continue;
       if (settings.batchInvariant && !isFetchable(*load, gemm->m, gemm->k))
         return cut(gemm->a, "batch_invariant needs a GEMM operand in a layout that TMA can load",
-                   sum.getValue().getDefiningOp());
+                   product);
       if (!settings.batchInvariant && needsTransposing(*gemm) && paysToTranspose(*gemm))
         return cut(gemm->a, "wgmma needs an 8- or 32-bit operand to be contiguous along K",
-                   sum.getValue().getDefiningOp());
+                   product);
     }
     return false;
+  }
+
+  /// Parts of integers are always decoded in the GEMM. Whole bytes are if wgmma can take them so.
+  bool staysPacked(const Gemm &gemm) const {
+    std::optional<Packed> packed = Packed::of(gemm.a);
+    if (!packed || nest->getParentOfType<ModuleOp>()->hasAttr(kg::LiteralPlanKey) ||
+        settings.batchInvariant)
+      return false;
+    std::optional<Access> other = Access::of(gemm.b[0]);
+    return !packed->within.empty() ||
+           (mayUseWgmma(gemm) && gemm.b[0].hasOneUse() && multipleOf(gemm.k) % 64 == 0 && other &&
+            isFetchable(*other, gemm.n, sortLike(*other, gemm.k)) &&
+            isFetchable(*Access::of(packed->words.getOperation()), gemm.m,
+                        sortLike(*other, gemm.k)) &&
+            Decoding::of(*packed));
+  }
+
+  /// Whether wgmma gains more over mma.sync than a copy of rows that a tensor lists costs.
+  bool paysToGather(const Gemm &gemm, const Access &load) {
+    Axes listed;
+    for (Value subscript : load.subscripts)
+      if (!subscript.getType().isIndex())
+        listed = unite(listed, loadsBehind(subscript).empty() ? gemm.k : free.of(subscript));
+    auto count = [](ArrayRef<Value> axes) { return static_cast<double>(countOf(axes)); };
+    return !intersect(listed, gemm.m).empty() && intersect(listed, gemm.k).empty() &&
+           !settings.batchInvariant && count(gemm.n) >= BreakEven &&
+           count(gemm.batch) * count(gemm.m) * count(gemm.n) * count(gemm.k) >= LeastWork;
   }
 
   static bool needsTransposing(const Gemm &gemm) {
     return storageTypeOf(gemm.a).getIntOrFloatBitWidth() != 16 && runsAlong(gemm.a, gemm.m);
   }
 
-  /// Whether wgmma gains more over mma.sync than the transposed copies cost. An operand's copy
-  /// costs about as much as that gain over `BreakEven` rows of the other operand.
+  /// Whether wgmma gains more over mma.sync than the transposed copies cost.
   static bool paysToTranspose(Gemm gemm) {
-    constexpr double BreakEven = 700, LeastWork = 0x1p31;
     auto count = [](ArrayRef<Value> axes) { return static_cast<double>(countOf(axes)); };
     double cost = 0;
     for (int side = 0; side < 2; ++side, gemm.swapOperands()) {

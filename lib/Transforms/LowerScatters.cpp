@@ -110,9 +110,11 @@ void lower(kg::StoreOp store) {
   // In sorted order, the grouping of a row's terms depends on the other rows.
   auto module = store->getParentOfType<ModuleOp>();
   bool sorts = !module->hasAttr(kg::BatchInvariantKey) && !module->hasAttr(kg::LiteralPlanKey) &&
-               work >= MuchWork &&
-               work > std::max(elements, count(scatter.domain)) *
-                          (payload.empty() ? TriesPerRecord : TriesPerSharedRecord) &&
+               (outerProductOf(scatter)
+                    ? countOf(scatter.summed) > 1
+                    : work >= MuchWork &&
+                          work > std::max(elements, count(scatter.domain)) *
+                                     (payload.empty() ? TriesPerRecord : TriesPerSharedRecord)) &&
                isSortable(scatter);
   if (sorts)
     sumInSortedOrder(scatter);

@@ -52,8 +52,10 @@ void narrowTemporary(Value operand) {
 }
 
 void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &ranges) {
-  std::optional<Gemm> gemm = Gemm::match(sum, free);
-  if (gemm)
+  std::optional<Gemm> gemm = Gemm::match(sum, free, true);
+  // With few rows, a cast pays only if it lets the tensor cores' operand stay packed.
+  bool hasFewRows = gemm && !Gemm::match(sum, free);
+  if (gemm && !hasFewRows)
     llvm::for_each(std::array{gemm->a, gemm->b[0]}, narrowTemporary);
   if (!gemm || isServed(sum, *gemm, settings))
     return;
@@ -69,10 +71,12 @@ void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &
     if (!llvm::all_of(operands, [&](Value operand) { return isExactIn(operand, type, ranges); }))
       continue;
     // Cast before the multiply, so that GEMMs which share an operand still do after CSE.
-    Operation *product = sum.getValue().getDefiningOp();
+    Operation *product = productOf(sum, free);
     builder.setInsertionPoint(product);
     for (OpOperand &operand : product->getOpOperands())
       operand.set(builder.createOrFold<kg::RoundOp>(sum.getLoc(), operand.get(), type));
+    if (hasFewRows && !Gemm::match(sum, free, true).value_or(*gemm).unpacks())
+      product->setOperands(operands);
     return;
   }
 }

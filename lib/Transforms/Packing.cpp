@@ -25,7 +25,9 @@ bool canShare(const Group &launch, const Bundle &added) {
   if (first.family == Family::Gemm || added.family == Family::Gemm)
     return first.family == added.family && first.gemm.a == added.gemm.a &&
            storageTypeOf(first.gemm.b[0]) == storageTypeOf(added.gemm.b[0]) &&
-           sameSet(first.gemm.k, added.gemm.k);
+           sameSet(first.gemm.k, added.gemm.k) && sameSet(first.gemm.groups, added.gemm.groups) &&
+           !first.gemm.isRanged() && !added.gemm.isRanged() && !first.gemm.unpacks() &&
+           !added.gemm.unpacks();
   if (first.family == Family::Map && added.family == Family::Map)
     return true;
   // Plain threads do not wait for each other, so they cannot update what they reduce.

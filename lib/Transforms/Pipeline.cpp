@@ -24,6 +24,7 @@ void addFusionPasses(OpPassManager &passes) {
   passes.addPass(createMarkWindows());
   passes.addPass(createCSEPass());
   passes.addPass(createFactorSums());
+  passes.addPass(createMergeSums());
   passes.addPass(createNarrowOperands());
   passes.addPass(createCSEPass());
   passes.addPass(createFormChains());
@@ -35,6 +36,7 @@ void addFusionPasses(OpPassManager &passes) {
   passes.addPass(createFuse());
   passes.addPass(createElideCopies());
   passes.addPass(createLayOutTemporaries());
+  passes.addPass(createTileGathers());
   passes.addPass(createStackReductions());
   passes.addPass(createCSEPass());
   passes.addPass(createChunkTemporaries());

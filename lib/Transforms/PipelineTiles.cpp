@@ -14,11 +14,16 @@ std::optional<SerialProgram> SerialProgram::match(tile::ProgramOp program) {
       !isa<tile::StoreOp>(ops[2]))
     return std::nullopt;
   auto loop = cast<tile::LoopOp>(ops[1]);
-  SerialProgram serial{program, loop, llvm::to_vector(loop.getOps<tile::StageOp>()),
-                       llvm::to_vector(loop.getOps<tile::MmaOp>()), cast<tile::StoreOp>(ops[2])};
+  SerialProgram serial{program,
+                       loop,
+                       llvm::to_vector(loop.getOps<tile::StageOp>()),
+                       llvm::to_vector(loop.getOps<tile::MmaOp>()),
+                       cast<tile::StoreOp>(ops[2]),
+                       Problem(cast<kg::NestOp>(program->getParentOp())).structure.gemm};
   if (!loop.getFirst().empty() || serial.slices.empty() ||
-      !llvm::all_of(*loop.getBody(),
-                    llvm::IsaPred<tile::StageOp, tile::ReadOp, tile::MmaOp, tile::YieldOp>) ||
+      !llvm::all_of(
+          *loop.getBody(),
+          llvm::IsaPred<tile::StageOp, tile::ReadOp, tile::DecodeOp, tile::MmaOp, tile::YieldOp>) ||
       !llvm::all_of(serial.slices, [](tile::MmaOp op) { return op.isSelected(); }) ||
       !llvm::all_of(serial.stages,
                     [](tile::StageOp op) { return op.getBuffer().getType().getLayout(); }))

@@ -21,6 +21,7 @@ struct SerialProgram {
   /// One for each slice of a K step.
   SmallVector<tile::MmaOp> slices;
   tile::StoreOp store;
+  Gemm gemm;
 };
 
 /// Every warp loads, with cp.async or through registers, some steps ahead of what it multiplies.

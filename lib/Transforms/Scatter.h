@@ -36,6 +36,8 @@ Value isAt(gradient::NestBuilder &nest, Value row, Value subscript);
 /// for each computed subscript; those that are none are compared with the element's position.
 void invertWindows(Scatter &scatter, ArrayRef<std::optional<Window>> windows);
 
+/// The scatter's value, if it is an outer product for each record, as an expert's gradient is.
+Operation *outerProductOf(const Scatter &scatter);
 /// Whether the keys that `sumInSortedOrder` makes can hold this scatter's positions.
 bool isSortable(const Scatter &scatter);
 /// Adds statements that do the scatter's work in time about linear in its terms.

@@ -1,5 +1,6 @@
 // Picks each GEMM's matrix instruction, and lays its tiles out for that instruction.
 #include "Selection.h"
+#include "kgen/Schedule/PackedTile.h"
 #include "kgen/Transforms/Passes.h"
 
 using namespace mlir;
@@ -53,24 +54,53 @@ public:
 
   /// wgmma reads the tiles where TMA has put them.
   LogicalResult selectOnBuffers() {
+    std::optional<PackedTile> packed = PackedTile::of(gemm, layout);
     for (int side : {0, 1}) {
-      auto load = operandsOf(side)[0].getDefiningOp<kg::LoadOp>();
+      bool hasWords = packed && side == 0;
+      auto load = hasWords ? packed->packed.words : operandsOf(side)[0].getDefiningOp<kg::LoadOp>();
       if (!load || !load.getMap())
         return op.emitOpError("needs operands that are loads through tensor maps");
       kg::SideAttr inner = load.getMap().getType().getSides().front();
-      setBuffer(side, boxLayout(heightOf(side), depth, bytes, inner.getLength() * bytes,
-                                inner.getRole() != kg::Role::K));
+      kg::TensorType tensor = load.getTensor().getType();
+      int64_t rows = hasWords ? packed->layout[MDim].tile() : heightOf(side),
+              columns = hasWords ? packed->layout[KDim].tile() : depth;
+      op.getOperand(side).setType(b.getType<tile::SharedType>(
+          rows, columns, tensor.getElementType(),
+          b.getAttr<tile::LayoutAttr>(boxLayout(rows, columns, tensor.getElementBytes(),
+                                                inner.getLength() * tensor.getElementBytes(),
+                                                inner.getRole() != kg::Role::K))));
     }
-    WarpgroupGemm shape(instruction, settings, schedule);
-    setAccumulator(
-        warpgroupLayout(instruction, heightOf(0), heightOf(1), heightOf(0) / shape.rowsPerGroup));
+    WarpgroupGemm shape(instruction, gemm, settings, schedule);
+    int64_t groups = heightOf(0) / shape.rowsPerGroup;
+    setAccumulator(warpgroupLayout(instruction, heightOf(0), heightOf(1), groups));
     op.setInstruction(instruction.name);
+    if (packed)
+      decode(packed->packed.words, depth / shape.slices, groups);
     return success();
+  }
+
+  /// Stages the words in place of A. All slices are decoded before any is multiplied.
+  void decode(kg::LoadOp words, int64_t slice, int64_t groups) {
+    for (auto stage : op->getBlock()->getOps<tile::StageOp>())
+      if (stage.getBuffer() == op.getA())
+        stage.getValueMutable().assign(words);
+    auto type = b.getType<tile::RegistersType>(
+        heightOf(0), slice, elementOf(0),
+        b.getAttr<tile::LayoutAttr>(warpgroupLayout(instruction, heightOf(0), slice, groups)));
+    SmallVector<tile::DecodeOp> slices;
+    for (int64_t column = 0; column < depth; column += slice)
+      slices.push_back(tile::DecodeOp::create(b, type, gemm.a, op.getA(), op.getStep(), column));
+    for (tile::DecodeOp each : slices) {
+      auto copy = cast<tile::MmaOp>(b.clone(*op));
+      copy.getAMutable().assign(each);
+      copy.setColumn(each.getColumn());
+    }
+    op.erase();
   }
 
   /// The others multiply fragments, a slice of the K step at a time.
   LogicalResult selectOnFragments() {
-    WarpGemm shape(instruction, std::ssize(gemm.b), settings, schedule);
+    WarpGemm shape(instruction, gemm, settings, schedule);
     if (!shape.refusal.empty())
       return op.emitOpError() << "cannot use this instruction: " << shape.refusal;
     std::array<bool, 2> transposed = {};
@@ -94,8 +124,10 @@ public:
                                         (bytes == 2 || !transposed[side]));
       };
       Value left = read(0), right = read(1);
-      tile::MmaOp::create(b, left, right, op.getAccumulator(), Value(),
-                          b.getStringAttr(instruction.name), false, shape.promotes);
+      bool scales = !gemm.groups.empty();
+      tile::MmaOp::create(b, left, right, op.getAccumulator(), scales ? op.getStep() : Value(),
+                          b.getStringAttr(instruction.name), false, shape.promotes, false,
+                          scales ? column : 0);
     }
     op.erase();
     return success();

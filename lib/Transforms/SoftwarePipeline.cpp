@@ -21,7 +21,7 @@ class Pipeliner {
 public:
   Pipeliner(SerialProgram serial, const Schedule &schedule)
       : serial(serial), b(serial.loop.getLoc(), serial.loop), settings(serial.program),
-        shape(serial.instruction(), std::ssize(serial.store.getSums()), settings, schedule),
+        shape(serial.instruction(), serial.gemm, settings, schedule),
         loaders(b, serial.stages, schedule, shape.buffers > 1) {}
 
   void run() {
@@ -41,8 +41,11 @@ private:
                                   op.getLdmatrix());
     });
   }
-  void multiply(tile::MmaOp slice, ValueRange fragments) {
-    b.clone(*slice)->setOperands(0, 2, fragments);
+  void multiply(tile::MmaOp slice, ValueRange fragments, Value step) {
+    auto copy = cast<tile::MmaOp>(b.clone(*slice));
+    copy->setOperands(0, 2, fragments);
+    if (copy.getStep())
+      copy.getStepMutable().assign(step);
   }
 
   /// Loops over all steps, and tells `body` whether the one that is `ahead` needs no mask along K.
@@ -83,7 +86,7 @@ private:
                       simt::SharedBarrierOp::create(b);
                       next = read(serial.slices[0], step, 1);
                     }
-                    multiply(serial.slices[slice], std::exchange(fragments, next));
+                    multiply(serial.slices[slice], std::exchange(fragments, next), step);
                   }
                   return fragments;
                 });
@@ -101,7 +104,7 @@ private:
         loaders.put(staged, step, ahead);
       simt::SharedBarrierOp::create(b);
       for (tile::MmaOp slice : serial.slices)
-        multiply(slice, read(slice, step, 0));
+        multiply(slice, read(slice, step, 0), step);
       simt::SharedBarrierOp::create(b);
       if (shape.prefetches)
         loaders.put(staged, step, ahead);

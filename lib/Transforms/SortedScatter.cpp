@@ -5,7 +5,8 @@
 // the 0 that is read past the end counts as larger than any.
 #include "Scatter.h"
 #include "Statements.h"
-#include "kgen/Analysis/Access.h"
+#include "kgen/Analysis/Structure.h"
+#include "kgen/Analysis/Subscripts.h"
 
 using namespace mlir;
 
@@ -46,6 +47,33 @@ kg::SizeAttr productOf(ArrayRef<kg::SizeAttr> shape) {
   return product;
 }
 
+/// Whether `value` counts the thresholds that `axis` has reached, and so never falls along it.
+bool isRisingCount(Value value, Value axis) {
+  Operation *op = value.getDefiningOp();
+  if (auto load = dyn_cast_if_present<kg::LoadOp>(op)) {
+    auto stores = llvm::filter_to_vector(load.getTensor().getUsers(),
+                                         [](Operation *user) { return !isa<kg::LoadOp>(user); });
+    auto store = stores.size() == 1 ? dyn_cast<kg::StoreOp>(stores[0]) : nullptr;
+    return store && load.getTensor().getDefiningOp<kg::AllocOp>() &&
+           load.getTensor().getType().getElementBytes() >= 4 &&
+           llvm::equal(load.getSubscripts(), ArrayRef(axis)) &&
+           store.getSubscripts()[0].getDefiningOp<kg::AxisOp>() &&
+           isRisingCount(store.getValue(), store.getSubscripts()[0]);
+  }
+  auto sum = dyn_cast_if_present<kg::ReduceOp>(op);
+  if (isa_and_present<arith::ExtUIOp, arith::ExtSIOp>(op) ||
+      (sum && sum.getKind() == kg::Reduction::Sum && sum.getBounds().empty()))
+    return isRisingCount(op->getOperand(0), axis);
+  auto test = dyn_cast_if_present<arith::CmpIOp>(op);
+  using enum arith::CmpIPredicate;
+  if (!test || !llvm::is_contained({sge, sgt, sle, slt}, test.getPredicate()))
+    return false;
+  unsigned side = llvm::is_contained({sle, slt}, test.getPredicate());
+  FreeAxes free;
+  return intervalOf(op->getOperand(side)) && stepAlong(op->getOperand(side), axis, free) > 0 &&
+         !llvm::is_contained(free.of(op->getOperand(1 - side)), axis);
+}
+
 class Sorter {
 public:
   explicit Sorter(const Scatter &scatter)
@@ -70,15 +98,22 @@ public:
 
   void run() {
     term = store.getValue();
-    if (!isCheap(term)) {
+    Operation *product = outerProductOf(scatter);
+    if (!product && !isCheap(term)) {
       Axes axes = unite(listed, payload);
       Value saved = scatter.save(term, axes);
       term = before(store).load(saved, axes);
     }
     makeRecords();
+    bool isInOrder = product && listed.size() == 1 && keyPlaces.size() == 1 &&
+                     isRisingCount(store.getSubscripts()[keyPlaces[0]], listed[0]);
+    if (isInOrder)
+      sortedBits = llvm::Log2_64_Ceil(std::max<int64_t>(countOf(listed), 2));
     while (sortedBits == 0 || (int64_t{1} << sortedBits) < countOf(listed))
       merge(sortedBits == 0 ? FirstBits : MergeBits);
     Value ends = findEnds();
+    if (product)
+      return multiplyRanges(ends, product, isInOrder);
     do
       sumChunks();
     while (symbols.valueOf(lengthAt(chunks.size())) > FewChunks);
@@ -153,10 +188,17 @@ private:
     NestBuilder &nest = *place.nest;
     if (level > 0)
       return nest.loadPadded(chunks[level - 1], unite(place.value, others));
+    IRMapping copies;
+    copies.map(payload, others);
+    return sortedAt(term, place, copies);
+  }
+
+  /// `value` for the record at `place`. `copies` maps the payload's axes.
+  Value sortedAt(Value value, Number place, IRMapping &copies) const {
+    NestBuilder &nest = *place.nest;
     Number position =
         place.in(records).with<arith::AndIOp>(place.constant((int64_t{1} << PositionBits) - 1));
     position.value = nest.make<kg::RoundOp>(position.value, Type(nest.builder.getI32Type()));
-    IRMapping copies;
     for (Value axis : llvm::reverse(listed)) {
       Number digit = position, extent{&nest, nest.lengthOf(axis, 32)};
       if (axis != listed.front()) {
@@ -165,8 +207,43 @@ private:
       }
       copies.map(axis, digit.value);
     }
-    copies.map(payload, others);
-    return termAt(nest, copies);
+    return copyAt(nest, value, copies);
+  }
+
+  /// Sums outer products as GEMMs, one for each element's range of records.
+  void multiplyRanges(Value ends, Operation *product, bool isInOrder) {
+    SmallVector<std::pair<Value, Axes>> factors;
+    for (Value factor : product->getOperands()) {
+      Axes own = intersect(payload, FreeAxes().of(factor));
+      if (isInOrder) {
+        factors.emplace_back(factor, own);
+        continue;
+      }
+      SmallVector<kg::SizeAttr> shape = shapeOf(own);
+      shape.insert(shape.begin(), length);
+      Value sorted = scatter.allocate("factors", storageTypeOf(factor), shape);
+      NestBuilder nest = scatter.next();
+      SmallVector<Value> axes = nest.axesOf(sorted);
+      IRMapping copies;
+      copies.map(own, ArrayRef(axes).drop_front());
+      nest.store(sortedAt(factor, numberOf(nest, axes[0]), copies), sorted, axes);
+      factors.emplace_back(sorted, own);
+    }
+    NestBuilder nest = scatter.next();
+    SmallVector<Value> axes = nest.axesOf(store.getTensor()), keys = keyOf(axes);
+    Value place = nest.axis("place", length);
+    IRMapping copies;
+    copies.map(payload, subtract(axes, keys));
+    copies.map(listed[0], place);
+    auto operands = llvm::map_to_vector(factors, [&](const std::pair<Value, Axes> &factor) {
+      auto own = llvm::map_to_vector(factor.second, [&](Value v) { return copies.lookup(v); });
+      return isInOrder ? copyInto(nest, factor.first, copies)
+                       : nest.load(factor.first, unite(place, own));
+    });
+    Number key = flatten(nest, keys, keyShape);
+    nest.store(sumOver(place, nest.multiply(operands[0], operands[1]), key.in(ends),
+                       (key + -1).in(ends).value),
+               store.getTensor(), axes);
   }
 
   /// Whether computing a term again moves no more bytes than reading a stored one would.
@@ -177,27 +254,6 @@ private:
            llvm::count_if(loadsBehind(value), [&](const Access &load) {
              return subtract(unite(listed, payload), free.of(load.subscripts)).empty();
            }) <= 2;
-  }
-
-  /// `copies` maps each listed axis to an i32, and the others to axes of `nest`.
-  Value termAt(NestBuilder &nest, IRMapping &copies) const {
-    if (term.getDefiningOp()->getBlock() != store->getBlock())
-      return term;
-    for (Operation *op :
-         sliceOf(term.getDefiningOp(), [&](Value it) { return copies.contains(it); })) {
-      Operation *copy = nest.builder.clone(*op, copies);
-      if (auto load = dyn_cast<kg::LoadOp>(op)) {
-        // Such subscripts were in range as axes, and still are.
-        if (llvm::all_of(load.getSubscripts().getTypes(), llvm::IsaPred<IndexType>))
-          cast<kg::LoadOp>(copy).setPadded(true);
-        continue;
-      }
-      OpBuilder builder(copy);
-      for (auto [was, is] : llvm::zip(op->getOperands(), copy->getOpOperands()))
-        if (was.getType() != is.get().getType())
-          is.set(arith::IndexCastOp::create(builder, op->getLoc(), was.getType(), is.get()));
-    }
-    return copies.lookup(term);
   }
 
   static Value sumOver(Value axis, Value element, Number bound, ValueRange start = {}) {
@@ -272,6 +328,26 @@ private:
 };
 
 } // namespace
+
+Operation *outerProductOf(const Scatter &scatter) {
+  constexpr int64_t LeastSide = 16;
+  auto product = scatter.store.getValue().getDefiningOp<arith::MulFOp>();
+  if (!product || llvm::any_of(sliceOf(product.getOperation()), llvm::IsaPred<kg::ReduceOp>))
+    return nullptr;
+  FreeAxes free;
+  Axes listed = scatter.summed;
+  for (size_t place : scatter.computed) {
+    Value subscript = scatter.store.getSubscripts()[place];
+    if (loadsBehind(subscript).empty())
+      return nullptr;
+    listed = unite(listed, free.of(subscript));
+  }
+  ArrayRef<Value> a = free.of(product.getLhs()), b = free.of(product.getRhs());
+  return Gemm::fits(a, b, listed) && countOf(subtract(a, unite(b, listed))) >= LeastSide &&
+                 countOf(subtract(b, unite(a, listed))) >= LeastSide
+             ? product.getOperation()
+             : nullptr;
+}
 
 bool isSortable(const Scatter &scatter) { return Sorter(scatter).fits(); }
 void sumInSortedOrder(const Scatter &scatter) { Sorter(scatter).run(); }

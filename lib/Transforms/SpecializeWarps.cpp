@@ -24,7 +24,7 @@ void stageStores(ImplicitLocOpBuilder &b, tile::StoreOp store, int64_t warps) {
 }
 
 void specializeWarps(SerialProgram serial, const Schedule &schedule) {
-  WarpgroupGemm shape(serial.instruction(), Settings(serial.program), schedule);
+  WarpgroupGemm shape(serial.instruction(), serial.gemm, Settings(serial.program), schedule);
   Value ring = ringOf(serial.program->getParentOfType<kg::GroupOp>(), shape, schedule);
   ImplicitLocOpBuilder b(serial.program.getLoc(), serial.program);
   stageStores(b, serial.store, 4 * shape.groups);
@@ -47,36 +47,47 @@ void specializeWarps(SerialProgram serial, const Schedule &schedule) {
   Value step = mma.getStep(), sums = mma.getAccumulator();
   auto finish = [&](Value released) {
     simt::WgmmaWaitOp::create(b, 0);
-    tile::PinOp::create(b, mma.getAccumulator());
+    for (tile::MmaOp slice : shape.promotes ? ArrayRef(serial.slices) : ArrayRef(mma))
+      tile::PinOp::create(b, slice.getAccumulator());
     tile::ReleaseOp::create(b, ring, released, false);
   };
 
   b.setInsertionPoint(serial.loop);
-  if (shape.promotes) {
-    mma.getAccumulatorMutable().assign(tile::AccumulatorOp::create(b, sums.getType()));
-    mma.setRestart(true);
-  }
+  if (shape.promotes)
+    for (tile::MmaOp slice : serial.slices) {
+      slice.getAccumulatorMutable().assign(tile::AccumulatorOp::create(b, sums.getType()));
+      slice.setRestart(true);
+    }
   if (schedule[Field::PP])
     tile::AwaitTurnOp::create(b, ring, Value());
 
-  b.setInsertionPoint(mma);
+  b.setInsertionPointToStart(serial.loop.getBody());
   tile::AwaitOp::create(b, ring, step);
+  if (serial.gemm.isRanged())
+    for (Value buffer : {mma.getA(), mma.getB()})
+      tile::ClearOp::create(b, buffer, step, false);
+  b.setInsertionPoint(mma);
   simt::WgmmaFenceOp::create(b);
   b.setInsertionPointAfter(serial.slices.back());
   simt::WgmmaCommitOp::create(b);
-  if (shape.promotes) {
+  // The next step must not write registers that wgmma is still using.
+  bool waits = shape.promotes || shape.decodes;
+  if (waits) {
     finish(step);
-    tile::PromoteOp::create(b, mma.getAccumulator(), sums);
   } else {
     // This step's wgmma runs on while the stage before is handed back.
     simt::WgmmaWaitOp::create(b, 1);
     tile::ReleaseOp::create(b, ring, step, true);
   }
+  if (shape.promotes)
+    for (tile::MmaOp slice : serial.slices)
+      tile::PromoteOp::create(b, slice.getAccumulator(), sums,
+                              serial.gemm.groups.empty() ? Value() : step, slice.getColumn());
 
   b.setInsertionPointAfter(serial.loop);
   if (schedule[Field::PP])
     tile::PassTurnOp::create(b, ring, Value());
-  if (!shape.promotes)
+  if (!waits)
     finish({});
 }
 

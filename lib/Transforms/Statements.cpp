@@ -49,4 +49,39 @@ Value copyInto(gradient::NestBuilder &nest, Value value, IRMapping &copies) {
   return copies.lookupOrDefault(value);
 }
 
+Value copyAt(gradient::NestBuilder &nest, Value value, IRMapping &copies) {
+  Operation *root = value.getDefiningOp();
+  if (!root || !isa<kg::NestOp>(root->getParentOp()) || copies.contains(value))
+    return copies.lookupOrDefault(value);
+  for (Operation *op : sliceOf(root, [&](Value each) { return copies.contains(each); })) {
+    if (isa<kg::AxisOp>(op)) {
+      copyInto(nest, op->getResult(0), copies);
+      continue;
+    }
+    Operation *copy = nest.builder.clone(*op, copies);
+    if (auto load = dyn_cast<kg::LoadOp>(op)) {
+      if (llvm::all_of(load.getSubscripts().getTypes(), llvm::IsaPred<IndexType>) &&
+          !llvm::equal(op->getOperandTypes(), copy->getOperandTypes()))
+        cast<kg::LoadOp>(copy).setPadded(true);
+      continue;
+    }
+    OpBuilder builder(copy);
+    for (auto [was, is] : llvm::zip(op->getOperands(), copy->getOpOperands()))
+      if (was.getType() != is.get().getType())
+        is.set(arith::IndexCastOp::create(builder, op->getLoc(), was.getType(), is.get()));
+  }
+  return copies.lookup(value);
+}
+
+Value exponentOf(OpBuilder &b, Location loc, Value value) {
+  auto real = [&](float number) -> Value {
+    return arith::ConstantOp::create(b, loc, b.getF32FloatAttr(number));
+  };
+  Value bits = arith::BitcastOp::create(b, loc, b.getI32Type(), value);
+  bits = arith::AndIOp::create(b, loc, bits, arith::ConstantIntOp::create(b, loc, 0x7F800000, 32));
+  Value power = arith::BitcastOp::create(b, loc, b.getF32Type(), bits);
+  power = arith::MaximumFOp::create(b, loc, power, real(0x1p-126F));
+  return arith::MinimumFOp::create(b, loc, power, real(0x1p127F));
+}
+
 } // namespace kgen

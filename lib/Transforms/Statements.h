@@ -51,4 +51,10 @@ kg::SizeAttr quotientOf(Operation *op, kg::SizeAttr size, int64_t divisor, bool 
 /// Copies `value` and what it depends on to the end of `nest`, but for what `copies` already maps.
 Value copyInto(gradient::NestBuilder &nest, Value value, mlir::IRMapping &copies);
 
+/// The same, where `copies` maps some axes to i32 positions. Loads at those read 0 out of range.
+Value copyAt(gradient::NestBuilder &nest, Value value, mlir::IRMapping &copies);
+
+/// The power of two in `value`, as a normal number.
+Value exponentOf(mlir::OpBuilder &b, mlir::Location loc, Value value);
+
 } // namespace kgen

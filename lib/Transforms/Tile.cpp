@@ -1,6 +1,7 @@
 // Applies schedules, and makes each group a kernel.
 #include "kgen/Schedule/Chain.h"
 #include "kgen/Schedule/Map.h"
+#include "kgen/Schedule/PackedTile.h"
 #include "kgen/Schedule/Reduce.h"
 #include "kgen/Schedule/Scan.h"
 #include "kgen/Transforms/Passes.h"
@@ -57,6 +58,9 @@ private:
     } else if (isGemm(own)) {
       layout = (isChain() ? chainLayout : gemmLayout)(problem, schedule);
       blocks += tileCountOf(layout, schedule);
+      // Most of those tiles may not be needed, so the blocks loop over them.
+      if (batchBoundOf(problem))
+        blocks = std::min<int64_t>(blocks, 16 * int64_t{target.multiprocessors});
     } else if (problem.structure.scan) {
       layout = scanLayout(problem, schedule);
       blocks += layout.front().blockCount() * segmentCountOf(problem.structure.scan);
@@ -85,13 +89,11 @@ private:
     int64_t rowBytes = std::min<int64_t>(
         schedule[Field::BK] * storageTypeOf(gemm.a).getIntOrFloatBitWidth() / 8, 128);
     SmallVector<Box> boxes;
-    auto addOperand = [&](Value operand, GemmDim rows, int64_t pieces) {
-      if (std::optional<Box> box = operandBox(operand, layout, rows, rowBytes, pieces))
-        boxes.push_back(*box);
-    };
-    addOperand(gemm.a, MDim, 1);
+    if (std::optional<Box> box = firstBox(gemm, layout, rowBytes))
+      boxes.push_back(*box);
     for (Value b : gemm.b)
-      addOperand(b, NDim, schedule[Field::CL]);
+      if (std::optional<Box> box = operandBox(b, layout, NDim, rowBytes, schedule[Field::CL]))
+        boxes.push_back(*box);
     return boxes;
   }
 
@@ -125,8 +127,7 @@ private:
       return std::nullopt;
     const Gemm &gemm = problems[0]->structure.gemm;
     Settings settings(group);
-    WarpGemm shape(*instructionFor(gemm, settings, schedule), std::ssize(gemm.b), settings,
-                   schedule);
+    WarpGemm shape(*instructionFor(gemm, settings, schedule), gemm, settings, schedule);
     auto bytes = static_cast<int64_t>(
         llvm::alignDown((target.sharedBytesPerBlock + Reserved) / (each + 1), 128));
     return bytes > shape.sharedBytes ? std::optional(bytes) : std::nullopt;

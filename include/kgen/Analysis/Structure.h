@@ -38,6 +38,10 @@ std::optional<int64_t> typicalLengthOf(Operation *op, FreeAxes &free);
 /// reductions.
 llvm::DenseMap<Operation *, int64_t> unrolledCopiesIn(ArrayRef<Operation *> slice, FreeAxes &free);
 
+/// The multiplication in a sum's term that may be a GEMM's, or null. Scales that stay the same over
+/// groups of terms may follow it.
+Operation *productOf(kg::ReduceOp sum, FreeAxes &free);
+
 /// One GEMM, or several that have their first operand in common.
 struct Gemm {
   /// Whether operands with the free axes `a` and `b` make a GEMM when their product is summed over
@@ -46,8 +50,8 @@ struct Gemm {
   /// Whether a sum with these kept axes has enough rows for GEMM tiles to pay, even on FMA units.
   static bool hasManyRows(Operation *sum, ArrayRef<Value> m, ArrayRef<Value> n);
   /// Empty unless `op` is a major sum of the product of two operands that each have kept axes of
-  /// their own, enough of them for tiles to pay.
-  static std::optional<Gemm> match(Operation *op, FreeAxes &free);
+  /// their own, enough of them for tiles to pay unless `anySize`.
+  static std::optional<Gemm> match(Operation *op, FreeAxes &free, bool anySize = false);
   /// What a `kg.gemm` says; empty if its sums do not make GEMMs with the same axes and types.
   static std::optional<Gemm> recordedBy(kg::GemmOp op, FreeAxes &free);
   /// Ends the nest with a `kg.gemm`, which later passes read in place of matching again.
@@ -55,11 +59,29 @@ struct Gemm {
   /// Adds the sums of `other`, if they have the same axes and types and an operand in common.
   bool absorb(Gemm other);
   void swapOperands();
+  /// Whether each batch entry sums a range of its own.
+  bool isRanged() const { return !kg::ReduceOp(sums[0]).getBounds().empty(); }
+  /// The neighbouring terms that have the same scales, or 0 if there are none.
+  int64_t groupSize() const { return groups.empty() ? 0 : countOf(subtract(k, groups)); }
+  /// Whether an operand is unpacked from parts of integers.
+  bool unpacks() const;
 
   Value a;
   SmallVector<Value> b;
   SmallVector<kg::ReduceOp> sums;
   Axes batch, m, n, k;
+  /// Those of `k` along which the scales of the products vary.
+  Axes groups;
+};
+
+/// A sum that is no GEMM only because each row picks its own second operand, as in `w[e[m], n, k]`.
+struct Pick {
+  /// Empty too if the rows are so few that most would pick differently.
+  static std::optional<Pick> match(Operation *op, FreeAxes &free);
+
+  /// What it is for rows with the same key.
+  Gemm gemm;
+  Value row, key;
 };
 
 /// The narrowest type that holds an operand exactly, as far as its last op tells.

@@ -43,4 +43,7 @@ llvm::SmallVector<mlir::Value> storeMapsOf(kg::NestOp nest);
 /// One box of such a map, as TMA reads it from shared memory.
 SharedType stagingTypeOf(mlir::Value map);
 
+/// Whether a buffer holds the words of a packed operand, and not its elements.
+bool holdsWords(mlir::Value buffer);
+
 } // namespace kgen::tile

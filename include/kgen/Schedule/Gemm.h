@@ -50,6 +50,9 @@ Layout gemmLayout(Problem &problem, const Schedule &schedule);
 /// Output tiles times the split-K count in this call, with whole clusters along M.
 int64_t tileCountOf(const Layout &layout, const Schedule &schedule);
 
+/// Where the batch ends, if its later entries are not needed and the nest has its kernel to itself.
+Value batchBoundOf(Problem &problem);
+
 /// The warps, of all tiles, that have a part of one row.
 int64_t partialsPerRow(const Gemm &gemm, const Settings &settings, const Schedule &schedule);
 
@@ -62,7 +65,7 @@ inline bool canPool(const Schedule &schedule) {
 /// The sizes that follow from a schedule of kind `fma`, `mma`, `mfma` or `wmma`. Every warp both
 /// loads and multiplies.
 struct WarpGemm {
-  WarpGemm(const MatrixInstruction &instruction, int64_t sums, const Settings &settings,
+  WarpGemm(const MatrixInstruction &instruction, const Gemm &gemm, const Settings &settings,
            const Schedule &schedule);
 
   /// Whether shared memory holds an operand's tile contiguous along M or N, given whether global
@@ -79,7 +82,7 @@ struct WarpGemm {
   /// Tiles in shared memory, and whether the next is prefetched while this one is multiplied.
   int64_t buffers = 1;
   bool prefetches = true;
-  /// Each fp8 instruction starts from zero, and its short sums are added to f32 ones.
+  /// Each instruction starts from zero, since its fp8 sums are short or need their group's scales.
   bool promotes = false;
   int64_t accumulators = 0, sharedBytes = 0;
 };
@@ -87,7 +90,7 @@ struct WarpGemm {
 /// The sizes that follow from a schedule of kind `wgmma`. Warps are specialized: one loads with
 /// TMA, and warpgroups of four multiply.
 struct WarpgroupGemm {
-  WarpgroupGemm(const MatrixInstruction &instruction, const Settings &settings,
+  WarpgroupGemm(const MatrixInstruction &instruction, const Gemm &gemm, const Settings &settings,
                 const Schedule &schedule);
 
   /// Each warp stores through two buffers of 16 rows by up to 128 bytes.
@@ -97,8 +100,13 @@ struct WarpgroupGemm {
   int64_t groups = 0, rowsPerGroup = 0;
   /// Bytes of K in one row of a box, which is also the width of the swizzle.
   int64_t swizzle = 0;
-  /// The tensor cores' fp8 accumulators are added to f32 ones after every K step.
+  /// The tensor cores' accumulators are added to others after every K step, since their fp8 sums
+  /// are short or need their group's scales.
   bool promotes = false;
+  /// The first operand is packed. Each group of terms in a step is then a slice, with accumulators
+  /// of its own.
+  bool decodes = false;
+  int64_t slices = 1, firstBytes = 0;
   int64_t accumulators = 0, stageBytes = 0, fixedBytes = 0;
 };
 

@@ -86,6 +86,20 @@ KG_DEVICE float kg_fast_reciprocal(float x) { return kg_host->apply(kg_function:
 KG_DEVICE float kg_near_sin(float x) { return kg_sin(x); }
 KG_DEVICE float kg_near_cos(float x) { return kg_cos(x); }
 KG_DEVICE float kg_fma(float x, float y, float z) { return kg_host->fma(x, y, z); }
+template <class T>
+KG_DEVICE kg_vec<T, 2> kg_pair_fma(kg_vec<T, 2> a, kg_vec<T, 2> b, kg_vec<T, 2> c) {
+  return {{kg_narrow_pair<T>(
+      kg_fma(kg_widen(kg_extract<0>(a)), kg_widen(kg_extract<0>(b)), kg_widen(kg_extract<0>(c))),
+      kg_fma(kg_widen(kg_extract<1>(a)), kg_widen(kg_extract<1>(b)), kg_widen(kg_extract<1>(c))))}};
+}
+template <class T> KG_DEVICE T kg_settle(T pair) { return pair; }
+KG_DEVICE int kg_permute(int low, int high, int selector) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4)
+    word |= static_cast<unsigned>((selector & 4 ? high : low) >> (selector & 3) * 8 & 0xFF)
+            << i * 8;
+  return static_cast<int>(word);
+}
 KG_DEVICE float kg_maximum(float x, float y) {
   return x != x || x > y || (x == y && __builtin_signbit(y)) ? x : y;
 }

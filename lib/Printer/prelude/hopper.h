@@ -122,6 +122,25 @@ template <int N> KG_DEVICE void kg_pin(int (&registers)[N]) {
   for (int i = 0; i < N; ++i)
     asm volatile("" : "+r"(registers[i])::"memory");
 }
+template <class T> KG_DEVICE kg_vec<T, 2> kg_settle(kg_vec<T, 2> pair) {
+  asm volatile("" : "+r"(pair.word[0]));
+  return pair;
+}
+// For decoding packed operands.
+KG_DEVICE int kg_permute(int low, int high, int selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+KG_DEVICE kg_vec<kg_f16, 2> kg_pair_fma(kg_vec<kg_f16, 2> a, kg_vec<kg_f16, 2> b,
+                                        kg_vec<kg_f16, 2> c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a.word[0]) : "r"(b.word[0]), "r"(c.word[0]));
+  return a;
+}
+KG_DEVICE kg_vec<kg_bf16, 2> kg_pair_fma(kg_vec<kg_bf16, 2> a, kg_vec<kg_bf16, 2> b,
+                                         kg_vec<kg_bf16, 2> c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a.word[0]) : "r"(b.word[0]), "r"(c.word[0]));
+  return a;
+}
 // Sets the registers per thread of a whole warpgroup.
 template <int Count> KG_DEVICE void kg_registers_release() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));

@@ -1,0 +1,39 @@
+// GEMM operands that are decoded from packed integers, as quantized weights are.
+//
+// In `T((((w[n, g, c] >> 4 * j) & 15) - 8) * s[n, g])`, `w` holds the *words*, `j` runs within a
+// word, and the four bits that it picks are a *field*.
+#pragma once
+
+#include "kgen/Analysis/Access.h"
+
+namespace kgen {
+
+struct Packed {
+  /// Empty unless `operand` is a 16-bit float, made from bytes or from parts of integers.
+  static std::optional<Packed> of(Value operand);
+
+  Value operand;
+  kg::LoadOp words;
+  /// The operand's axes that the words lack. They have a power of two of points.
+  Axes within;
+};
+
+/// A way to compute an operand two elements at a time, in 16-bit floats:
+///
+///   (code(field) - zero) * scale + addend
+///
+/// It is found by trying every value of the field, so it does not depend on the spelling.
+struct Decoding {
+  static std::optional<Decoding> of(const Packed &packed);
+
+  /// For each point of `within`, the field's lowest bit. No field crosses a byte.
+  SmallVector<int64_t> shifts;
+  int64_t bits = 0;
+  /// The code is a 4-bit float, or else the integer `(field ^ flip) + bias`.
+  bool isFloat = false;
+  int64_t flip = 0, bias = 0;
+  /// Each may be null. They are exact in the operand's type.
+  Value zero, scale, addend;
+};
+
+} // namespace kgen

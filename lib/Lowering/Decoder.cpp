@@ -1,0 +1,168 @@
+// A pair of integer codes takes three instructions. One moves each field's byte to its half of a
+// word. The next masks the fields, and sets the exponent at which a unit in the last place is 1.
+// The third, an FMA, undoes that exponent and the field's place in its byte, and subtracts the zero
+// point. Which byte and which bits depend only on the lane, so those operands are made before the
+// loop.
+#include "Decoder.h"
+
+#include "kgen/Lowering/Scalars.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace kgen {
+
+using enum TileLayout::Source;
+using enum TileLayout::Dimension;
+
+Decoder::Decoder(Kernel &kernel, const PackedTile &tile, StepValues &values, Index warp)
+    : kernel(kernel), b(kernel.b), tile(tile), values(values), warp(warp),
+      type(storageTypeOf(tile.packed.operand)), decoding(Decoding::of(tile.packed)) {}
+
+SmallVector<Site> Decoder::sitesOf(tile::DecodeOp op) {
+  const TileLayout &layout = tile::layoutOf(op.getResult());
+  Place own = layout.positionOf(Warp, warp) + layout.positionOf(Lane, kernel.thread % kernel.lanes);
+  return llvm::map_to_vector(llvm::seq(layout.sizeOf(Register)), [&](int64_t reg) {
+    Shift fixed = layout.positionOf(Register, reg);
+    return Site{{own[Rows], b.index(0), own[Columns]},
+                {fixed[Rows], 0, fixed[Columns] + static_cast<int64_t>(op.getColumn())}};
+  });
+}
+
+void Decoder::expect(tile::DecodeOp op) {
+  values.expect(op.getValue(), kg::LoadOp(tile.packed.words), sitesOf(op));
+}
+
+Decoder::Bits Decoder::read(tile::DecodeOp op, Index stage, const Site &site) {
+  SharedTile from(b, op.getBuffer());
+  Place own = {site.own[0], site.own[2]};
+  Shift fixed = {site.fixed[0], site.fixed[2]};
+  size_t along = tile.dim == MDim ? Rows : Columns;
+  auto [ownWord, ownPlace] = tile.split(own[along]);
+  auto [fixedWord, fixedPlace] = tile.split(fixed[along]);
+  own[along] = ownWord, fixed[along] = fixedWord;
+
+  int64_t perWord = 4 / from.bytes;
+  Index &ownRun = own[from.contiguous];
+  int64_t &fixedRun = fixed[from.contiguous];
+  Index start = (ownRun % perWord + fixedRun % perWord) * (8 * from.bytes);
+  ownRun = ownRun / perWord * perWord, fixedRun -= fixedRun % perWord;
+  auto [base, offset] = from.wordAt(stage, own, fixed);
+  Value &word = words[{base, offset.base, offset.offset}];
+  if (!word || !b.isInScope(word))
+    word = b.load(base, offset, b.boolean(true));
+  if (!decoding)
+    return {word, start};
+
+  Index place = ownPlace + fixedPlace, shift = b.index(decoding->shifts[0]);
+  for (auto [index, other] : llvm::drop_begin(llvm::enumerate(decoding->shifts)))
+    shift = b.index(
+        b.select(b.equal(place, b.index(static_cast<int64_t>(index))), b.index(other), shift));
+  return {word, start + shift};
+}
+
+Value Decoder::integer(Index value) {
+  return b.pure<arith::IndexCastOp>(b.getI32Type(), Value(value));
+}
+
+Value Decoder::decodeOne(Bits bits, const Site &site) {
+  kg::LoadOp load = tile.packed.words;
+  Type stored = load.getTensor().getType().getElementType();
+  Value word = b.pure<arith::ShRSIOp>(bits.word, integer(bits.start));
+  if (stored != word.getType())
+    word = widen(b, b.pure<simt::NarrowOp>(stored, word));
+  return narrow(b, values.at(tile.packed.operand, site, load, word), type);
+}
+
+Value Decoder::pairOf(function_ref<Value(size_t)> element) {
+  std::array halves = {narrow(b, element(0), type), narrow(b, element(1), type)};
+  return b.pure<simt::PackOp>(VectorType::get(2, type), halves);
+}
+
+Value Decoder::times(Value pair, double factor) {
+  return b.pure<simt::PairFmaOp>(pair, pairOf([&](size_t) { return real(factor); }),
+                                 pairOf([&](size_t) { return real(-0.0); }));
+}
+
+/// The bytes that hold the fields, as byte `place` of each half.
+Value Decoder::bytesOf(std::array<Bits, 2> bits, int64_t place) {
+  Index selector = (bits[0].start / 8 + (bits[1].start / 8 + 4) * 256) * (place ? 16 : 1);
+  return b.pure<simt::PermuteOp>(bits[0].word, bits[1].word, integer(selector));
+}
+
+// bf16 has too few bits for a byte beside a leading 1, but its subnormals are a byte's integers
+// too.
+Value Decoder::integersIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
+  constexpr int64_t Exponent = 0x64006400, Lift = 126, Unit = -133;
+  auto inBoth = [&](int64_t field) {
+    auto at = [&](Index start) {
+      return b.pure<arith::ShLIOp>(integer(b.index(field)), integer(start));
+    };
+    return b.pure<arith::OrIOp>(at(bits[0].start % 8), at(bits[1].start % 8 + 16));
+  };
+  Value fields = b.pure<arith::AndIOp>(bytesOf(bits, 0), inBoth((1 << decoding->bits) - 1));
+  fields = b.pure<arith::XOrIOp>(
+      fields,
+      b.pure<arith::OrIOp>(inBoth(decoding->flip), integer(b.index(type.isF16() ? Exponent : 0))));
+  Value pair = b.pure<simt::AsPairOp>(VectorType::get(2, type), fields);
+  if (type.isBF16())
+    pair = times(pair, std::exp2(Lift));
+  auto slopeOf = [&](size_t i) -> Value {
+    Index exponent = b.index(127 - (type.isF16() ? 0 : Lift + Unit)) - bits[i].start % 8;
+    return b.pure<arith::BitcastOp>(b.getF32Type(), integer(exponent * (1 << 23)));
+  };
+  return b.pure<simt::PairFmaOp>(
+      pair, pairOf(slopeOf), pairOf([&](size_t i) {
+        Value offset = real(static_cast<double>(decoding->bias));
+        if (type.isF16())
+          offset = b.pure<math::FmaOp>(slopeOf(i), real(-1024), offset);
+        if (!decoding->zero)
+          return offset;
+        return b.pure<arith::SubFOp>(
+            offset, narrow(b, values.at(decoding->zero, sites[i]), b.getF32Type()));
+      }));
+}
+
+// The sign goes to the top, and the other bits to either side of the exponent's lower end. What
+// that gives, subnormals included, differs from the code by a power of two.
+Value Decoder::floatsIn(std::array<Bits, 2> bits) {
+  for (Bits &each : bits)
+    each.word = b.pure<arith::ShLIOp>(each.word, integer(b.index(4) - each.start % 8));
+  auto constant = [&](uint32_t value) { return integer(b.index(static_cast<int32_t>(value))); };
+  int64_t distance = type.isF16() ? 3 : 6;
+  Value tops = b.pure<arith::AndIOp>(bytesOf(bits, 1), constant(0xF000F000));
+  Value moved = b.pure<arith::OrIOp>(tops, b.pure<arith::ShRSIOp>(tops, constant(distance)));
+  moved = b.pure<arith::AndIOp>(moved, constant(0x80008000 | 0x70007000 >> distance));
+  return times(b.pure<simt::AsPairOp>(VectorType::get(2, type), moved),
+               type.isF16() ? 0x1p14 : 0x1p126);
+}
+
+Value Decoder::decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
+  Value pair = decoding->isFloat ? floatsIn(bits) : integersIn(bits, sites);
+  auto pairFor = [&](Value value) {
+    return pairOf([&](size_t i) { return value ? values.at(value, sites[i]) : real(-0.0); });
+  };
+  if (!decoding->scale)
+    return pair;
+  return b.pure<simt::PairFmaOp>(pair, pairFor(decoding->scale), pairFor(decoding->addend));
+}
+
+SmallVector<Value> Decoder::decode(tile::DecodeOp op, Index stage) {
+  SmallVector<Site> sites = sitesOf(op);
+  auto bits = llvm::map_to_vector(sites, [&](const Site &site) { return read(op, stage, site); });
+  SmallVector<Value> elements;
+  for (size_t i = 0; i < sites.size(); i += 2) {
+    Value pair = decoding ? decodePair({bits[i], bits[i + 1]}, {sites[i], sites[i + 1]})
+                          : pairOf([&](size_t half) {
+                              return widen(b, decodeOne(bits[i + half], sites[i + half]));
+                            });
+    // wgmma must not find an instruction that writes its operand after its fence.
+    pair = b.emit<simt::SettleOp>(pair);
+    for (int64_t half : {0, 1})
+      elements.push_back(b.emit<simt::ExtractOp>(type, pair, half));
+  }
+  return elements;
+}
+
+} // namespace kgen

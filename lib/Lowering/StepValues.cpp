@@ -1,0 +1,103 @@
+#include "StepValues.h"
+
+#include "kgen/Lowering/Scalars.h"
+
+#include <numeric>
+
+using namespace mlir;
+
+namespace kgen {
+
+SmallVector<Value> StepValues::loadsOf(Value value, Value given) {
+  llvm::SetVector<Value> reached;
+  reached.insert(value);
+  SmallVector<Value> loads;
+  for (size_t i = 0; i < reached.size(); ++i) {
+    Operation *op = reached[i].getDefiningOp();
+    if (!op || reached[i] == given || isa<kg::ReduceOp>(op))
+      continue;
+    if (isa<kg::LoadOp>(op) && !(given && llvm::is_contained(sliceOf(op), given.getDefiningOp())))
+      loads.push_back(reached[i]);
+    else
+      reached.insert_range(op->getOperands());
+  }
+  return loads;
+}
+
+Site StepValues::coarsen(Value load, Site site) {
+  auto [grain, isNew] = grains.try_emplace(load);
+  for (size_t i = 0; i < site.own.size(); ++i) {
+    const Dim &dim = tile.layout[MDim + i];
+    if (isNew) {
+      Axes inner;
+      for (Value axis : dim.axes)
+        if (inner.push_back(axis); llvm::is_contained(free.of(load), axis))
+          inner.clear();
+      // 0 if it is the same all along the dimension.
+      grain->second[i] = inner.size() == dim.axes.size()
+                             ? 0
+                             : std::gcd(multipleOf(inner), dim.tile() & -dim.tile());
+    }
+    int64_t length = grain->second[i];
+    site.own[i] = length ? site.own[i] / length * length : b.index(0);
+    site.fixed[i] = length ? site.fixed[i] / length * length : 0;
+  }
+  return site;
+}
+
+Point StepValues::pointOf(const Site &site, Index step) {
+  Index term = tile.firstTermOf(step) + site.own[2] + site.fixed[2];
+  const Axes &k = tile.layout[KDim].axes;
+  return {tile.along(kernel, BatchDim, b.index(0)),
+          tile.along(kernel, MDim, site.own[0] + site.fixed[0]),
+          tile.along(kernel, NDim, site.own[1] + site.fixed[1]),
+          {k, term, term < kernel.extent(k), true}};
+}
+
+void StepValues::expect(Value value, Value given, ArrayRef<Site> sites) {
+  for (Value load : loadsOf(value, given))
+    for (const Site &each : sites) {
+      Site coarse = coarsen(load, each);
+      expected.try_emplace(keyOf(load, coarse), coarse);
+    }
+}
+
+Builder::Values StepValues::load(Index step) {
+  constexpr size_t MostAhead = 20;
+  Builder::Values loaded;
+  for (const auto &[key, coarse] : expected) {
+    if (expected.size() > MostAhead)
+      break;
+    Value value = loader.at(std::get<0>(key), pointOf(coarse, step));
+    // Widening would wait for the load.
+    auto widened = value.getDefiningOp<simt::WidenOp>();
+    loaded.push_back(widened ? widened.getElement() : value);
+  }
+  return loaded;
+}
+
+void StepValues::enter(Index current, ValueRange loaded) {
+  step = current;
+  evaluator.emplace(kernel, free);
+  prepared.clear();
+  held.clear();
+  for (auto [entry, value] : llvm::zip(expected, loaded))
+    held[entry.first] = value;
+}
+
+Value StepValues::at(Value value, const Site &where, Value given, Value givenValue) {
+  site = where, known = givenValue;
+  if (prepared.insert(value).second) {
+    if (given)
+      evaluator->provide(given, [this](const Point &) { return known; });
+    for (Value load : loadsOf(value, given))
+      evaluator->provide(load, [this, load](const Point &) {
+        Site coarse = coarsen(load, site);
+        Value early = held.lookup(keyOf(load, coarse));
+        return early ? widen(b, early) : loader.at(load, pointOf(coarse, step));
+      });
+  }
+  return evaluator->at(value, pointOf(site, step));
+}
+
+} // namespace kgen

@@ -1,0 +1,196 @@
+// Lets TMA load the GEMM operands that a gather picks as a whole, as an expert's weights are.
+#include "Statements.h"
+#include "kgen/Analysis/Packed.h"
+#include "kgen/Schedule/Gemm.h"
+#include "kgen/Transforms/Passes.h"
+
+#include <limits>
+
+using namespace mlir;
+
+namespace kgen {
+#define GEN_PASS_DEF_TILEGATHERS
+#include "kgen/Passes.h.inc"
+
+namespace {
+
+using gradient::NestBuilder;
+
+/// A piece is up to 2^7 neighbouring rows that pick the same operand: one tile's worth.
+constexpr int64_t PieceBits = 7;
+
+/// Cuts the rows of a GEMM into pieces, and makes those its batch.
+class Pieces {
+public:
+  Pieces(kg::NestOp nest, Pick pick) : nest(nest), group(nest->getParentOp()), pick(pick) {}
+
+  void run() {
+    Type i32 = IntegerType::get(nest.getContext(), 32);
+    auto table = [&](StringRef name) {
+      Value made = temporaryBefore(group, nest.getLoc(), i32, extentOf(pick.row), name,
+                                   "a GEMM finds the runs of rows that pick the same operand");
+      made.getDefiningOp()->setAttr(kg::InoutKey, UnitAttr::get(nest.getContext()));
+      return made;
+    };
+    // For each row, where its run starts and the number of its piece, from 1. For each piece, its
+    // first row.
+    Value starts = table("starts"), numbers = table("numbers"), firsts = table("firsts");
+    findStarts(starts);
+    numberPieces(starts, numbers, firsts);
+    rebuild(numbers, firsts);
+    nest.erase();
+    if (cast<kg::GroupOp>(group).getNests().empty())
+      group->erase();
+  }
+
+private:
+  NestBuilder addKernel() {
+    OpBuilder builder(group);
+    builder.setInsertionPointToEnd(kg::GroupOp::create(builder, nest.getLoc()).getBody());
+    return NestBuilder(kg::NestOp::create(builder, nest.getLoc()));
+  }
+  Value keyAt(Number row) const {
+    IRMapping copies;
+    copies.map(pick.row, row.value);
+    return copyAt(*row.nest, pick.key, copies);
+  }
+  static Number scan(kg::Reduction kind, Number term, Value axis) {
+    return {term.nest, term.nest->make<kg::ScanOp>(kind, term.value, axis, Value(), int64_t{0},
+                                                   false, false, false)};
+  }
+  /// `value` where `condition` holds, and elsewhere a subscript that is out of range.
+  static Value orNowhere(Value condition, Number value) {
+    return value.nest->make<arith::SelectOp>(condition, value.value, value.constant(-1).value);
+  }
+
+  void findStarts(Value starts) {
+    NestBuilder next = addKernel();
+    Value axis = next.axesOf(starts)[0];
+    Number row = numberOf(next, axis, 32);
+    Value differs = next.make<arith::CmpIOp>(arith::CmpIPredicate::ne, keyAt(row), keyAt(row + -1));
+    next.store(scan(kg::Reduction::Max, row.onlyIf(differs), axis).value, starts, axis);
+  }
+
+  void numberPieces(Value starts, Value numbers, Value firsts) {
+    NestBuilder next = addKernel();
+    Value axis = next.axesOf(starts)[0];
+    Number row = numberOf(next, axis, 32), place = row - Number{&next, next.load(starts, axis)};
+    Value isFirst = next.equal((place >> PieceBits << PieceBits).value, place.value);
+    Number number = scan(kg::Reduction::Sum, row.constant(1).onlyIf(isFirst), axis);
+    next.store(number.value, numbers, axis);
+    next.store(row.value, firsts, orNowhere(isFirst, number + -1));
+  }
+
+  void rebuild(Value numbers, Value firsts) {
+    NestBuilder next = addKernel();
+    next.nest->setAttrs(nest->getAttrDictionary());
+    // Each row may be a piece of its own, but the kernel stops at the last piece.
+    Value piece = next.axis("piece", extentOf(pick.row)),
+          member = next.axis("member", kg::SizeAttr::get(nest.getContext(), 1 << PieceBits));
+    Number first{&next, next.load(firsts, piece)}, row = first + numberOf(next, member, 32);
+    Number count = (Number{&next, next.lengthOf(pick.row, 32)} + -1).in(numbers);
+    Value target = orNowhere(
+        next.equal(next.load(numbers, row.value), (numberOf(next, piece, 32) + 1).value), row);
+    IRMapping copies;
+    copies.map(pick.row, row.value);
+    copies.map(pick.key, keyAt(first));
+    for (auto store : nest.getOps<kg::StoreOp>()) {
+      auto subscripts = llvm::map_to_vector(store.getSubscripts(), [&](Value subscript) {
+        return subscript == pick.row ? target : copyAt(next, subscript, copies);
+      });
+      next.store(
+          next.make<kg::NeededOp>(copyAt(next, store.getValue(), copies), piece, count.value),
+          store.getTensor(), subscripts);
+    }
+  }
+
+  kg::NestOp nest;
+  Operation *group;
+  Pick pick;
+};
+
+/// The pick of a nest that would be a GEMM but for that.
+std::optional<Pick> pickOf(kg::NestOp nest) {
+  Problem problem(nest);
+  const Structure &structure = problem.structure;
+  std::optional<Pick> all;
+  for (Operation *op : structure.major) {
+    std::optional<Pick> one = Pick::match(op, problem.free);
+    if (!one || (all && (all->key != one->key || !all->gemm.absorb(one->gemm))))
+      return std::nullopt;
+    all = all ? all : one;
+  }
+  // A tile also loads rows of other pieces, which those may be storing.
+  auto isPlain = [&](Operation *op) {
+    Access store = *Access::of(op);
+    return sameSet(problem.free.domainOf(op), structure.kept) && !store.isIrregular() &&
+           llvm::none_of(nest.getOps<kg::LoadOp>(), [&](kg::LoadOp load) {
+             return kg::rootOf(load.getTensor()) == kg::rootOf(store.tensor);
+           });
+  };
+  return all && llvm::all_of(structure.stores, isPlain) && nest.getOps<kg::NeededOp>().empty()
+             ? all
+             : std::nullopt;
+}
+
+/// TMA reads 0 out of range. Where a whole operand is, the sums become NaN afterwards.
+void padOperands(kg::NestOp nest) {
+  Problem problem(nest);
+  const Gemm &gemm = problem.structure.gemm;
+  if (problem.structure.family != Family::Gemm || problem.structure.reducesRows() ||
+      gemm.isRanged() || countOf(gemm.k) == 0)
+    return;
+  for (auto [second, sum] : llvm::zip(gemm.b, gemm.sums))
+    for (Value operand : {gemm.a, second}) {
+      std::optional<Packed> packed = Packed::of(operand);
+      auto load = packed ? packed->words : operand.getDefiningOp<kg::LoadOp>();
+      if (!load || load.getPadded())
+        continue;
+      auto computed = llvm::filter_to_vector(llvm::seq(load.getSubscripts().size()), [&](size_t i) {
+        return !load.getSubscripts()[i].getType().isIndex();
+      });
+      if (computed.empty() || llvm::any_of(computed, [&](size_t i) {
+            return !subtract(problem.free.of(load.getSubscripts()[i]), gemm.batch).empty();
+          }))
+        continue;
+      if (!load.getType().isF32()) {
+        load.setPadded(true);
+        continue;
+      }
+      NestBuilder after = before(sum);
+      auto padded = cast<kg::LoadOp>(OpBuilder(load).clone(*load));
+      padded.setPadded(true);
+      productOf(sum, problem.free)->replaceUsesOfWith(load, padded);
+      after.builder.setInsertionPointAfter(sum);
+      for (size_t i : computed) {
+        Value extent = after.make<kg::ExtentOp>(load.getTensor().getType().getShape()[i]);
+        Value isInside = after.make<arith::CmpIOp>(arith::CmpIPredicate::ult,
+                                                   after.toInteger(load.getSubscripts()[i], 64),
+                                                   after.toInteger(extent, 64));
+        Value nan = after.make<arith::ConstantOp>(
+            after.builder.getF32FloatAttr(std::numeric_limits<float>::quiet_NaN()));
+        Value result = after.make<arith::SelectOp>(isInside, sum->getResult(0), nan);
+        sum->getResult(0).replaceAllUsesExcept(result, result.getDefiningOp());
+        after.builder.setInsertionPointAfter(sum);
+      }
+    }
+  eraseDeadOps(nest);
+}
+
+struct TileGathers : impl::TileGathersBase<TileGathers> {
+  void runOnOperation() override {
+    Settings settings(getOperation());
+    if (getOperation()->hasAttr(kg::LiteralPlanKey))
+      return;
+    SmallVector<kg::NestOp> nests;
+    getOperation().walk([&](kg::NestOp nest) { nests.push_back(nest); });
+    for (kg::NestOp nest : nests)
+      if (std::optional<Pick> pick = settings.batchInvariant ? std::nullopt : pickOf(nest))
+        Pieces(nest, *pick).run();
+    if (settings.target.hasTensorCopy)
+      getOperation().walk(padOperands);
+  }
+};
+
+} // namespace
+} // namespace kgen

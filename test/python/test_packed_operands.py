@@ -1,0 +1,132 @@
+"""Packed operands are decoded inside the GEMM, and groups of terms are scaled at promotion."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from checking import normal
+from test_im2col import on_gpu
+
+import kgen
+
+WORDS = "x: T[M, (G, C, 8)], w: i32[N, (G, C)], s: T[N, G]"
+BYTES = "x: T[M, (G, C, 2)], w: u8[N, (G, C)], s: T[N, G]"
+NIBBLE = "((w[n, g, c] >> 4 * j) & 15)"
+X = "x[m, g, c, j]"
+# The parameters, the sum, the weights' shape for 72 x 256, and whether pairs are decoded.
+TEXTS = {
+    "scaled in the cast": (WORDS, f"sum(g, c, j: {X} * T(({NIBBLE} - 8) * s[n, g]))", 32, True),
+    "scaled after": (WORDS, f"sum(g: s[n, g] * sum(c, j: {X} * T({NIBBLE} - 8)))", 32, True),
+    "scaled last": (WORDS, f"sum(g, c, j: {X} * ({NIBBLE} - 8) * s[n, g])", 32, True),
+    "no cast": (WORDS, f"sum(g, c, j: (({NIBBLE} - 8) * s[n, g]) * {X})", 32, True),
+    "signed": (
+        WORDS,
+        f"sum(g, c, j: {X} * T((w[n, g, c] << 28 - 4 * j >> 28) * s[n, g]))",
+        32,
+        True,
+    ),
+    "float zero": (WORDS, f"sum(g, c, j: {X} * T({NIBBLE} * s[n, g] + s[n, 0]))", 32, True),
+    "high first": (
+        BYTES,
+        f"sum(g, c, j: {X} * T((where(j == 0, w[n, g, c] // 16, w[n, g, c] % 16) - 8) * s[n, g]))",
+        128,
+        True,
+    ),
+    "halves": (
+        "x: T[M, (G, 2, C)], w: u8[N, (G, C)], s: T[N, G]",
+        f"sum(g, j, c: x[m, g, j, c] * T(({NIBBLE} - 8) * s[n, g]))",
+        128,
+        True,
+    ),
+    "2 bits": (
+        "x: T[M, (G, C, 4)], w: u8[N, (G, C)], s: T[N, G]",
+        f"sum(g, c, j: {X} * T((((w[n, g, c] >> 2 * j) & 3) - 1) * s[n, g]))",
+        64,
+        True,
+    ),
+    "8 bits": (
+        "x: T[M, (G, C)], w: i8[N, (G, C)], s: T[N, G]",
+        "sum(g, c: x[m, g, c] * T(w[n, g, c] * s[n, g]))",
+        256,
+        True,
+    ),
+    "e2m1": (BYTES, f"sum(g, c, j: {X} * T(e2m1(w[n, g, c] >> 4 * j) * s[n, g]))", 128, True),
+    "e2m1 in words": (WORDS, f"sum(g: sum(c, j: {X} * T(e2m1({NIBBLE}))) * s[n, g])", 32, True),
+    "squares": (BYTES, f"sum(g, c, j: {X} * T(square({NIBBLE}) / s[n, g]))", 128, False),
+}
+BLOCKS = """op f(a: T[M, (G, C)], b: T[(N, 32), (G, C)], p: f32[M, G], q: f32[N, G])
+    -> (y: bf16[M, (N, 32)]) dynamic(M) {
+  y[m, n, i] = sum(g: sum(c: a[m, g, c] * b[n, i, g, c]) * p[m, g] * q[n, g])
+}"""
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def run(request):
+    if request.param == "gpu" and request.getfixturevalue("gpu").target != "sm_90":
+        pytest.skip("needs wgmma")
+    return on_gpu if request.param == "gpu" else None
+
+
+def check(run, op, *arrays, **sizes):
+    wanted = op.reference(*arrays, **sizes)
+    found = (run(op, *arrays, **sizes)[0] if run else op(*arrays, **sizes)).astype(np.float64)
+    assert np.linalg.norm(found - wanted) < 2.5e-3 * np.linalg.norm(wanted)
+    return op.compile(*arrays, **sizes)
+
+
+def packed(name, rng, dtype=np.float16, rows=5, groups=2):
+    parameters, total, width, _ = TEXTS[name]
+    kind = {"i32": np.int32, "u8": np.uint8, "i8": np.int8}[
+        parameters.split("w: ")[1].split("[")[0]
+    ]
+    limits = np.iinfo(kind)
+    w = rng.integers(limits.min, limits.max, (72, width), kind, endpoint=True)
+    s = rng.uniform(0.5, 2, (72, groups)).astype(dtype)
+    op = kgen.jit(f"op f({parameters}) -> (y: f32[M, N]) dynamic(M) {{ y[m, n] = {total} }}")
+    return op, (normal(rng, rows, 256).astype(dtype), w, s)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", TEXTS)
+def test_each_spelling_is_decoded_in_registers(name, dtype, run, rng):
+    op, arrays = packed(name, rng, dtype)
+    plan = check(run, op, *arrays)
+    assert plan.config.endswith("wgmma") and plan.workspace_bytes == 0
+    assert ("= kg_pair_fma(" in plan.kernels[0].source) == TEXTS[name][3]
+
+
+@pytest.mark.parametrize("config", ["BK64_BM64", "BK256_BN8", "BK128_SK2", "BN32_CL2", "BK64_PP1"])
+@pytest.mark.parametrize("name", ["scaled in the cast", "e2m1 in words"])
+def test_schedules_with_groups_of_32(name, config, run, rng):
+    op, arrays = packed(name, rng, rows=37, groups=8)
+    check(run, op.with_options(config=f"{config}_wgmma"), *arrays)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_75", "gfx942", "gfx1201"])
+@pytest.mark.parametrize("name", ["scaled in the cast", "scaled after"])
+def test_other_chips_store_no_decoded_copy(name, target, rng):
+    op, arrays = packed(name, rng, rows=130)
+    assert check(None, op.with_options(target=f"emu:{target}"), *arrays).workspace_bytes == 0
+
+
+def test_a_scale_at_the_end_of_bf16s_range_keeps_the_sum_finite(rng):
+    op, (x, w, s) = packed("no cast", rng, ml_dtypes.bfloat16)
+    check(None, op, (x * 2.0**125).astype(x.dtype), w, (s * 2.0**-120).astype(s.dtype))
+
+
+def blocks(rng, dtype, size):
+    a, b = (normal(rng, rows, 3 * size).astype(dtype) for rows in (70, 96))
+    return a, b, *(rng.uniform(0.5, 2, (rows, 3)).astype(np.float32) for rows in (70, 3))
+
+
+@pytest.mark.parametrize("size", [32, 128, 256])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.float8_e4m3fn])
+def test_block_scales_make_one_kernel(dtype, size, run, rng):
+    plan = check(run, kgen.jit(BLOCKS).with_options(config="SK1"), *blocks(rng, dtype, size))
+    assert len(plan.kernels) == 1 and plan.config.endswith("wgmma")
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_75", "gfx942", "gfx950", "gfx1100"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_block_scales_on_other_chips(dtype, target, rng):
+    op = kgen.jit(BLOCKS).with_options(target=f"emu:{target}", config="SK1")
+    assert len(check(None, op, *blocks(rng, dtype, 32)).kernels) == 1
