@@ -1,7 +1,7 @@
 """Cuts a graph's groups into runs, and finds when each value can be freed.
 
 A run holds all its tensors from its start to its end. So it ends early where it would otherwise
-raise the graph's peak memory, which happens only between kernels that are long beside a call.
+raise the graph's peak memory. A group that is long beside a call is a run of its own.
 The groups that set that peak overwrite their inputs where they can.
 """
 
