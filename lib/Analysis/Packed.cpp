@@ -170,17 +170,6 @@ Value integerIn(Value value, Ranges &ranges) {
   return value;
 }
 
-/// bf16 holds each power of two that an exponent in a byte gives.
-bool isScaleOf(Type type, Value value, Ranges &ranges) {
-  auto power = value.getDefiningOp<math::Exp2Op>();
-  Value exponent = power && type.isBF16() ? integerIn(power.getOperand(), ranges) : Value();
-  auto difference = exponent ? exponent.getDefiningOp<arith::SubIOp>() : arith::SubIOp();
-  APInt bias;
-  if (difference && matchPattern(difference.getRhs(), m_ConstantInt(&bias)))
-    return ranges.of(difference.getLhs()).sign == 1 && bias.ule(133);
-  return isExactIn(value, type, ranges);
-}
-
 } // namespace
 
 std::optional<Packed> Packed::of(Value operand) {
@@ -226,13 +215,12 @@ std::optional<Decoding> Decoding::of(const Packed &packed) {
       isa<arith::MulFOp, math::FmaOp>(op) &&
       hasWords(op->getOperand(0)) != hasWords(op->getOperand(1))) {
     unsigned side = hasWords(op->getOperand(1));
-    // A 4-bit float's own spelling ends in a product too, but inside a select.
     value = op->getOperand(side), decoding.scale = op->getOperand(1 - side);
     decoding.addend = isa<math::FmaOp>(op) ? op->getOperand(2) : Value();
-    if (!isScaleOf(type, decoding.scale, ranges) ||
-        (decoding.addend &&
-         (hasWords(decoding.addend) || !isExactIn(decoding.addend, type, ranges))))
+    if (decoding.addend && hasWords(decoding.addend))
       return std::nullopt;
+    decoding.isWide = !isExactIn(decoding.scale, type, ranges) ||
+                      (decoding.addend && !isExactIn(decoding.addend, type, ranges));
   }
   // The limit below keeps these roundings exact.
   while (!Code(packed, value).isClosed() && value.getDefiningOp<kg::RoundOp>() &&
@@ -249,6 +237,12 @@ std::optional<Decoding> Decoding::of(const Packed &packed) {
       code.isClosed() ? readCode(code, countOf(packed.within), decoding) : SmallVector<double>();
   if (table.empty() || (decoding.isFloat && decoding.zero))
     return std::nullopt;
+
+  if (auto power = decoding.scale ? decoding.scale.getDefiningOp<math::Exp2Op>() : nullptr;
+      power && decoding.isFloat && !decoding.addend)
+    if (Value exponent = integerIn(power.getOperand(), ranges);
+        exponent && exponent.getType().isInteger(32))
+      decoding.exponent = exponent, decoding.scale = {};
 
   Range zero = decoding.zero ? ranges.of(decoding.zero) : Range{0, -INFINITY, 1};
   double high = *llvm::max_element(table), low = *llvm::min_element(table),

@@ -80,9 +80,20 @@ Value Decoder::pairOf(function_ref<Value(size_t)> element) {
   return b.pure<simt::PackOp>(VectorType::get(2, type), halves);
 }
 
-Value Decoder::times(Value pair, double factor) {
-  return b.pure<simt::PairFmaOp>(pair, pairOf([&](size_t) { return real(factor); }),
-                                 pairOf([&](size_t) { return real(-0.0); }));
+Value Decoder::times(Value pair, Value factors) {
+  return b.pure<simt::PairFmaOp>(pair, factors, pairOf([&](size_t) { return real(-0.0); }));
+}
+
+/// They must be normal numbers of the operand's type.
+Value Decoder::powersOfTwo(std::array<Value, 2> exponents) {
+  int64_t unit = type.isF16() ? 1 << 10 : 1 << 7, bias = type.isF16() ? 15 : 127;
+  auto scaled = [&](Value value, int64_t by) {
+    return b.pure<arith::MulIOp>(value, integer(b.index(by)));
+  };
+  Value word = b.pure<arith::AddIOp>(scaled(exponents[0], unit), scaled(exponents[1], unit << 16));
+  return b.pure<simt::AsPairOp>(
+      VectorType::get(2, type),
+      b.pure<arith::AddIOp>(word, integer(b.index(bias * unit * 0x10001))));
 }
 
 /// The bytes that hold the fields, as byte `place` of each half.
@@ -107,7 +118,7 @@ Value Decoder::integersIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
       b.pure<arith::OrIOp>(inBoth(decoding->flip), integer(b.index(type.isF16() ? Exponent : 0))));
   Value pair = b.pure<simt::AsPairOp>(VectorType::get(2, type), fields);
   if (type.isBF16())
-    pair = times(pair, std::exp2(Lift));
+    pair = times(pair, pairOf([&](size_t) { return real(std::exp2(Lift)); }));
   auto slopeOf = [&](size_t i) -> Value {
     Index exponent = b.index(127 - (type.isF16() ? 0 : Lift + Unit)) - bits[i].start % 8;
     return b.pure<arith::BitcastOp>(b.getF32Type(), integer(exponent * (1 << 23)));
@@ -126,7 +137,7 @@ Value Decoder::integersIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
 
 // The sign goes to the top, and the other bits to either side of the exponent's lower end. What
 // that gives, subnormals included, differs from the code by a power of two.
-Value Decoder::floatsIn(std::array<Bits, 2> bits) {
+Value Decoder::floatsIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
   for (Bits &each : bits)
     each.word = b.pure<arith::ShLIOp>(each.word, integer(b.index(4) - each.start % 8));
   auto constant = [&](uint32_t value) { return integer(b.index(static_cast<int32_t>(value))); };
@@ -134,17 +145,38 @@ Value Decoder::floatsIn(std::array<Bits, 2> bits) {
   Value tops = b.pure<arith::AndIOp>(bytesOf(bits, 1), constant(0xF000F000));
   Value moved = b.pure<arith::OrIOp>(tops, b.pure<arith::ShRSIOp>(tops, constant(distance)));
   moved = b.pure<arith::AndIOp>(moved, constant(0x80008000 | 0x70007000 >> distance));
-  return times(b.pure<simt::AsPairOp>(VectorType::get(2, type), moved),
-               type.isF16() ? 0x1p14 : 0x1p126);
+  Value pair = b.pure<simt::AsPairOp>(VectorType::get(2, type), moved);
+  int64_t top = type.isF16() ? 15 : 127;
+  auto number = [&](int64_t value) { return integer(b.index(value)); };
+  if (!decoding->exponent)
+    return times(pair, powersOfTwo({number(top - 1), number(top - 1)}));
+  // Two factors reach all the powers that matter, and only the second one rounds.
+  auto clamp = [&](Value value, int64_t low, int64_t high) {
+    return b.pure<arith::MinSIOp>(b.pure<arith::MaxSIOp>(value, number(low)), number(high));
+  };
+  std::array<Value, 2> first, second;
+  for (size_t i : {0, 1}) {
+    Value total = b.pure<arith::AddIOp>(
+        clamp(values.at(decoding->exponent, sites[i]), 2 - 2 * top, top + 1), number(top - 1));
+    first[i] = clamp(total, 0, top), second[i] = b.pure<arith::SubIOp>(total, first[i]);
+  }
+  return times(times(pair, powersOfTwo(first)), powersOfTwo(second));
 }
 
 Value Decoder::decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
-  Value pair = decoding->isFloat ? floatsIn(bits) : integersIn(bits, sites);
+  Value pair = decoding->isFloat ? floatsIn(bits, sites) : integersIn(bits, sites);
   auto pairFor = [&](Value value) {
     return pairOf([&](size_t i) { return value ? values.at(value, sites[i]) : real(-0.0); });
   };
   if (!decoding->scale)
     return pair;
+  if (decoding->isWide)
+    return pairOf([&](size_t i) {
+      return b.pure<math::FmaOp>(
+          widen(b, b.pure<simt::ExtractOp>(type, pair, static_cast<int64_t>(i))),
+          values.at(decoding->scale, sites[i]),
+          decoding->addend ? values.at(decoding->addend, sites[i]) : real(-0.0));
+    });
   return b.pure<simt::PairFmaOp>(pair, pairFor(decoding->scale), pairFor(decoding->addend));
 }
 

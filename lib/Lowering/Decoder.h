@@ -28,12 +28,13 @@ private:
   Value decodeOne(Bits bits, const Site &site);
   Value decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites);
   Value integersIn(std::array<Bits, 2> bits, std::array<Site, 2> sites);
-  Value floatsIn(std::array<Bits, 2> bits);
+  Value floatsIn(std::array<Bits, 2> bits, std::array<Site, 2> sites);
   Value bytesOf(std::array<Bits, 2> bits, int64_t place);
   Value pairOf(llvm::function_ref<Value(size_t)> element);
   Value integer(Index value);
   Value real(double value) { return b.number(b.getF32Type(), value); }
-  Value times(Value pair, double factor);
+  Value times(Value pair, Value factors);
+  Value powersOfTwo(std::array<Value, 2> exponents);
 
   Kernel &kernel;
   Builder &b;

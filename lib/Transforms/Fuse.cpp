@@ -285,7 +285,7 @@ private:
         return cut(round, "it is an operand of a GEMM");
       std::optional<Access> load = Access::of(gemm->a);
       if (load && !isScores(sum) && mayUseWgmma(*gemm) && paysToGather(*gemm, *load))
-        return cut(gemm->a, "wgmma needs the gathered rows of an operand side by side", product);
+        return cut(gemm->a, "wgmma needs the gathered rows of an operand side by side");
       if (!load || load->isIrregular() || isScores(sum) || !mayUseWgmma(*gemm) ||
           load->tensor.getDefiningOp<kg::AllocOp>())
         continue;

@@ -159,6 +159,12 @@ private:
     auto &[store, writer] = all.front();
     bool fromGemm = writer->structure.family == Family::Gemm;
     for (auto &[load, reader] : all) {
+      // Tiles of such rows will start anywhere, which TMA allows only along an outer axis.
+      if (std::optional<Pick> pick = pickOf(*reader);
+          pick && !load.writes() && pick->gemm.a == load.op->getResult(0)) {
+        order = runs.withInnermost(load, depthOrderFor(pick->gemm, load));
+        return assign(load, pick->gemm.k);
+      }
       if (!isOperand(load, *reader))
         continue;
       const Gemm &gemm = reader->structure.gemm;
@@ -182,6 +188,11 @@ private:
     if (order != runs.rowMajor() &&
         !(fromGemm && runs.moves(store, order.back(), writer->structure.gemm.batch)))
       assign(store, {});
+  }
+
+  static std::optional<Pick> pickOf(Problem &problem) {
+    ArrayRef<Operation *> major = problem.structure.major;
+    return major.empty() ? std::nullopt : Pick::match(major.front(), problem.free);
   }
 
   /// Whether `access` is an operand of the GEMM that `problem` is.

@@ -5,6 +5,7 @@
 // the 0 that is read past the end counts as larger than any.
 #include "Scatter.h"
 #include "Statements.h"
+#include "kgen/Analysis/Range.h"
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Analysis/Subscripts.h"
 
@@ -74,6 +75,13 @@ bool isRisingCount(Value value, Value axis) {
          !llvm::is_contained(free.of(op->getOperand(1 - side)), axis);
 }
 
+/// Whether `condition` holds up to some place along `axis`, and not after it.
+bool endsOnce(Value condition, Value axis) {
+  auto test = condition.getDefiningOp<arith::CmpIOp>();
+  return test && test.getPredicate() == arith::CmpIPredicate::slt &&
+         isRisingCount(test.getLhs(), axis) && FreeAxes().of(test.getRhs()).empty();
+}
+
 class Sorter {
 public:
   explicit Sorter(const Scatter &scatter)
@@ -104,9 +112,14 @@ public:
       Value saved = scatter.save(term, axes);
       term = before(store).load(saved, axes);
     }
-    makeRecords();
+    SmallVector<Value> guards;
+    for (Value value = term; product && value.getDefiningOp() != product;
+         value = value.getDefiningOp()->getOperand(1))
+      guards.push_back(value.getDefiningOp()->getOperand(0));
+    makeRecords(guards);
     bool isInOrder = product && listed.size() == 1 && keyPlaces.size() == 1 &&
-                     isRisingCount(store.getSubscripts()[keyPlaces[0]], listed[0]);
+                     isRisingCount(store.getSubscripts()[keyPlaces[0]], listed[0]) &&
+                     llvm::all_of(guards, [&](Value guard) { return endsOnce(guard, listed[0]); });
     if (isInOrder)
       sortedBits = llvm::Log2_64_Ceil(std::max<int64_t>(countOf(listed), 2));
     while (sortedBits == 0 || (int64_t{1} << sortedBits) < countOf(listed))
@@ -132,7 +145,8 @@ private:
     return llvm::map_to_vector(keyPlaces, [&](size_t place) { return subscripts[place]; });
   }
 
-  void makeRecords() {
+  /// A record goes nowhere unless all its `guards` hold.
+  void makeRecords(ArrayRef<Value> guards) {
     NestBuilder nest = before(store);
     SmallVector<Value> subscripts = keyOf(store.getSubscripts());
     Number key = flatten(nest, subscripts, keyShape), nowhere = key.constant(Nowhere);
@@ -142,6 +156,8 @@ private:
            {at.constant(-1) < at, at < numberOf(nest, nest.make<kg::ExtentOp>(extent))})
         key.value = nest.make<arith::SelectOp>(inside, key.value, nowhere.value);
     }
+    for (Value guard : guards)
+      key.value = nest.make<arith::SelectOp>(guard, key.value, nowhere.value);
     Value made = scatter.allocate("records", wide, shapeOf(listed));
     nest.store(((key << PositionBits) + flatten(nest, listed, shapeOf(listed)) + Bias).value, made,
                listed);
@@ -331,9 +347,6 @@ private:
 
 Operation *outerProductOf(const Scatter &scatter) {
   constexpr int64_t LeastSide = 16;
-  auto product = scatter.store.getValue().getDefiningOp<arith::MulFOp>();
-  if (!product || llvm::any_of(sliceOf(product.getOperation()), llvm::IsaPred<kg::ReduceOp>))
-    return nullptr;
   FreeAxes free;
   Axes listed = scatter.summed;
   for (size_t place : scatter.computed) {
@@ -342,6 +355,14 @@ Operation *outerProductOf(const Scatter &scatter) {
       return nullptr;
     listed = unite(listed, free.of(subscript));
   }
+  Value value = scatter.store.getValue();
+  for (arith::SelectOp guard; (guard = value.getDefiningOp<arith::SelectOp>()) &&
+                              foldedValueOf(guard.getFalseValue()) == 0 &&
+                              subtract(free.of(guard.getCondition()), listed).empty();)
+    value = guard.getTrueValue();
+  auto product = value.getDefiningOp<arith::MulFOp>();
+  if (!product || llvm::any_of(sliceOf(product.getOperation()), llvm::IsaPred<kg::ReduceOp>))
+    return nullptr;
   ArrayRef<Value> a = free.of(product.getLhs()), b = free.of(product.getRhs());
   return Gemm::fits(a, b, listed) && countOf(subtract(a, unite(b, listed))) >= LeastSide &&
                  countOf(subtract(b, unite(a, listed))) >= LeastSide

@@ -51,6 +51,7 @@ TEXTS = {
     ),
     "e2m1": (BYTES, f"sum(g, c, j: {X} * T(e2m1(w[n, g, c] >> 4 * j) * s[n, g]))", 128, True),
     "e2m1 in words": (WORDS, f"sum(g: sum(c, j: {X} * T(e2m1({NIBBLE}))) * s[n, g])", 32, True),
+    "f32 scale": (WORDS, f"sum(g, c, j: {X} * T(({NIBBLE} - 8) * sqrt(s[n, g])))", 32, True),
     "squares": (BYTES, f"sum(g, c, j: {X} * T(square({NIBBLE}) / s[n, g]))", 128, False),
 }
 BLOCKS = """op f(a: T[M, (G, C)], b: T[(N, 32), (G, C)], p: f32[M, G], q: f32[N, G])
@@ -111,6 +112,21 @@ def test_other_chips_store_no_decoded_copy(name, target, rng):
 def test_a_scale_at_the_end_of_bf16s_range_keeps_the_sum_finite(rng):
     op, (x, w, s) = packed("no cast", rng, ml_dtypes.bfloat16)
     check(None, op, (x * 2.0**125).astype(x.dtype), w, (s * 2.0**-120).astype(s.dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_mxfp4_is_exact_at_every_exponent_that_stays_finite(dtype, run):
+    op = kgen.jit("""op f(x: T[M, (G, 16, 2)], w: u8[N, (G, 16)], s: u8[N, G]) -> (y: f32[M, N]) {
+      y[m, n] = sum(g, c, j: x[m, g, c, j] * T(e2m1(w[n, g, c] >> 4 * j) * exp2(s[n, g] - 127)))
+    }""")
+    powers = np.arange(141 if dtype == np.float16 else 253, dtype=np.uint8)
+    codes = np.arange(64) % 16
+    w = np.tile(codes[::2] + 16 * codes[1::2], (len(powers), 1)).astype(np.uint8)
+    arrays = np.eye(64, dtype=dtype), w, np.repeat(powers[:, None], 2, 1)
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * np.where(codes < 8, 1, -1)
+    wanted = np.outer(sizes, 2.0 ** (powers - 127.0)).astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(run(op, *arrays)[0] if run else op(*arrays), wanted)
+    assert "= kg_pair_fma(" in op.compile(*arrays).kernels[0].source
 
 
 def blocks(rng, dtype, size):

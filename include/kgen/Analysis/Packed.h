@@ -32,8 +32,11 @@ struct Decoding {
   /// The code is a 4-bit float, or else the integer `(field ^ flip) + bias`.
   bool isFloat = false;
   int64_t flip = 0, bias = 0;
-  /// Each may be null. They are exact in the operand's type.
-  Value zero, scale, addend;
+  /// Each may be null. `zero` is an integer, and so is `exponent`, which stands for a `scale` of
+  /// two to its power.
+  Value zero, scale, addend, exponent;
+  /// The scale or the addend needs more bits than the operand has, so they are applied in f32.
+  bool isWide = false;
 };
 
 } // namespace kgen
