@@ -118,15 +118,18 @@ bool suitsFragments(MmaOp op, const MatrixInstruction &instruction) {
 bool suitsBuffers(MmaOp op, const MatrixInstruction &instruction) {
   Shape result(op.getAccumulator());
   const TileLayout &layout = result.layout.getValue();
+  auto expected = [&](int64_t columns, int64_t groups) {
+    TileLayout plain = warpgroupLayout(instruction, result.rows, columns, groups);
+    return op.getA().getDefiningOp<DecodeOp>() ? withPairedRows(plain) : plain;
+  };
   return (op.getStep() || op.getLate()) &&
-         layout == warpgroupLayout(instruction, result.rows, result.columns,
-                                   std::max<int64_t>(layout.sizeOf(Warp) / 4, 1)) &&
+         layout == expected(result.columns, std::max<int64_t>(layout.sizeOf(Warp) / 4, 1)) &&
          llvm::all_of(std::array{op.getA(), op.getB()}, [&](Value buffer) {
            Shape shape(buffer);
            const TileLayout &own = shape.layout.getValue();
            if (isa<RegistersType>(buffer.getType()))
              return shape.bytes() == 2 && shape.rows == 16 * layout.sizeOf(Warp) &&
-                    own == warpgroupLayout(instruction, shape.rows, shape.columns, shape.rows / 64);
+                    own == expected(shape.columns, shape.rows / 64);
            return own == boxLayout(shape.rows, shape.columns, shape.bytes(), own.swizzle.count * 16,
                                    contiguousDimensionOf(buffer) == Rows);
          });

@@ -51,7 +51,8 @@ LogicalResult verifyMember(Operation *op, Role role, kg::GemmOp gemm, const Targ
       isa<simt::SimtDialect>(op->getDialect()) && op->getNumOperands() + op->getNumResults() == 0;
   if ((!isa<TileDialect>(op->getDialect()) && !isSignal) ||
       isa<BufferOp, RingOp, KeysOp, ProgramOp>(op) ||
-      (gemm && isa<MapOp, RescaleOp, ConvertOp, FinishOp>(op)) || (!gemm && isa<DecodeOp>(op)))
+      (gemm && isa<MapOp, RescaleOp, ConvertOp, ClearOp, FinishOp>(op)) ||
+      (!gemm && isa<DecodeOp>(op)))
     return op->emitOpError("cannot be in a tile.program");
   bool produces = isa<AcquireOp, TmaOp>(op),
        consumes = isa<AwaitOp, ReleaseOp, AwaitTurnOp, PassTurnOp>(op);

@@ -3,6 +3,8 @@
 
 #include <cstring>
 
+#include <algorithm>
+
 namespace kgen::emulator {
 namespace {
 
@@ -137,7 +139,9 @@ TensorMap Machine::encode(const TensorMapArgument &layout, int position) const {
     check(axis == 0 || (stride >= 0 && stride % 16 == 0 && stride < int64_t{1} << 40), "stride ",
           stride, " is not a multiple of 16 from 0 to 2^40");
     boxBytes *= box;
-    end += static_cast<__int128>(size - 1) * stride;
+    // Axes that repeat a stride run over the same memory, and each copy is checked instead.
+    if (axis == 0 || !std::count(layout.strides.begin(), layout.strides.begin() + axis - 1, stride))
+      end += static_cast<__int128>(size - 1) * stride;
   }
   int64_t windows = std::ssize(layout.windows);
   check(windows == 0 || windows == axes - 2, "it needs a window for each of its middle axes");

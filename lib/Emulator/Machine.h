@@ -207,6 +207,7 @@ public:
   void wgmmaWait(int pending, const void *site);
 
 private:
+  void checkEnd(const TensorCopy &copy, const char *end) const;
   template <class... Parts> [[noreturn, gnu::noinline]] void fail(const Parts &...parts) const {
     throw Fault(concat(parts...), current->block->id, current->id);
   }

@@ -65,6 +65,11 @@ template <class Visit> void forEachChunk(const TensorCopy &copy, char *shared, V
 
 } // namespace
 
+void Machine::checkEnd(const TensorCopy &copy, const char *end) const {
+  if (end - static_cast<const char *>(copy.map->buffer->base) > copy.map->buffer->end)
+    fail("a tensor copy reaches outside ", nameOf(*copy.map->buffer));
+}
+
 void Machine::mbarrierInit(void *barrier, int count) {
   require(target.clusterLimit > 1, "mbarriers");
   int offset = checkShared(barrier, 8, 8, "an mbarrier");
@@ -169,7 +174,8 @@ bool Machine::completeAwaitedLoad() {
     return false;
   TensorLoad load = *found;
   loads.erase(found);
-  forEachChunk(load.copy, load.block->shared, [](char *shared, const char *global, int64_t bytes) {
+  forEachChunk(load.copy, load.block->shared, [&](char *shared, const char *global, int64_t bytes) {
+    checkEnd(load.copy, global + bytes);
     std::memset(shared, 0, 16);
     std::memcpy(shared, global, bytes);
   });
@@ -194,9 +200,11 @@ void Machine::tmaWait(int pending) {
   if (due > 0)
     linger();
   for (const TensorCopy &copy : std::span(stores.operations).first(due))
-    forEachChunk(copy, current->block->shared, [](const char *shared, char *global, int64_t bytes) {
-      std::memcpy(global, shared, bytes);
-    });
+    forEachChunk(copy, current->block->shared,
+                 [&](const char *shared, char *global, int64_t bytes) {
+                   checkEnd(copy, global + bytes);
+                   std::memcpy(global, shared, bytes);
+                 });
   stores.retire(pending);
 }
 

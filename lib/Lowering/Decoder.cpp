@@ -18,7 +18,10 @@ using enum TileLayout::Dimension;
 
 Decoder::Decoder(Kernel &kernel, const PackedTile &tile, StepValues &values, Index warp)
     : kernel(kernel), b(kernel.b), tile(tile), values(values), warp(warp),
-      type(storageTypeOf(tile.packed.operand)), decoding(Decoding::of(tile.packed)) {}
+      type(storageTypeOf(tile.packed.operand)), decoding(Decoding::of(tile.packed)) {
+  if (decoding && decoding->exponent)
+    values.finishWith(decoding->exponent, [this](Value exponent) { return factorsOf(exponent); });
+}
 
 SmallVector<Site> Decoder::sitesOf(tile::DecodeOp op) {
   const TileLayout &layout = tile::layoutOf(op.getResult());
@@ -84,16 +87,20 @@ Value Decoder::times(Value pair, Value factors) {
   return b.pure<simt::PairFmaOp>(pair, factors, pairOf([&](size_t) { return real(-0.0); }));
 }
 
-/// They must be normal numbers of the operand's type.
-Value Decoder::powersOfTwo(std::array<Value, 2> exponents) {
-  int64_t unit = type.isF16() ? 1 << 10 : 1 << 7, bias = type.isF16() ? 15 : 127;
-  auto scaled = [&](Value value, int64_t by) {
-    return b.pure<arith::MulIOp>(value, integer(b.index(by)));
+// The two halves of a word whose product scales a 4-bit float's bits to its code times 2^exponent.
+// They reach all the powers that matter, and only the second one rounds.
+Value Decoder::factorsOf(Value exponent) {
+  int64_t top = type.isF16() ? 15 : 127, unit = type.isF16() ? 1 << 10 : 1 << 7;
+  auto number = [&](int64_t value) { return integer(b.index(value)); };
+  auto clamp = [&](Value value, int64_t low, int64_t high) {
+    return b.pure<arith::MinSIOp>(b.pure<arith::MaxSIOp>(value, number(low)), number(high));
   };
-  Value word = b.pure<arith::AddIOp>(scaled(exponents[0], unit), scaled(exponents[1], unit << 16));
-  return b.pure<simt::AsPairOp>(
-      VectorType::get(2, type),
-      b.pure<arith::AddIOp>(word, integer(b.index(bias * unit * 0x10001))));
+  auto bitsOf = [&](Value power, int64_t place) {
+    return b.pure<arith::MulIOp>(b.pure<arith::AddIOp>(power, number(top)), number(unit << place));
+  };
+  Value total = b.pure<arith::AddIOp>(clamp(exponent, 2 - 2 * top, top + 1), number(top - 1));
+  Value first = clamp(total, 0, top);
+  return b.pure<arith::OrIOp>(bitsOf(first, 0), bitsOf(b.pure<arith::SubIOp>(total, first), 16));
 }
 
 /// The bytes that hold the fields, as byte `place` of each half.
@@ -138,29 +145,39 @@ Value Decoder::integersIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
 // The sign goes to the top, and the other bits to either side of the exponent's lower end. What
 // that gives, subnormals included, differs from the code by a power of two.
 Value Decoder::floatsIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
-  for (Bits &each : bits)
-    each.word = b.pure<arith::ShLIOp>(each.word, integer(b.index(4) - each.start % 8));
   auto constant = [&](uint32_t value) { return integer(b.index(static_cast<int32_t>(value))); };
-  int64_t distance = type.isF16() ? 3 : 6;
-  Value tops = b.pure<arith::AndIOp>(bytesOf(bits, 1), constant(0xF000F000));
-  Value moved = b.pure<arith::OrIOp>(tops, b.pure<arith::ShRSIOp>(tops, constant(distance)));
-  moved = b.pure<arith::AndIOp>(moved, constant(0x80008000 | 0x70007000 >> distance));
-  Value pair = b.pure<simt::AsPairOp>(VectorType::get(2, type), moved);
-  int64_t top = type.isF16() ? 15 : 127;
-  auto number = [&](int64_t value) { return integer(b.index(value)); };
-  if (!decoding->exponent)
-    return times(pair, powersOfTwo({number(top - 1), number(top - 1)}));
-  // Two factors reach all the powers that matter, and only the second one rounds.
-  auto clamp = [&](Value value, int64_t low, int64_t high) {
-    return b.pure<arith::MinSIOp>(b.pure<arith::MaxSIOp>(value, number(low)), number(high));
+  auto only = [&](Value word, uint32_t mask) {
+    return b.pure<arith::AndIOp>(word, constant(mask));
   };
-  std::array<Value, 2> first, second;
-  for (size_t i : {0, 1}) {
-    Value total = b.pure<arith::AddIOp>(
-        clamp(values.at(decoding->exponent, sites[i]), 2 - 2 * top, top + 1), number(top - 1));
-    first[i] = clamp(total, 0, top), second[i] = b.pure<arith::SubIOp>(total, first[i]);
+  int64_t distance = type.isF16() ? 3 : 6;
+  uint32_t signs = 0x80008000, sizes = 0x70007000 >> distance;
+  Index low = bits[0].start, high = bits[1].start;
+  Value moved;
+  if (bits[0].word == bits[1].word && low.base == high.base && (low % 8).isConstant() &&
+      low.offset / 8 == high.offset / 8) {
+    // Multiplications move both fields of one byte, and spare the integer unit.
+    Value byte = b.pure<simt::PermuteOp>(bits[0].word, constant(0), integer(low / 8 + 0x4440));
+    uint32_t spread = 1 << (12 - low.offset % 8) | 1 << (28 - high.offset % 8);
+    moved = b.pure<arith::OrIOp>(
+        only(b.pure<arith::MulIOp>(byte, constant(spread)), signs),
+        only(b.pure<arith::MulIOp>(byte, constant(spread >> distance)), sizes));
+  } else {
+    for (Bits &each : bits)
+      each.word = b.pure<arith::ShLIOp>(each.word, integer(b.index(4) - each.start % 8));
+    Value tops = only(bytesOf(bits, 1), 0xF000F000);
+    moved = only(b.pure<arith::OrIOp>(tops, b.pure<arith::ShRSIOp>(tops, constant(distance))),
+                 signs | sizes);
   }
-  return times(times(pair, powersOfTwo(first)), powersOfTwo(second));
+  auto pairType = VectorType::get(2, type);
+  Value pair = b.pure<simt::AsPairOp>(pairType, moved);
+  if (!decoding->exponent)
+    return times(pair, pairOf([&](size_t) { return real(type.isF16() ? 0x1p14 : 0x1p126); }));
+  for (int64_t half : {0, 1})
+    pair = times(pair, pairOf([&](size_t i) {
+                   Value factors = b.pure<simt::AsPairOp>(pairType, values.finishedAt(sites[i]));
+                   return widen(b, b.pure<simt::ExtractOp>(type, factors, half));
+                 }));
+  return pair;
 }
 
 Value Decoder::decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites) {

@@ -34,7 +34,7 @@ private:
   Value integer(Index value);
   Value real(double value) { return b.number(b.getF32Type(), value); }
   Value times(Value pair, Value factors);
-  Value powersOfTwo(std::array<Value, 2> exponents);
+  Value factorsOf(Value exponent);
 
   Kernel &kernel;
   Builder &b;

@@ -8,6 +8,8 @@ using namespace mlir;
 
 namespace kgen {
 
+constexpr int64_t Quad = 4;
+
 SmallVector<Value> StepValues::loadsOf(Value value, Value given) {
   llvm::SetVector<Value> reached;
   reached.insert(value);
@@ -58,17 +60,31 @@ void StepValues::expect(Value value, Value given, ArrayRef<Site> sites) {
   for (Value load : loadsOf(value, given))
     for (const Site &each : sites) {
       Site coarse = coarsen(load, each);
-      expected.try_emplace(keyOf(load, coarse), coarse);
+      if (coarse.own[1].isConstant() && coarse.own[2].isConstant())
+        expected.try_emplace(keyOf(load, coarse), coarse);
     }
 }
 
-Builder::Values StepValues::load(Index step) {
-  constexpr size_t MostAhead = 20;
+void StepValues::finishWith(Value value, std::function<Value(Value)> function) {
+  unfinished = value, finish = std::move(function);
+  SmallVector<Value> loads = loadsOf(value, {});
+  SmallVector<Operation *> rest =
+      sliceOf(value.getDefiningOp(), [&](Value each) { return llvm::is_contained(loads, each); });
+  if (loads.size() == 1 && loads[0].getType() == value.getType() &&
+      llvm::none_of(rest, llvm::IsaPred<kg::AxisOp>))
+    finishedLoad = loads[0];
+}
+
+Value StepValues::finishedAt(const Site &where) {
+  Value early =
+      finishedLoad ? held.lookup(keyOf(finishedLoad, coarsen(finishedLoad, where))) : Value();
+  return early ? early : finish(at(unfinished, where));
+}
+
+Builder::Values StepValues::loadFrom(Index first) {
   Builder::Values loaded;
   for (const auto &[key, coarse] : expected) {
-    if (expected.size() > MostAhead)
-      break;
-    Value value = loader.at(std::get<0>(key), pointOf(coarse, step));
+    Value value = loader.at(std::get<0>(key), pointOf(coarse, first + kernel.thread % Quad));
     // Widening would wait for the load.
     auto widened = value.getDefiningOp<simt::WidenOp>();
     loaded.push_back(widened ? widened.getElement() : value);
@@ -76,13 +92,45 @@ Builder::Values StepValues::load(Index step) {
   return loaded;
 }
 
-void StepValues::enter(Index current, ValueRange loaded) {
+Builder::Values StepValues::start(Index first) {
+  constexpr size_t MostAhead = 20;
+  expected.remove_if([&](const std::pair<Key, Site> &entry) {
+    Value load = std::get<0>(entry.first);
+    return grains[load][2] == 0 && loader.at(load, pointOf(entry.second, first));
+  });
+  if (expected.size() > MostAhead)
+    expected.clear();
+  Builder::Values carried = loadFrom(first);
+  for (const auto &[key, coarse] : expected)
+    carried.push_back(b.number(std::get<0>(key).getType(), 0));
+  return carried;
+}
+
+Builder::Values StepValues::enter(Index current, ValueRange carried) {
   step = current;
   evaluator.emplace(kernel, free);
   prepared.clear();
   held.clear();
-  for (auto [entry, value] : llvm::zip(expected, loaded))
-    held[entry.first] = value;
+  if (expected.empty())
+    return {};
+  Builder::Values next = b.replaceIf(b.isZero(step % Quad), carried, [&] {
+    Builder::Values arrived;
+    for (auto [entry, element] : llvm::zip(expected, carried)) {
+      Value &value = arrived.emplace_back(widen(b, element));
+      if (std::get<0>(entry.first) != finishedLoad)
+        continue;
+      Evaluator own(kernel, free);
+      own.provide(finishedLoad, [&](const Point &) { return value; });
+      value = finish(own.at(unfinished, pointOf(entry.second, step)));
+    }
+    Builder::Values both = loadFrom(step + Quad);
+    both.append(arrived);
+    return both;
+  });
+  Index lane = kernel.thread % kernel.lanes / Quad * Quad + step % Quad;
+  for (auto [entry, value] : llvm::zip(expected, ArrayRef(next).drop_front(expected.size())))
+    held[entry.first] = b.emit<simt::ShuffleOp>(value, lane);
+  return next;
 }
 
 Value StepValues::at(Value value, const Site &where, Value given, Value givenValue) {
@@ -94,7 +142,7 @@ Value StepValues::at(Value value, const Site &where, Value given, Value givenVal
       evaluator->provide(load, [this, load](const Point &) {
         Site coarse = coarsen(load, site);
         Value early = held.lookup(keyOf(load, coarse));
-        return early ? widen(b, early) : loader.at(load, pointOf(coarse, step));
+        return early ? early : loader.at(load, pointOf(coarse, step));
       });
   }
   return evaluator->at(value, pointOf(site, step));

@@ -1,7 +1,8 @@
 // The values that a GEMM's main loop needs beside its tiles, such as scales and zero points.
 //
-// Each thread loads its own from global memory, and only one for all its elements that share it. If
-// they are few, it does so a step ahead, and they cross the loop's back edge in registers.
+// Each thread loads its own from global memory, and only one for all its elements that share it. A
+// load takes longer than a step. But four lanes have the same rows, so each loads for one of the
+// next four steps, and passes that on by a shuffle when the step comes.
 #pragma once
 
 #include "SharedTile.h"
@@ -22,12 +23,16 @@ public:
 
   /// Says before the loop that `value` will be asked for at these sites, with `given` known.
   void expect(Value value, Value given, ArrayRef<Site> sites);
-  /// Loads what is expected for a step, or nothing if that would take too many registers.
-  Builder::Values load(Index step);
-  /// Starts a step, with what `load` has given for it.
-  void enter(Index step, ValueRange loaded);
+  /// Says that only `finish` of an integer will be asked for, so that the lane which loads for a
+  /// step can work that out for all four.
+  void finishWith(Value value, std::function<Value(Value)> finish);
+  /// Before the loop: starts the first loads, and returns what the loop must carry.
+  Builder::Values start(Index first);
+  /// Starts a step, and returns what to carry on.
+  Builder::Values enter(Index step, ValueRange carried);
   /// Whether the site is before the end of the sum.
   Value isInside(const Site &where) { return pointOf(where, step).back().live; }
+  Value finishedAt(const Site &where);
   /// `known` is the value of `given` at the site.
   Value at(Value value, const Site &site, Value given = {}, Value known = {});
 
@@ -40,6 +45,8 @@ private:
   static Key keyOf(Value load, const Site &coarse) {
     return {load, coarse.fixed[0], coarse.fixed[1], coarse.fixed[2]};
   }
+  /// What is expected in the lane's one of the four steps from `first` on, not yet widened.
+  Builder::Values loadFrom(Index first);
   Point pointOf(const Site &site, Index step);
 
   Kernel &kernel;
@@ -52,6 +59,9 @@ private:
   llvm::DenseMap<Key, Value> held;
   llvm::DenseMap<Value, std::array<int64_t, 3>> grains;
   llvm::DenseSet<Value> prepared;
+  /// The value of `finishWith`, and its load if that is all that it depends on.
+  Value unfinished, finishedLoad;
+  std::function<Value(Value)> finish;
   Index step;
   /// What `at` is being asked about.
   Site site;

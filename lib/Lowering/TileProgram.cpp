@@ -211,14 +211,13 @@ private:
     expect(op);
     Builder::Values first = wordsOf(op.getFirst());
     size_t count = first.size();
-    first.append(values.load(from));
+    first.append(values.start(from));
     bind(op.getResults(), b.loop(from, to, b.index(1), first, [&](Index step, ValueRange carried) {
       steps[body.getArgument(0)] = step;
       bind(body.getArguments().drop_front(), carried);
       if (scores)
         scores->startLoads(step);
-      values.enter(step, carried.drop_front(count));
-      Builder::Values ahead = values.load(step + 1);
+      Builder::Values ahead = values.enter(step, carried.drop_front(count));
       lower(body);
       Builder::Values next = wordsOf(body.getTerminator()->getOperands());
       next.append(ahead);
@@ -234,8 +233,9 @@ private:
                                  return addScaled(partial, total, op.getAccumulator(), reg,
                                                   op.getColumn() + term);
                                });
-    Value keeps = op.getRestart() || op.getLate() ? b.boolean(!op.getRestart())
-                                                  : b.index(0) < stepOf(op.getStep());
+    Value keeps = op.getRestart() || op.getLate() || op.getColumn() > 0
+                      ? b.boolean(!op.getRestart())
+                      : b.index(0) < stepOf(op.getStep());
     Index step = before.steps + stepOf(op.getStep(), op.getLate());
     // A chain loads its rows once for each tile.
     multiplyBuffers(b, op, warp, {tile.isChain() ? before.tiles : step, step}, keeps, into,

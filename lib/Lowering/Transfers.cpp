@@ -210,7 +210,9 @@ void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier)
   for (Shift fixed = {}; fixed[inner] < tile.layout[dims[inner]].tile();
        fixed[inner] += lengthAlong(inner)) {
     std::array<Index, 5> origin = tile.origin;
-    origin[KDim] = tile.firstTermOf(step);
+    Index first = origin[KDim] = tile.firstTermOf(step);
+    if (int64_t depth = tile.layout[KDim].tile(); tile.isRanged)
+      origin[KDim] = minimum(tile.keys.below - first, b.index(depth)) - b.index(depth);
     for (size_t dimension : {Rows, Columns})
       origin[dims[dimension]] = origin[dims[dimension]] + own[dimension] + fixed[dimension];
     Value start =
@@ -227,6 +229,7 @@ void Transfers::startTma(tile::TmaOp op, Index step, Index stage, Value barrier)
     }
     SmallVector<Value> at =
         boxCoordinatesOf(op.getValue().getDefiningOp<kg::LoadOp>(), dims[outer], origin);
+    at.append(tile.isRanged, first);
     if (pieces == 1)
       b.emit<simt::TmaLoadOp>(start, kernel.argument(map), barrier, at);
     else

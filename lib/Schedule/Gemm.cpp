@@ -290,13 +290,13 @@ WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Gemm &g
   stageBytes = static_cast<int64_t>(llvm::alignTo(firstBytes + s[Field::BN] * depth, 1024));
   if (std::optional<Packed> packed = Packed::of(gemm.a)) {
     decodes = true;
-    slices = s[Field::BK] / std::gcd(s[Field::BK], gemm.groupSize());
+    partials = s[Field::BK] / std::gcd(s[Field::BK], gemm.groupSize());
     firstBytes = s[Field::BM] * s[Field::BK] *
                  packed->words.getTensor().getType().getElementBytes() / countOf(packed->within);
     stageBytes = static_cast<int64_t>(llvm::alignTo(firstBytes, 1024) +
                                       llvm::alignTo(s[Field::BN] * depth, 1024));
   }
-  accumulators = rowsPerGroup * s[Field::BN] / 128 * (promotes ? 1 + slices : 1) +
+  accumulators = rowsPerGroup * s[Field::BN] / 128 * (promotes ? 1 + partials : 1) +
                  (decodes ? s[Field::BK] / 4 : 0);
   fixedBytes = groups * 4 * 2 * StagingBytes + BarrierBytes;
 

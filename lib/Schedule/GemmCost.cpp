@@ -54,6 +54,7 @@ public:
           tileLoads.push_back({countOf(intersect(moving, own.n)), std::ssize(own.b)});
         addsToSums |= !access.writes() && rows && columns && access.type().getElementBytes() == 4 &&
                       isInout(kg::rootOf(access.tensor));
+        scatters |= access.writes() && access.isIrregular();
         secondBytes += !rows && columns ? real(access.bytes()) : 0;
       }
     }
@@ -116,8 +117,10 @@ private:
     if (!layouts.contains(*s.kind))
       for (const auto &problem : problems) {
         Layout layout = gemmLayout(*problem, s);
-        layouts[*s.kind].push_back({countOf(layout[BatchDim].axes), countOf(layout[MDim].axes),
-                                    countOf(layout[NDim].axes),
+        // Pieces of rows may be as many as the rows, but most are full.
+        int64_t unneeded = batchBoundOf(*problem) ? std::max<int64_t>(height * 3 / 4, 1) : 1;
+        layouts[*s.kind].push_back({divideCeilSigned(countOf(layout[BatchDim].axes), unneeded),
+                                    countOf(layout[MDim].axes), countOf(layout[NDim].axes),
                                     std::ssize(problem->structure.gemm.b)});
       }
     int64_t tiles = 0;
@@ -159,18 +162,15 @@ private:
     for (const auto &problem : problems) {
       const Gemm &own = problem->structure.gemm;
       Layout layout = gemmLayout(*problem, s);
-      SmallVector<std::optional<Box>> boxes = {firstBox(own, layout, shape.swizzle)};
-      if (shape.decodes && problems.size() > 1)
-        boxes[0].reset();
-      for (Value b : own.b)
-        boxes.push_back(operandBox(b, layout, NDim, shape.swizzle, s[Field::CL]));
-      for (const std::optional<Box> &box : boxes)
-        if (box && boxes[1] && &box != boxes.begin() && box->transposed != boxes[1]->transposed)
+      SmallVector<Box> boxes = operandBoxes(own, layout, shape.swizzle, s[Field::CL]);
+      if (boxes.empty() || (Packed::of(own.a) && problems.size() > 1) ||
+          !llvm::all_of(boxes, [](const Box &box) { return box.isAddressable(); }))
+        return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, "
+               "contiguous along one axis and 16-byte aligned along the others";
+      for (const Box &box : llvm::drop_begin(boxes))
+        if (box.transposed != boxes[1].transposed)
           return "wgmma needs the GEMMs that share an operand to have their other operands "
                  "contiguous along the same axis";
-        else if (!box || !box->isAddressable() || (own.isRanged() && !box->transposed))
-          return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, "
-                 "contiguous along one axis and 16-byte aligned along the others";
     }
     return {};
   }
@@ -281,14 +281,15 @@ private:
       step = decodingCycles(s, shape, active);
 
     // Split-K's partials are twice as wide, and a ragged width is staged in narrower pieces.
-    double storing = s[Field::SK] > 1                  ? c.wgmmaStorePartial
+    double storing = s[Field::SK] > 1 || scatters      ? c.wgmmaStorePartial
                      : s[Field::BN] % (32 * sums) == 0 ? c.wgmmaStoreElement
                                                        : c.wgmmaStoreRagged;
     double store = c.wgmmaStoreFixed +
                    bm * bn * (storing + epilogue) / 128 * (alone ? c.wgmmaStoreAloneShare : 1);
     // All blocks then wait for DRAM at about the same time.
     store += addsToSums ? 8 * bm * bn / target.bytesPerCycle : 0;
-    double loop = real(steps) * step * (s[Field::Stages] < 4 ? c.wgmmaLoopFewStages : 1);
+    double loop =
+        real(steps) * step * (s[Field::Stages] < 4 - shape.decodes ? c.wgmmaLoopFewStages : 1);
     // Each row of such a load takes a cycle of the port that feeds the tensor cores too.
     for (auto [period, parts] : tileLoads) {
       int64_t columns = s[Field::BN] / parts;
@@ -319,18 +320,17 @@ private:
            (s[Field::CL] > 1 ? c.wgmmaTotalCluster : 0);
   }
 
-  /// For a step. A warpgroup decodes and then multiplies, so only another can overlap the two.
+  /// For a step, at whose end the tensor cores run dry.
   double decodingCycles(const Schedule &s, const WarpgroupGemm &shape, double active) const {
     const CostConstants &c = settings.costs;
     double bn = real(s[Field::BN]), bk = real(s[Field::BK]);
     double groups = real(s[Field::BM]) / 64;
     double decode = c.decodeTerm * decodeCost * bk +
-                    (shape.promotes ? c.decodePromote * real(shape.slices) * bn : 0);
+                    (shape.promotes ? c.decodePromote * real(shape.partials) * bn : 0);
     double multiply = std::max(bn, c.decodeLeastWidth) * bk / 32;
     double fetch =
         (real(shape.firstBytes) + 2 * bn * bk / real(s[Field::CL])) * active / c.wgmmaLoopL2Rate;
-    return softMax({groups * decode, groups * multiply, decode + multiply + c.decodeLatency, fetch},
-                   c.wgmmaLoopNorm);
+    return softMax({groups * decode, groups * multiply, fetch}, c.wgmmaLoopNorm) + c.decodeLatency;
   }
 
   void offerWarps(Schedule s, const MatrixInstruction &instruction) {
@@ -487,6 +487,8 @@ private:
   SmallVector<std::pair<int64_t, int64_t>> tileLoads;
   /// Whether one of them is of a 32-bit tensor that is updated in place.
   bool addsToSums = false;
+  /// Whether a store has computed subscripts, and so cannot use TMA.
+  bool scatters = false;
   /// The epilogue calls functions that need many registers.
   bool hasLongFunctions = false;
   /// Instructions per accumulator after the loop, and the bytes that must cross the memory bus.

@@ -44,9 +44,26 @@ std::optional<Box> PackedTile::box() const {
   return std::nullopt;
 }
 
-std::optional<Box> firstBox(const Gemm &gemm, const Layout &layout, int64_t rowBytes) {
+SmallVector<Box> operandBoxes(const Gemm &gemm, const Layout &layout, int64_t rowBytes,
+                              int64_t pieces) {
   std::optional<PackedTile> packed = PackedTile::of(gemm, layout);
-  return packed ? packed->box() : operandBox(gemm.a, layout, MDim, rowBytes, 1);
+  SmallVector<std::optional<Box>> found = {packed ? packed->box()
+                                                  : operandBox(gemm.a, layout, MDim, rowBytes, 1)};
+  for (Value b : gemm.b)
+    found.push_back(operandBox(b, layout, NDim, rowBytes, pieces));
+  SmallVector<Box> boxes;
+  for (std::optional<Box> &box : found) {
+    if (!box || (gemm.isRanged() && (!box->transposed || box->sides.size() > 4 ||
+                                     box->accesses.front().isIrregular())))
+      return {};
+    if (gemm.isRanged())
+      box->sides.push_back(
+          {std::nullopt,
+           llvm::find_if(box->sides, [](const Box::Side &side) { return side.dim == KDim; })->run,
+           1});
+    boxes.push_back(std::move(*box));
+  }
+  return boxes;
 }
 
 } // namespace kgen

@@ -45,7 +45,10 @@ Schedule usualSchedule(Problem &problem, const Settings &settings, Kind kind) {
     // V and TX decide the order of a sum, so under `batch_invariant` they follow no size.
     width = widthAlong(problem, scan.getAxis());
     int64_t vectors = roundUp(divideCeilSigned(length, width));
-    across = std::clamp<int64_t>(vectors / unroll, std::min<int64_t>(vectors, 32), 256);
+    // A row's steps wait for each other, so few rows take the widest blocks.
+    bool isFew = countOf(rowsOf(problem)) * segmentCountOf(scan) <= 8;
+    across =
+        std::clamp<int64_t>(vectors / unroll, std::min<int64_t>(vectors, 32), isFew ? 1024 : 256);
     unroll = std::min(unroll, vectors / across);
   }
   Schedule usual;

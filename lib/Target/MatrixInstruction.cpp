@@ -237,6 +237,13 @@ TileLayout warpgroupLayout(const MatrixInstruction &instruction, int64_t rows, i
       .add(Warp, Rows, groups, rows / groups);
 }
 
+TileLayout withPairedRows(TileLayout layout) {
+  for (TileLayout::Digit &digit : layout.digits)
+    if (digit.dimension == Rows && digit.stride < 16)
+      digit.stride = digit.source == Register ? 1 : 2 * digit.stride;
+  return layout;
+}
+
 TileLayout boxLayout(int64_t rows, int64_t columns, int64_t elementBytes, int64_t rowBytes,
                      bool transposed) {
   if (transposed)

@@ -202,8 +202,8 @@ private:
   }
 
   /// Sets `ES` in the winner and the other offers. Left open, it is 1 if the next kernel would
-  /// otherwise read its input twice. A config or a tuned result may have parts for those two
-  /// launches, so with one of them it must be asked for.
+  /// otherwise read its input twice, and that does not fit in L2. A config or a tuned result may
+  /// have parts for those two launches, so with one of them it must be asked for.
   std::optional<EpilogueStatistics> offerStatistics(const Problems &problems, Problems &next,
                                                     Contest &contest) {
     Operation *following = problems[0]->nest->getParentOp()->getNextNode();
@@ -220,7 +220,8 @@ private:
         !next[0]->nest.getClauseAttr() && !settings.batchInvariant && match(*contest.best)) {
       Contest alone;
       offerReduce(*next[0], settings, {}, alone);
-      if (alone.best && !splitReductionsOf(*next[0], *alone.best).empty()) {
+      if (largestOf(accessesOf(problems[0]->structure.stores)).bytes() > settings.target.l2Bytes &&
+          alone.best && !splitReductionsOf(*next[0], *alone.best).empty()) {
         contest.best->set(Field::ES, 1);
         for (auto &[cost, schedule] : contest.offers)
           schedule.set(Field::ES, match(schedule) ? std::optional(1) : std::nullopt);

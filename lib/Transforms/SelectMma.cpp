@@ -72,28 +72,28 @@ public:
     }
     WarpgroupGemm shape(instruction, gemm, settings, schedule);
     int64_t groups = heightOf(0) / shape.rowsPerGroup;
-    setAccumulator(warpgroupLayout(instruction, heightOf(0), heightOf(1), groups));
+    TileLayout sums = warpgroupLayout(instruction, heightOf(0), heightOf(1), groups);
+    setAccumulator(packed ? withPairedRows(sums) : sums);
     op.setInstruction(instruction.name);
     if (packed)
-      decode(packed->packed.words, depth / shape.slices, groups);
+      decode(packed->packed.words, std::min<int64_t>(depth / shape.partials, 64), groups);
     return success();
   }
 
-  /// Stages the words in place of A. All slices are decoded before any is multiplied.
+  /// Stages the words in place of A. Each slice is decoded while the one before is multiplied.
   void decode(kg::LoadOp words, int64_t slice, int64_t groups) {
     for (auto stage : op->getBlock()->getOps<tile::StageOp>())
       if (stage.getBuffer() == op.getA())
         stage.getValueMutable().assign(words);
     auto type = b.getType<tile::RegistersType>(
         heightOf(0), slice, elementOf(0),
-        b.getAttr<tile::LayoutAttr>(warpgroupLayout(instruction, heightOf(0), slice, groups)));
-    SmallVector<tile::DecodeOp> slices;
-    for (int64_t column = 0; column < depth; column += slice)
-      slices.push_back(tile::DecodeOp::create(b, type, gemm.a, op.getA(), op.getStep(), column));
-    for (tile::DecodeOp each : slices) {
+        b.getAttr<tile::LayoutAttr>(
+            withPairedRows(warpgroupLayout(instruction, heightOf(0), slice, groups))));
+    for (int64_t column = 0; column < depth; column += slice) {
+      Value decoded = tile::DecodeOp::create(b, type, gemm.a, op.getA(), op.getStep(), column);
       auto copy = cast<tile::MmaOp>(b.clone(*op));
-      copy.getAMutable().assign(each);
-      copy.setColumn(each.getColumn());
+      copy.getAMutable().assign(decoded);
+      copy.setColumn(column);
     }
     op.erase();
   }

@@ -45,31 +45,36 @@ void specializeWarps(SerialProgram serial, const Schedule &schedule) {
   serial.store.setPrefetch(true);
   tile::MmaOp mma = serial.slices[0];
   Value step = mma.getStep(), sums = mma.getAccumulator();
+  // The slices that start a group of terms.
+  auto firsts = llvm::filter_to_vector(serial.slices, [&](tile::MmaOp slice) {
+    return slice.getColumn() % (schedule[Field::BK] / shape.partials) == 0;
+  });
   auto finish = [&](Value released) {
     simt::WgmmaWaitOp::create(b, 0);
-    for (tile::MmaOp slice : shape.promotes ? ArrayRef(serial.slices) : ArrayRef(mma))
+    for (tile::MmaOp slice : firsts)
       tile::PinOp::create(b, slice.getAccumulator());
     tile::ReleaseOp::create(b, ring, released, false);
   };
 
   b.setInsertionPoint(serial.loop);
-  if (shape.promotes)
-    for (tile::MmaOp slice : serial.slices) {
-      slice.getAccumulatorMutable().assign(tile::AccumulatorOp::create(b, sums.getType()));
-      slice.setRestart(true);
-    }
+  Value partial = sums;
+  for (tile::MmaOp slice : serial.slices) {
+    slice.setRestart(shape.promotes && llvm::is_contained(firsts, slice));
+    if (slice.getRestart())
+      partial = tile::AccumulatorOp::create(b, sums.getType());
+    slice.getAccumulatorMutable().assign(partial);
+  }
   if (schedule[Field::PP])
     tile::AwaitTurnOp::create(b, ring, Value());
 
   b.setInsertionPointToStart(serial.loop.getBody());
   tile::AwaitOp::create(b, ring, step);
-  if (serial.gemm.isRanged())
-    for (Value buffer : {mma.getA(), mma.getB()})
-      tile::ClearOp::create(b, buffer, step, false);
-  b.setInsertionPoint(mma);
-  simt::WgmmaFenceOp::create(b);
-  b.setInsertionPointAfter(serial.slices.back());
-  simt::WgmmaCommitOp::create(b);
+  for (tile::MmaOp slice : serial.slices) {
+    b.setInsertionPoint(slice);
+    simt::WgmmaFenceOp::create(b);
+    b.setInsertionPointAfter(slice);
+    simt::WgmmaCommitOp::create(b);
+  }
   // The next step must not write registers that wgmma is still using.
   bool waits = shape.promotes || shape.decodes;
   if (waits) {
@@ -80,7 +85,7 @@ void specializeWarps(SerialProgram serial, const Schedule &schedule) {
     tile::ReleaseOp::create(b, ring, step, true);
   }
   if (shape.promotes)
-    for (tile::MmaOp slice : serial.slices)
+    for (tile::MmaOp slice : firsts)
       tile::PromoteOp::create(b, slice.getAccumulator(), sums,
                               serial.gemm.groups.empty() ? Value() : step, slice.getColumn());
 

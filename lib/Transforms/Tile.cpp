@@ -88,13 +88,7 @@ private:
   SmallVector<Box> boxesOf(const Gemm &gemm, const Layout &layout) const {
     int64_t rowBytes = std::min<int64_t>(
         schedule[Field::BK] * storageTypeOf(gemm.a).getIntOrFloatBitWidth() / 8, 128);
-    SmallVector<Box> boxes;
-    if (std::optional<Box> box = firstBox(gemm, layout, rowBytes))
-      boxes.push_back(*box);
-    for (Value b : gemm.b)
-      if (std::optional<Box> box = operandBox(b, layout, NDim, rowBytes, schedule[Field::CL]))
-        boxes.push_back(*box);
-    return boxes;
+    return operandBoxes(gemm, layout, rowBytes, schedule[Field::CL]);
   }
 
   void addTensorMaps(Problem &problem, const Layout &layout) {

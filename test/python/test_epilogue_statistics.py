@@ -78,19 +78,19 @@ def test_rows_that_do_not_fill_blocks_keep_their_own_pass(rng):
     assert "ES1" not in check(op, arguments(rng, rows=40), 4)
 
 
-def test_it_is_the_default_only_where_the_norm_would_read_twice():
+def test_it_is_the_default_only_where_the_norm_would_read_dram_twice():
     op = kgen.jit(LINEAR + GROUP_NORM + BOTH).with_options(target="sm_90")
 
     def config(op, rows):
         shapes = kgen.spec((2, rows, 256), "f16"), kgen.spec((320, 256), "f16")
         return op.compile(*shapes, kgen.spec((320,), "f32"), G=32).config
 
-    large = config(op, 16384)
+    large = config(op, 65536)
     assert "ES1" in large and large.endswith("map")
-    assert config(op.with_options(config=large), 16384) == large
-    assert "ES" not in config(op, 256)
-    apart = config(op.with_options(config="ES0"), 16384)
-    assert "ES" not in apart and config(op.with_options(config=apart), 16384) == apart
+    assert config(op.with_options(config=large), 65536) == large
+    assert "ES" not in config(op, 16384)
+    apart = config(op.with_options(config="ES0"), 65536)
+    assert "ES" not in apart and config(op.with_options(config=apart), 65536) == apart
 
 
 @pytest.mark.gpu

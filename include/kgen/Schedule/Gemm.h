@@ -103,10 +103,10 @@ struct WarpgroupGemm {
   /// The tensor cores' accumulators are added to others after every K step, since their fp8 sums
   /// are short or need their group's scales.
   bool promotes = false;
-  /// The first operand is packed. Each group of terms in a step is then a slice, with accumulators
+  /// The first operand is packed. Each group of terms in a step then has accumulators
   /// of its own.
   bool decodes = false;
-  int64_t slices = 1, firstBytes = 0;
+  int64_t partials = 1, firstBytes = 0;
   int64_t accumulators = 0, stageBytes = 0, fixedBytes = 0;
 };
 

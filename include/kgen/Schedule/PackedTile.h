@@ -26,7 +26,12 @@ struct PackedTile {
   int64_t count = 1, inner = 1;
 };
 
-/// The box for a GEMM's first operand, or for its words.
-std::optional<Box> firstBox(const Gemm &gemm, const Layout &layout, int64_t rowBytes);
+/// The boxes for all of a GEMM's operands, or their words; empty if one has none. `pieces` is as
+/// for `operandBox`.
+///
+/// Where the terms are a range, a last side has K's stride again, and gives a step's first term. A
+/// short step then starts at a negative position along K itself, where TMA reads zeros.
+SmallVector<Box> operandBoxes(const Gemm &gemm, const Layout &layout, int64_t rowBytes,
+                              int64_t pieces);
 
 } // namespace kgen

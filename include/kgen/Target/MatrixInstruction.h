@@ -71,6 +71,9 @@ struct InstructionGrid {
 /// wgmma's accumulators, with the rows divided between `groups` warpgroups.
 TileLayout warpgroupLayout(const MatrixInstruction &instruction, int64_t rows, int64_t columns,
                            int64_t groups);
+/// Such a layout, with a lane's two rows side by side. If A is in registers, any row may stand for
+/// any.
+TileLayout withPairedRows(TileLayout layout);
 
 /// A tile as TMA writes and wgmma reads it: boxes side by side, each `rowBytes` wide along the
 /// columns, or if `transposed` along the rows.
