@@ -87,20 +87,41 @@ Value Decoder::times(Value pair, Value factors) {
   return b.pure<simt::PairFmaOp>(pair, factors, pairOf([&](size_t) { return real(-0.0); }));
 }
 
-// The two halves of a word whose product scales a 4-bit float's bits to its code times 2^exponent.
-// They reach all the powers that matter, and only the second one rounds.
+// The low half is the factor that scales a 4-bit float's bits to its code times 2^exponent. Where
+// that would overflow, the high half has the rest of the exponent, and elsewhere 0.
 Value Decoder::factorsOf(Value exponent) {
   int64_t top = type.isF16() ? 15 : 127, unit = type.isF16() ? 1 << 10 : 1 << 7;
   auto number = [&](int64_t value) { return integer(b.index(value)); };
   auto clamp = [&](Value value, int64_t low, int64_t high) {
     return b.pure<arith::MinSIOp>(b.pure<arith::MaxSIOp>(value, number(low)), number(high));
   };
-  auto bitsOf = [&](Value power, int64_t place) {
-    return b.pure<arith::MulIOp>(b.pure<arith::AddIOp>(power, number(top)), number(unit << place));
-  };
   Value total = b.pure<arith::AddIOp>(clamp(exponent, 2 - 2 * top, top + 1), number(top - 1));
-  Value first = clamp(total, 0, top);
-  return b.pure<arith::OrIOp>(bitsOf(first, 0), bitsOf(b.pure<arith::SubIOp>(total, first), 16));
+  Value first = b.pure<arith::MinSIOp>(total, number(top));
+  return b.pure<arith::OrIOp>(
+      b.pure<arith::MulIOp>(b.pure<arith::AddIOp>(first, number(top)), number(unit)),
+      b.pure<arith::ShLIOp>(b.pure<arith::SubIOp>(total, first), number(16)));
+}
+
+Builder::Values Decoder::applyLargeExponents(ArrayRef<Value> pairs, ArrayRef<Site> sites) {
+  auto number = [&](int64_t value) { return integer(b.index(value)); };
+  auto factors =
+      llvm::map_to_vector(sites, [&](const Site &site) { return values.finishedAt(site); });
+  Value any = number(0);
+  for (Value each : llvm::SetVector<Value>(factors.begin(), factors.end()))
+    any = b.pure<arith::OrIOp>(any, each);
+  return b.replaceIf(
+      b.pure<arith::CmpIOp>(arith::CmpIPredicate::sgt, any, number(0xFFFF)), pairs, [&] {
+        Builder::Values scaled;
+        for (size_t first = 0; first < sites.size(); first += 2)
+          scaled.push_back(times(pairs[first / 2], pairOf([&](size_t i) {
+                                   Value power = b.pure<arith::AddIOp>(
+                                       b.pure<arith::ShRSIOp>(factors[first + i], number(16)),
+                                       number(127));
+                                   return b.pure<arith::BitcastOp>(
+                                       b.getF32Type(), b.pure<arith::ShLIOp>(power, number(23)));
+                                 })));
+        return scaled;
+      });
 }
 
 /// The bytes that hold the fields, as byte `place` of each half.
@@ -172,12 +193,10 @@ Value Decoder::floatsIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
   Value pair = b.pure<simt::AsPairOp>(pairType, moved);
   if (!decoding->exponent)
     return times(pair, pairOf([&](size_t) { return real(type.isF16() ? 0x1p14 : 0x1p126); }));
-  for (int64_t half : {0, 1})
-    pair = times(pair, pairOf([&](size_t i) {
-                   Value factors = b.pure<simt::AsPairOp>(pairType, values.finishedAt(sites[i]));
-                   return widen(b, b.pure<simt::ExtractOp>(type, factors, half));
-                 }));
-  return pair;
+  return times(pair, pairOf([&](size_t i) {
+                 Value factors = b.pure<simt::AsPairOp>(pairType, values.finishedAt(sites[i]));
+                 return widen(b, b.pure<simt::ExtractOp>(type, factors, 0));
+               }));
 }
 
 Value Decoder::decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
@@ -200,12 +219,15 @@ Value Decoder::decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
 SmallVector<Value> Decoder::decode(tile::DecodeOp op, Index stage) {
   SmallVector<Site> sites = sitesOf(op);
   auto bits = llvm::map_to_vector(sites, [&](const Site &site) { return read(op, stage, site); });
-  SmallVector<Value> elements;
-  for (size_t i = 0; i < sites.size(); i += 2) {
-    Value pair = decoding ? decodePair({bits[i], bits[i + 1]}, {sites[i], sites[i + 1]})
-                          : pairOf([&](size_t half) {
-                              return widen(b, decodeOne(bits[i + half], sites[i + half]));
-                            });
+  SmallVector<Value> pairs, elements;
+  for (size_t i = 0; i < sites.size(); i += 2)
+    pairs.push_back(decoding ? decodePair({bits[i], bits[i + 1]}, {sites[i], sites[i + 1]})
+                             : pairOf([&](size_t half) {
+                                 return widen(b, decodeOne(bits[i + half], sites[i + half]));
+                               }));
+  if (decoding && decoding->exponent)
+    pairs = applyLargeExponents(pairs, sites);
+  for (Value pair : pairs) {
     // wgmma must not find an instruction that writes its operand after its fence.
     pair = b.emit<simt::SettleOp>(pair);
     for (int64_t half : {0, 1})

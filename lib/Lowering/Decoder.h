@@ -35,6 +35,7 @@ private:
   Value real(double value) { return b.number(b.getF32Type(), value); }
   Value times(Value pair, Value factors);
   Value factorsOf(Value exponent);
+  Builder::Values applyLargeExponents(ArrayRef<Value> pairs, ArrayRef<Site> sites);
 
   Kernel &kernel;
   Builder &b;

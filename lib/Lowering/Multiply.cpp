@@ -70,17 +70,8 @@ SmallVector<Value> readFragments(Kernel &kernel, tile::ReadOp op, Index warp, In
   return elements;
 }
 
-void promote(Builder &b, Value partial, Value total, int64_t position, int64_t term,
-             Promotion add) {
-  auto get = [&](Value from, int64_t i) { return b.emit<simt::GetOp>(b.getF32Type(), from, i); };
-  for (int64_t i = 0; i < cast<simt::RegistersType>(partial.getType()).getCount(); ++i) {
-    Value sum = get(total, position + i);
-    b.emit<simt::SetOp>(add(get(partial, i), sum, position + i, term), total, position + i);
-  }
-}
-
 void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Value> right,
-                       Value accumulators, Promotion add) {
+                       Value accumulators, Promoter &promoter) {
   const MatrixInstruction &instruction = instructionOf(op);
   InstructionGrid grid = op.getGrid();
   auto pack = [&](ArrayRef<Value> elements) {
@@ -107,7 +98,8 @@ void multiplyFragments(Builder &b, tile::MmaOp op, ArrayRef<Value> left, ArrayRe
       Value partial =
           b.emit<simt::RegistersOp>(b.getType<simt::RegistersType>(grid.each[2], b.getF32Type()));
       b.emit<simt::MmaOp>(partial, x, y, 0, instruction.name);
-      promote(b, partial, accumulators, position, part * instruction.k, add);
+      promoter.add(partial, accumulators, position, tile::layoutOf(op.getAccumulator()),
+                   static_cast<int64_t>(op.getColumn()) + part * instruction.k);
     }
 }
 

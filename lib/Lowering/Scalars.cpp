@@ -154,6 +154,21 @@ Value fastTanh(Builder &b, Value x) {
   return b.select(small, x, b.pure<math::FmaOp>(share, number(-2), number(1)));
 }
 
+/// 1 - 2^p(|x|), where p is a weighted minimax fit to log2(erfc). Good to 2e-7 absolutely.
+Value fastErf(Builder &b, Value x) {
+  auto number = [&](double value) { return b.number(x.getType(), value); };
+  Value size = b.pure<arith::MinimumFOp>(b.pure<math::AbsFOp>(x), number(4));
+  Value power = number(-2.73351925e-05);
+  for (double coefficient : {3.07148759e-4, -1.07604545e-3, -1.38883805e-3, 2.87339166e-2,
+                             -0.14867343, -0.91838181, -1.62791061})
+    power = b.pure<math::FmaOp>(power, size, number(coefficient));
+  Value result = b.pure<arith::SubFOp>(
+      number(1), b.pure<simt::FastExp2Op>(b.pure<arith::MulFOp>(power, size)));
+  auto bitsOf = [&](Value value) { return b.pure<arith::BitcastOp>(b.getI32Type(), value); };
+  Value sign = b.pure<arith::AndIOp>(bitsOf(x), b.number(b.getI32Type(), INT32_MIN));
+  return b.pure<arith::BitcastOp>(x.getType(), b.pure<arith::OrIOp>(bitsOf(result), sign));
+}
+
 } // namespace
 
 Value widen(Builder &b, Value element) {
@@ -222,6 +237,8 @@ Value applyScalarOp(Builder &b, Operation *op, ValueRange operands, Ranges &rang
       return fastSin(b, operands[0], ranges.of(op->getOperand(0)));
     if (isa<math::CosOp>(op))
       return b.pure<simt::NearCosOp>(withinOneTurn(b, operands[0], ranges.of(op->getOperand(0))));
+    if (isa<math::ErfOp>(op))
+      return fastErf(b, operands[0]);
     if (isa<math::TanhOp>(op))
       return fastTanh(b, operands[0]);
   }

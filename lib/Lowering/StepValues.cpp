@@ -84,8 +84,12 @@ Value StepValues::finishedAt(const Site &where) {
 Builder::Values StepValues::loadFrom(Index first) {
   Builder::Values loaded;
   for (const auto &[key, coarse] : expected) {
-    Value value = loader.at(std::get<0>(key), pointOf(coarse, first + kernel.thread % Quad));
-    // Widening would wait for the load.
+    Point point = pointOf(coarse, first + kernel.thread % Quad);
+    // A mask would wait for the load, and so would widening. What lies past an end is never used.
+    for (Coordinate &each : point)
+      if (!matchPattern(each.live, m_One()))
+        each = {each.axes, b.index(b.select(each.live, each.at, b.index(0))), b.boolean(true)};
+    Value value = loader.at(std::get<0>(key), point);
     auto widened = value.getDefiningOp<simt::WidenOp>();
     loaded.push_back(widened ? widened.getElement() : value);
   }
@@ -117,6 +121,10 @@ Builder::Values StepValues::enter(Index current, ValueRange carried) {
     Builder::Values arrived;
     for (auto [entry, element] : llvm::zip(expected, carried)) {
       Value &value = arrived.emplace_back(widen(b, element));
+      // A real copy frees the register for the next load. Otherwise the loop would end in a move
+      // that waits for that.
+      if (value == element)
+        value = b.emit<simt::ShuffleXorOp>(value, 0);
       if (std::get<0>(entry.first) != finishedLoad)
         continue;
       Evaluator own(kernel, free);

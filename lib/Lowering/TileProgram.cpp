@@ -16,7 +16,8 @@ public:
   ProgramLowering(Kernel &kernel, Problem &problem, const GemmTile &tile, Index warp,
                   Progress before)
       : kernel(kernel), b(kernel.b), problem(problem), tile(tile), warp(warp), before(before),
-        transfers(kernel, problem, tile), values(kernel, problem, tile) {
+        transfers(kernel, problem, tile), values(kernel, problem, tile),
+        promoter(kernel, problem, tile, values, warp) {
     if (kernel.schedule.kind == Kind::Wgmma && !tile.isChain())
       packed = PackedTile::of(problem.structure.gemm, tile.layout);
     if (!packed)
@@ -55,31 +56,6 @@ private:
     return packed && op.getSide() == tile::Side::A ? *wordTransfers : transfers;
   }
 
-  /// The sum that a register of the accumulators belongs to, and its site at a column of the step.
-  std::pair<kg::ReduceOp, Site> siteOf(Value accumulator, int64_t reg, uint64_t column) {
-    const TileLayout &layout = tile::layoutOf(accumulator);
-    Place own = layout.positionOf(TileLayout::Warp, warp) +
-                layout.positionOf(TileLayout::Lane, kernel.thread % kernel.lanes);
-    auto [row, across] = layout.positionOf(TileLayout::Register, reg);
-    int64_t width = tile.layout[NDim].tile();
-    return {problem.structure.gemm.sums[across / width],
-            {{own[0], own[1], b.index(0)}, {row, across % width, static_cast<int64_t>(column)}}};
-  }
-
-  Value addScaled(Value partial, Value total, Value accumulator, int64_t reg, uint64_t column) {
-    if (problem.structure.gemm.groups.empty())
-      return b.emit<arith::AddFOp>(total, partial);
-    auto [sum, site] = siteOf(accumulator, reg, column);
-    Value term =
-        values.at(sum.getValue(), site, productOf(sum, problem.free)->getResult(0), partial);
-    // Past the end of the sum, a scale may be anything.
-    if (kernel.schedule.kind != Kind::Wgmma)
-      term = b.select(values.isInside(site), term, b.number(term.getType(), 0));
-    if (auto product = term.getDefiningOp<arith::MulFOp>())
-      return b.emit<math::FmaOp>(product.getLhs(), product.getRhs(), total);
-    return b.emit<arith::AddFOp>(total, term);
-  }
-
   /// Tells `values` what the loop will ask for.
   void expect(tile::LoopOp loop) {
     for (auto op : loop.getOps<tile::DecodeOp>()) {
@@ -88,12 +64,7 @@ private:
       decoder->expect(op);
     }
     for (auto op : loop.getOps<tile::PromoteOp>())
-      for (int64_t reg = 0;
-           op.getStep() && reg < tile::layoutOf(op.getTotal()).sizeOf(TileLayout::Register);
-           ++reg) {
-        auto [sum, site] = siteOf(op.getTotal(), reg, op.getColumn());
-        values.expect(sum.getValue(), productOf(sum, problem.free)->getResult(0), site);
-      }
+      promoter.expect(op);
   }
 
   /// Returns how many registers they take.
@@ -228,11 +199,7 @@ private:
   void lower(tile::MmaOp op) {
     Value into = accumulators[op.getAccumulator()];
     if (isa<tile::RegistersType>(op.getB().getType()))
-      return multiplyFragments(b, op, tiles.at(op.getA()), tiles.at(op.getB()), into,
-                               [&](Value partial, Value total, int64_t reg, int64_t term) {
-                                 return addScaled(partial, total, op.getAccumulator(), reg,
-                                                  op.getColumn() + term);
-                               });
+      return multiplyFragments(b, op, tiles.at(op.getA()), tiles.at(op.getB()), into, promoter);
     Value keeps = op.getRestart() || op.getLate() || op.getColumn() > 0
                       ? b.boolean(!op.getRestart())
                       : b.index(0) < stepOf(op.getStep());
@@ -243,10 +210,8 @@ private:
   }
 
   void lower(tile::PromoteOp op) {
-    promote(b, accumulators[op.getPartial()], accumulators[op.getTotal()], 0, 0,
-            [&](Value partial, Value total, int64_t reg, int64_t) {
-              return addScaled(partial, total, op.getTotal(), reg, op.getColumn());
-            });
+    promoter.add(accumulators[op.getPartial()], accumulators[op.getTotal()], 0,
+                 tile::layoutOf(op.getTotal()), static_cast<int64_t>(op.getColumn()));
   }
 
   void lower(tile::AcquireOp op) {
@@ -274,6 +239,7 @@ private:
   Progress before;
   Transfers transfers;
   StepValues values;
+  Promoter promoter;
   /// For a packed operand: its tile, this one in words, and who moves and decodes those.
   std::optional<PackedTile> packed;
   GemmTile words;

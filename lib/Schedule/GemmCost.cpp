@@ -28,6 +28,7 @@ public:
         target(settings.target), given(given), contest(contest) {
     depth = countOf(gemm.k);
     height = countOf(gemm.m);
+    hasPieces = batchBoundOf(*problems[0]) != nullptr;
     if (std::optional<Packed> packed = Packed::of(gemm.a); packed && target.hasTensorCopy)
       decodeCost = Decoding::of(*packed) ? 1 : settings.costs.decodeOneByOne;
     if (gemm.isRanged())
@@ -94,8 +95,7 @@ private:
   /// Split-K needs a single nest, and changes the order of the sum with the number of rows.
   SmallVector<int64_t> splits(int64_t tiles, int64_t steps) {
     SmallVector<int64_t> choices = {1};
-    if (problems.size() == 1 && !settings.batchInvariant && !gemm.isRanged() &&
-        !batchBoundOf(*problems[0]))
+    if (problems.size() == 1 && !settings.batchInvariant && !gemm.isRanged() && !hasPieces)
       for (int64_t split : {2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64})
         if (tiles * split <= 2 * int64_t{target.multiprocessors} && steps >= 4 * split)
           choices.push_back(split);
@@ -118,7 +118,7 @@ private:
       for (const auto &problem : problems) {
         Layout layout = gemmLayout(*problem, s);
         // Pieces of rows may be as many as the rows, but most are full.
-        int64_t unneeded = batchBoundOf(*problem) ? std::max<int64_t>(height * 3 / 4, 1) : 1;
+        int64_t unneeded = hasPieces ? std::max<int64_t>(height * 3 / 4, 1) : 1;
         layouts[*s.kind].push_back({divideCeilSigned(countOf(layout[BatchDim].axes), unneeded),
                                     countOf(layout[MDim].axes), countOf(layout[NDim].axes),
                                     std::ssize(problem->structure.gemm.b)});
@@ -143,7 +143,7 @@ private:
       return {};
     if (problems.size() > 1)
       return "SK must be 1 when several GEMMs share a launch";
-    if (gemm.isRanged() || batchBoundOf(*problems[0]))
+    if (gemm.isRanged() || hasPieces)
       return "SK must be 1 when tensors say which rows or terms a tile has";
     // A split with no step would scale or decode what lies past the end.
     return (decodeCost > 0 || !gemm.groups.empty()) && s[Field::SK] * s[Field::BK] > depth
@@ -259,6 +259,9 @@ private:
         shape.decodes ? real(s[Field::BK]) / 64 : real(shape.stageBytes) / (bm + bn) / 128;
     int64_t units = target.persistentBlocks(s[Field::CL]);
     double waves = real(divideCeilSigned(tiles, units)), active = real(std::min(tiles, units));
+    // The number of tiles is then only an estimate.
+    if (hasPieces)
+      waves = std::max(real(tiles) / real(units), 1.0);
     bool alone = shape.rowsPerGroup == s[Field::BM];
 
     // For each 128 bytes of K. While one warpgroup promotes its fp8 accumulators, only another can
@@ -296,8 +299,11 @@ private:
       loop += bm * real(period > 0 && columns % period == 0 ? period : columns) /
               c.wgmmaStoreLoadRate / real(std::ssize(problems));
     }
-    // So does each row of a store that is too ragged for TMA.
-    loop += s[Field::BN] % (16 * sums) == 0 ? 0 : bm * bn / real(sums) / c.wgmmaStoreDirectRate;
+    // So does each row of a store that is too ragged for TMA, or that scatters parts of cache
+    // lines.
+    loop += s[Field::BN] % (scatters ? 64 : 16 * sums) == 0
+                ? 0
+                : bm * bn / real(sums) / c.wgmmaStoreDirectRate;
     // A chip with idle multiprocessors runs at a higher clock.
     waves -= c.wgmmaTotalBoostShare * (waves - std::max(real(tiles) / real(units), 1.0));
     double time =
@@ -487,6 +493,8 @@ private:
   SmallVector<std::pair<int64_t, int64_t>> tileLoads;
   /// Whether one of them is of a 32-bit tensor that is updated in place.
   bool addsToSums = false;
+  /// Whether a tensor says where the batch ends.
+  bool hasPieces = false;
   /// Whether a store has computed subscripts, and so cannot use TMA.
   bool scatters = false;
   /// The epilogue calls functions that need many registers.

@@ -42,6 +42,13 @@ bool isUnmovedByRelativeErrors(Operation *op) {
   return limit == 0 || std::isinf(limit);
 }
 
+bool isOnlyAddedToOne(Operation *op) {
+  return llvm::all_of(op->getUses(), [](OpOperand &use) {
+    return isa<arith::AddFOp>(use.getOwner()) &&
+           foldedValueOf(use.getOwner()->getOperand(1 - use.getOperandNumber())) == 1;
+  });
+}
+
 class Relaxer {
 public:
   void run(func::FuncOp function) {
@@ -144,6 +151,11 @@ private:
                   llvm::all_of(copies, [&](Operation *op) { return hidesSubnormals(op); }));
             })
             .Case([&](math::TanhOp) { return allowIf(has(tolerance, Coarse)); })
+            .Case([&](math::ErfOp) {
+              // Adding 1 leaves an absolute error of an ulp of 1 anyway.
+              return allowIf(has(tolerance, Narrow | Linear) &&
+                             llvm::all_of(copies, isOnlyAddedToOne));
+            })
             .Case<math::SinOp, math::CosOp>([&](auto wave) {
               return allowIf(has(tolerance, Ulps | Linear) && isShortOrRounded(wave.getOperand()));
             })

@@ -69,12 +69,20 @@ void specializeWarps(SerialProgram serial, const Schedule &schedule) {
 
   b.setInsertionPointToStart(serial.loop.getBody());
   tile::AwaitOp::create(b, ring, step);
+  // Left to themselves, both warpgroups would multiply together, and then scale together.
+  bool turns =
+      !serial.gemm.groups.empty() && !shape.decodes && shape.groups == 2 && !schedule[Field::PP];
+  ring.getDefiningOp<tile::RingOp>().setTurns(turns);
+  if (turns)
+    tile::AwaitTurnOp::create(b, ring, step);
   for (tile::MmaOp slice : serial.slices) {
     b.setInsertionPoint(slice);
     simt::WgmmaFenceOp::create(b);
     b.setInsertionPointAfter(slice);
     simt::WgmmaCommitOp::create(b);
   }
+  if (turns)
+    tile::PassTurnOp::create(b, ring, step);
   // The next step must not write registers that wgmma is still using.
   bool waits = shape.promotes || shape.decodes;
   if (waits) {

@@ -2,6 +2,7 @@
 #include "kgen/Analysis/Multiples.h"
 #include "kgen/Transforms/Passes.h"
 
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/Iterators.h"
 
@@ -66,7 +67,9 @@ private:
     for (Operation &op : llvm::make_early_inc_range(block)) {
       if (auto load = dyn_cast<simt::LoadOp>(op)) {
         flush(stores, load.getPointer());
-        add(loads, load, load.getType(), load.getPointer(), load.getOffset(), load.getLive());
+        // Taking a vector apart for a later iteration would wait for it in this one.
+        if (!llvm::all_of(load->getUsers(), llvm::IsaPred<scf::YieldOp>))
+          add(loads, load, load.getType(), load.getPointer(), load.getOffset(), load.getLive());
       } else if (auto store = dyn_cast<simt::StoreOp>(op)) {
         flush(loads, store.getPointer());
         add(stores, store, store.getValue().getType(), store.getPointer(), store.getOffset(),

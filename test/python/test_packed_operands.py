@@ -141,6 +141,13 @@ def test_block_scales_make_one_kernel(dtype, size, run, rng):
     assert len(plan.kernels) == 1 and plan.config.endswith("wgmma")
 
 
+@pytest.mark.parametrize("powers", [(-75, -62), (100, 30)])
+def test_scales_whose_product_leaves_f32_are_applied_in_turn(powers, run, rng):
+    a, b, p, q = blocks(rng, ml_dtypes.bfloat16, 64)
+    a = (a.astype(np.float64) * 2.0 ** (-0.7 * sum(powers))).astype(a.dtype)
+    check(run, kgen.jit(BLOCKS), a, b, p * 2.0 ** powers[0], q * 2.0 ** powers[1])
+
+
 @pytest.mark.parametrize("target", ["sm_89", "sm_75", "gfx942", "gfx950", "gfx1100"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_block_scales_on_other_chips(dtype, target, rng):
