@@ -32,6 +32,14 @@ PEAK = """op peak(q: T[H, S], keys: T[H, L, S], at: i32[]) -> (y: T[H]) {
 CONV = """op conv(x: T[N, H, W, C], w: T[O, R, S, C]) -> (y: T[N, H, W, O]) {
   y[n, p, q, o] = sum(r, s, c: pad(x[n, p + r - 1, q + s - 1, c], 0) * w[o, r, s, c])
 }"""
+SCAN = "op scan(x: T[M, L]) -> (y: T[M, L]) { y[m, t] = sum(s <= t: x[m, s]) }"
+CENTERED = """op centered(x: T[M, K], w: T[N, K]) -> (y: T[M, N]) {
+  h = product(x, w)
+  y[m, n] = h[m, n] - mean(i: h[i, n])
+}"""
+PRODUCT = (
+    "op product(x: T[M, K], w: T[N, K]) -> (h: T[M, N]) { h[m, n] = sum(k: x[m, k] * w[n, k]) }"
+)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 # A name, a config, the call, and its float64 result.
@@ -81,6 +89,10 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
 
     if dtype != torch.float32:
         yield from chains(normal)
+        yield from packed_and_gathered(normal)
+
+    scan = kgen.jit(SCAN)
+    yield "prefix sum", "", lambda: scan(rows), rows.double().cumsum(1)
 
 
 def chains(normal: Callable[..., torch.Tensor]) -> Iterator[Case]:
@@ -117,6 +129,25 @@ def chains(normal: Callable[..., torch.Tensor]) -> Iterator[Case]:
         lambda: ops.linear_cross_entropy(x, weight, target, reduction="none"),
         torch.nn.functional.cross_entropy(logits, target, reduction="none"),
     )
+
+
+def packed_and_gathered(normal: Callable[..., torch.Tensor]) -> Iterator[Case]:
+    x, scales = normal(144, 256), normal(72, 2)
+    words = torch.randint(-(2**31), 2**31, (72, 32), device=DEVICE).int()
+    codes = (words[..., None] >> torch.arange(0, 32, 4, device=DEVICE) & 15).view(72, 2, 128) - 8
+    weight = (codes * scales[..., None]).flatten(1)
+    product = x.double() @ weight.double().T
+    yield "linear_int4", "", lambda: ops.linear_int4(x, words, scales), product
+
+    centered = kgen.jit(f"{PRODUCT}\n{CENTERED}")
+    yield "statistics", "ES1_SK1", lambda: centered(x, weight), product - product.mean(0)
+
+    counts, experts = [131, 0, 13], normal(3, 256, 72)
+    ends, parts = torch.tensor(counts, device=DEVICE).cumsum(0), x.double().split(counts)
+    exact = torch.cat([rows @ each for rows, each in zip(parts, experts.double(), strict=True)])
+    yield "grouped_matmul", "", lambda: ops.grouped_matmul(x, experts, ends), exact
+    exact = torch.stack([rows.T @ rows for rows in parts])
+    yield "grouped sums", "", lambda: ops.grouped_matmul(x.T, x, ends), exact
 
 
 def main() -> int:

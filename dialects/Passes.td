@@ -72,7 +72,8 @@ def MergeSums : Kgen_Pass<"merge-sums"> {
   let description = [{
     `sum(g: sum(c: a[m, g, c] * b[n, g, c]) * s[n, g])` becomes `sum(g, c: a[m, g, c] * b[n, g, c] * s[n, g])`,
     whose kernel scales each group's partial sums. So does `sum(g, c: a[m, g, c] * (q[n, g, c] * s[n, g]))`,
-    if `q` holds small codes. A group must have a multiple of 32 terms.
+    if `q` holds small codes. A group must have a multiple of 32 terms. An axis of a GEMM's sum that is divided
+    in a subscript, as in `w[n, k // 8]`, is first split into its digits.
   }];
 }
 

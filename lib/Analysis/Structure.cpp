@@ -105,9 +105,38 @@ kg::ReduceOp asLongSum(Operation *op) {
              : nullptr;
 }
 
-bool areNarrow(Value a, Value b) {
-  return storageTypeOf(a).getIntOrFloatBitWidth() < 32 &&
-         storageTypeOf(b).getIntOrFloatBitWidth() < 32;
+bool isNarrow(const Gemm &gemm) {
+  return storageTypeOf(gemm.a).getIntOrFloatBitWidth() < 32 &&
+         storageTypeOf(gemm.b[0]).getIntOrFloatBitWidth() < 32;
+}
+
+std::optional<Gemm> gemmIn(Operation *op, FreeAxes &free) {
+  kg::ReduceOp sum = asLongSum(op);
+  Operation *product = sum ? productOf(sum, free) : nullptr;
+  return product ? gemmOf(product->getOperand(0), product->getOperand(1), sum, free) : std::nullopt;
+}
+
+std::optional<Pick> pickIn(Operation *op, FreeAxes &free) {
+  constexpr int64_t FewRows = 16;
+  kg::ReduceOp sum = asLongSum(op);
+  Operation *product = sum && !gemmIn(op, free) ? productOf(sum, free) : nullptr;
+  for (unsigned side = 0; product && side < 2; ++side) {
+    Value a = product->getOperand(side), b = product->getOperand(1 - side);
+    for (const Access &load : loadsBehind(b))
+      for (auto [key, extent] : llvm::zip(load.subscripts, load.type().getShape())) {
+        if (key.getType().isIndex() || free.of(key).size() != 1)
+          continue;
+        Value row = free.of(key)[0], own = key;
+        std::optional<Gemm> gemm = gemmOf(a, b, sum, free, row);
+        if (gemm && gemm->m == Axes{row} && !gemm->isRanged() &&
+            countOf(row) >= std::max(FewRows, kg::Symbols(op).valueOf(extent)) &&
+            countOf(row) < (1 << 30) &&
+            !llvm::is_contained(sliceOf(b.getDefiningOp(), [&](Value v) { return v == own; }),
+                                row.getDefiningOp()))
+          return Pick{*gemm, row, key};
+      }
+  }
+  return std::nullopt;
 }
 
 } // namespace
@@ -227,39 +256,19 @@ Operation *productOf(kg::ReduceOp sum, FreeAxes &free) {
   return nullptr;
 }
 
-std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free, bool anySize) {
-  kg::ReduceOp sum = asLongSum(op);
-  Operation *product = sum ? productOf(sum, free) : nullptr;
-  if (!product)
-    return std::nullopt;
-  Value a = product->getOperand(0), b = product->getOperand(1);
-  std::optional<Gemm> found = gemmOf(a, b, sum, free);
-  return found && (anySize || areNarrow(a, b) || hasManyRows(op, found->m, found->n))
-             ? found
-             : std::nullopt;
+std::optional<Gemm> Gemm::match(Operation *op, FreeAxes &free) {
+  std::optional<Gemm> found = gemmIn(op, free);
+  return found && (isNarrow(*found) || hasManyRows(op, found->m, found->n)) ? found : std::nullopt;
+}
+
+std::optional<Gemm> Gemm::matchAny(Operation *op, FreeAxes &free) {
+  std::optional<Pick> pick = pickIn(op, free);
+  return pick ? pick->gemm : gemmIn(op, free);
 }
 
 std::optional<Pick> Pick::match(Operation *op, FreeAxes &free) {
-  constexpr int64_t FewRows = 16;
-  kg::ReduceOp sum = asLongSum(op);
-  Operation *product = sum && !Gemm::match(op, free, true) ? productOf(sum, free) : nullptr;
-  for (unsigned side = 0; product && side < 2; ++side) {
-    Value a = product->getOperand(side), b = product->getOperand(1 - side);
-    for (const Access &load : loadsBehind(b))
-      for (auto [key, extent] : llvm::zip(load.subscripts, load.type().getShape())) {
-        if (key.getType().isIndex() || free.of(key).size() != 1)
-          continue;
-        Value row = free.of(key)[0], own = key;
-        std::optional<Gemm> gemm = gemmOf(a, b, sum, free, row);
-        if (gemm && gemm->m == Axes{row} && gemm->batch.empty() && !gemm->isRanged() &&
-            countOf(row) >= std::max(FewRows, kg::Symbols(op).valueOf(extent)) &&
-            countOf(row) < (1 << 30) &&
-            !llvm::is_contained(sliceOf(b.getDefiningOp(), [&](Value v) { return v == own; }),
-                                row.getDefiningOp()))
-          return areNarrow(a, b) ? std::optional(Pick{*gemm, row, key}) : std::nullopt;
-      }
-  }
-  return std::nullopt;
+  std::optional<Pick> found = pickIn(op, free);
+  return found && isNarrow(found->gemm) && found->gemm.batch.empty() ? found : std::nullopt;
 }
 
 bool Gemm::unpacks() const {

@@ -98,9 +98,9 @@ private:
           "this GEMM uses mma.sync, not the faster wgmma, since TMA cannot load " +
               (!load ? "an operand that is computed. With many rows, store it first"
                : load->isIrregular()
-                   ? name +
-                         " at computed subscripts. A window needs one group, and contiguous "
-                         "channels in multiples of 64. Do a gather of many rows in an op of its own"
+                   ? name + " at computed subscripts. A window needs one group, and contiguous "
+                            "channels in multiples of 64. A gather is copied first if it has many "
+                            "rows and columns"
                    : name +
                          ". Pad its rows to a multiple of 16 bytes and align it so; unless it has "
                          "16 bits, it must also be contiguous along the sum"));
@@ -163,8 +163,8 @@ private:
             ? "its sum has a bound. Sum over the whole axis, and zero one operand past the bound "
               "with where(...)"
         : gathers
-            ? "a gathered operand changes with both the row and the column. Sort the rows into "
-              "blocks, and gather once for each block, as in w[expert[b], n, k]"
+            ? "a gathered operand changes with both the row and the column. Tiles need operands of "
+              "16 bits or fewer, and one axis of rows that picks, as in w[expert[m], n, k]"
             : "its terms are not the product of two matrices. Write them as a[m, k] * b[k, n], "
               "with brackets round the factors of each, any other scale outside the sum, and a "
               "sum of its own for each product";

@@ -95,7 +95,7 @@ Value Decoder::factorsOf(Value exponent) {
   auto clamp = [&](Value value, int64_t low, int64_t high) {
     return b.pure<arith::MinSIOp>(b.pure<arith::MaxSIOp>(value, number(low)), number(high));
   };
-  Value total = b.pure<arith::AddIOp>(clamp(exponent, 2 - 2 * top, top + 1), number(top - 1));
+  Value total = b.pure<arith::AddIOp>(clamp(exponent, 2 - 2 * top, 128), number(top - 1));
   Value first = b.pure<arith::MinSIOp>(total, number(top));
   return b.pure<arith::OrIOp>(
       b.pure<arith::MulIOp>(b.pure<arith::AddIOp>(first, number(top)), number(unit)),
@@ -113,13 +113,13 @@ Builder::Values Decoder::applyLargeExponents(ArrayRef<Value> pairs, ArrayRef<Sit
       b.pure<arith::CmpIOp>(arith::CmpIPredicate::sgt, any, number(0xFFFF)), pairs, [&] {
         Builder::Values scaled;
         for (size_t first = 0; first < sites.size(); first += 2)
-          scaled.push_back(times(pairs[first / 2], pairOf([&](size_t i) {
-                                   Value power = b.pure<arith::AddIOp>(
-                                       b.pure<arith::ShRSIOp>(factors[first + i], number(16)),
-                                       number(127));
-                                   return b.pure<arith::BitcastOp>(
-                                       b.getF32Type(), b.pure<arith::ShLIOp>(power, number(23)));
-                                 })));
+          scaled.push_back(pairOf([&](size_t i) {
+            Value power = b.pure<arith::AddIOp>(
+                b.pure<arith::ShRSIOp>(factors[first + i], number(16)), number(127));
+            return b.pure<arith::MulFOp>(
+                widen(b, b.pure<simt::ExtractOp>(type, pairs[first / 2], static_cast<int64_t>(i))),
+                b.pure<arith::BitcastOp>(b.getF32Type(), b.pure<arith::ShLIOp>(power, number(23))));
+          }));
         return scaled;
       });
 }

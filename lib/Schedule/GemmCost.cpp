@@ -144,7 +144,7 @@ private:
     if (problems.size() > 1)
       return "SK must be 1 when several GEMMs share a launch";
     if (gemm.isRanged() || hasPieces)
-      return "SK must be 1 when tensors say which rows or terms a tile has";
+      return "SK must be 1 when each tile has its own rows or range of terms";
     // A split with no step would scale or decode what lies past the end.
     return (decodeCost > 0 || !gemm.groups.empty()) && s[Field::SK] * s[Field::BK] > depth
                ? "SK must leave each split a whole step"

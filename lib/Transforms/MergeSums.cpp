@@ -1,4 +1,5 @@
 // Spells a sum over groups of scaled sums of products as one sum, which is a GEMM's.
+#include "SplitAxes.h"
 #include "Statements.h"
 #include "kgen/Analysis/Range.h"
 #include "kgen/Analysis/Structure.h"
@@ -36,7 +37,7 @@ bool adopt(kg::ReduceOp sum, OpOperand &use, Value term, ArrayRef<Value> axes) {
   Operation *user = use.getOwner();
   use.set(term);
   sum.getAxesMutable().assign(axes);
-  if (FreeAxes free; Gemm::match(sum, free, true))
+  if (FreeAxes free; Gemm::matchAny(sum, free))
     return true;
   sum.getAxesMutable().assign(before);
   user->setOperand(index, old);
@@ -51,7 +52,7 @@ void merge(kg::ReduceOp outer) {
   FreeAxes free;
   Axes own(inner.getAxes());
   if (intersect(own, unite(free.of(outer.getValue()), Axes(outer.getAxes()))).empty() &&
-      Gemm::match(inner, free, true))
+      Gemm::matchAny(inner, free))
     adopt(outer, *use, inner.getValue(), unite(Axes(outer.getAxes()), own));
 }
 
@@ -91,6 +92,7 @@ struct MergeSums : impl::MergeSumsBase<MergeSums> {
     getOperation().walk([](kg::NestOp nest) {
       Ranges ranges;
       for (kg::ReduceOp sum : llvm::filter_to_vector(nest.getOps<kg::ReduceOp>(), isPlainSum)) {
+        sum = splitDividedAxes(sum);
         merge(sum);
         freeCodes(sum, ranges);
       }

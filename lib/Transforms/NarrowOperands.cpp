@@ -52,9 +52,9 @@ void narrowTemporary(Value operand) {
 }
 
 void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &ranges) {
-  std::optional<Gemm> gemm = Gemm::match(sum, free, true);
+  std::optional<Gemm> gemm = Gemm::matchAny(sum, free);
   // With few rows, a cast pays only if it lets the tensor cores' operand stay packed.
-  bool hasFewRows = gemm && !Gemm::match(sum, free);
+  bool hasFewRows = gemm && !Gemm::match(sum, free) && !Gemm::hasManyRows(sum, gemm->m, gemm->n);
   if (gemm && !hasFewRows)
     llvm::for_each(std::array{gemm->a, gemm->b[0]}, narrowTemporary);
   if (!gemm || isServed(sum, *gemm, settings))
@@ -75,7 +75,7 @@ void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &
     builder.setInsertionPoint(product);
     for (OpOperand &operand : product->getOpOperands())
       operand.set(builder.createOrFold<kg::RoundOp>(sum.getLoc(), operand.get(), type));
-    if (hasFewRows && !Gemm::match(sum, free, true).value_or(*gemm).unpacks())
+    if (hasFewRows && !Gemm::matchAny(sum, free).value_or(*gemm).unpacks())
       product->setOperands(operands);
     return;
   }

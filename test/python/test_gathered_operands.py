@@ -70,6 +70,15 @@ def test_packed_experts(check, rng):
     assert check(PACKED, normal(rng, 29, 64), w, normal(rng, 3, 72), chosen)
 
 
+def test_experts_of_bytes_with_a_scale_for_each_group(check, rng):
+    text = """op f(x: T[M, (G, 64)], w: i8[E, N, (G, 64)], s: f32[E, N, G], e: i32[M]) -> (y: T[M, N]) {
+      y[m, n] = sum(g: sum(c: x[m, g, c] * w[e[m], n, g, c]) * s[e[m], n, g])
+    }"""
+    w = rng.integers(-128, 128, (3, 72, 128), np.int8)
+    s = rng.uniform(0, 0.01, (3, 72, 2)).astype(np.float32)
+    assert check(text, normal(rng, 29, 128), w, s, np.repeat(np.int32([2, 0]), [20, 9]))
+
+
 def test_ranges_read_nothing_outside_them(check, rng):
     a, b = normal(rng, 200, 72), normal(rng, 200, 64)
     a[131:140] = b[131:140] = np.nan

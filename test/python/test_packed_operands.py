@@ -52,8 +52,17 @@ TEXTS = {
     "e2m1": (BYTES, f"sum(g, c, j: {X} * T(e2m1(w[n, g, c] >> 4 * j) * s[n, g]))", 128, True),
     "e2m1 in words": (WORDS, f"sum(g: sum(c, j: {X} * T(e2m1({NIBBLE}))) * s[n, g])", 32, True),
     "f32 scale": (WORDS, f"sum(g, c, j: {X} * T(({NIBBLE} - 8) * sqrt(s[n, g])))", 32, True),
+    "one axis": (
+        "x: T[M, K], w: i32[N, C], s: T[N, G]",
+        "sum(k: x[m, k] * T((((w[n, k // 8] >> 4 * (k % 8)) & 15) - 8) * s[n, k // 128]))",
+        32,
+        True,
+    ),
     "squares": (BYTES, f"sum(g, c, j: {X} * T(square({NIBBLE}) / s[n, g]))", 128, False),
 }
+MXFP4 = """op f(x: T[M, (G, 16, 2)], w: u8[N, (G, 16)], s: u8[N, G]) -> (y: f32[M, N]) {
+  y[m, n] = sum(g, c, j: x[m, g, c, j] * T(e2m1(w[n, g, c] >> 4 * j) * exp2(s[n, g] - 127)))
+}"""
 BLOCKS = """op f(a: T[M, (G, C)], b: T[(N, 32), (G, C)], p: f32[M, G], q: f32[N, G])
     -> (y: bf16[M, (N, 32)]) dynamic(M) {
   y[m, n, i] = sum(g: sum(c: a[m, g, c] * b[n, i, g, c]) * p[m, g] * q[n, g])
@@ -116,9 +125,7 @@ def test_a_scale_at_the_end_of_bf16s_range_keeps_the_sum_finite(rng):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_mxfp4_is_exact_at_every_exponent_that_stays_finite(dtype, run):
-    op = kgen.jit("""op f(x: T[M, (G, 16, 2)], w: u8[N, (G, 16)], s: u8[N, G]) -> (y: f32[M, N]) {
-      y[m, n] = sum(g, c, j: x[m, g, c, j] * T(e2m1(w[n, g, c] >> 4 * j) * exp2(s[n, g] - 127)))
-    }""")
+    op = kgen.jit(MXFP4)
     powers = np.arange(141 if dtype == np.float16 else 253, dtype=np.uint8)
     codes = np.arange(64) % 16
     w = np.tile(codes[::2] + 16 * codes[1::2], (len(powers), 1)).astype(np.uint8)
@@ -127,6 +134,12 @@ def test_mxfp4_is_exact_at_every_exponent_that_stays_finite(dtype, run):
     wanted = np.outer(sizes, 2.0 ** (powers - 127.0)).astype(dtype).astype(np.float32)
     np.testing.assert_array_equal(run(op, *arrays)[0] if run else op(*arrays), wanted)
     assert "= kg_pair_fma(" in op.compile(*arrays).kernels[0].source
+
+
+def test_mxfp4_overflows_as_written():
+    op = kgen.jit(MXFP4)
+    x, w = np.ones((1, 64), np.float16), np.uint8([[0x11] * 32, [0] * 32])
+    np.testing.assert_array_equal(op(x, w, np.full((2, 2), 150, np.uint8)), [[np.inf, 0]])
 
 
 def blocks(rng, dtype, size):

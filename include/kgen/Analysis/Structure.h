@@ -50,8 +50,10 @@ struct Gemm {
   /// Whether a sum with these kept axes has enough rows for GEMM tiles to pay, even on FMA units.
   static bool hasManyRows(Operation *sum, ArrayRef<Value> m, ArrayRef<Value> n);
   /// Empty unless `op` is a major sum of the product of two operands that each have kept axes of
-  /// their own, enough of them for tiles to pay unless `anySize`.
-  static std::optional<Gemm> match(Operation *op, FreeAxes &free, bool anySize = false);
+  /// their own, enough of them for tiles to pay.
+  static std::optional<Gemm> match(Operation *op, FreeAxes &free);
+  /// The same with any number of rows, and also for a `Pick` of any types.
+  static std::optional<Gemm> matchAny(Operation *op, FreeAxes &free);
   /// What a `kg.gemm` says; empty if its sums do not make GEMMs with the same axes and types.
   static std::optional<Gemm> recordedBy(kg::GemmOp op, FreeAxes &free);
   /// Ends the nest with a `kg.gemm`, which later passes read in place of matching again.
