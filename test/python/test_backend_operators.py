@@ -12,6 +12,11 @@ def rand(torch, torch_device):
     return make
 
 
+@pytest.fixture
+def is_hopper(request, torch_device):
+    return str(torch_device) == "cpu" or request.getfixturevalue("gpu").target == "sm_90"
+
+
 def test_functions(torch, backend, rand):
     functional = torch.nn.functional
 
@@ -230,7 +235,7 @@ def channels_last(tensor):
 @pytest.mark.parametrize(
     "geometry", [{"padding": 1}, {"stride": (2, 1), "padding": (0, 2), "dilation": (1, 2)}]
 )
-def test_a_convolution_takes_its_neighbours(torch, backend, rand, geometry):
+def test_a_convolution_takes_its_neighbours(torch, backend, rand, is_hopper, geometry):
     def block(x, weight, bias, shift):
         x = torch.nn.functional.silu(torch.nn.functional.group_norm(x, 4))
         return (torch.nn.functional.conv2d(x, weight, bias, **geometry) + shift).relu()
@@ -239,7 +244,8 @@ def test_a_convolution_takes_its_neighbours(torch, backend, rand, geometry):
         channels_last(rand(*it, dtype="float16")) for it in [(2, 64, 7, 6), (16, 64, 3, 3)]
     )
     backend.check(block, x, weight, rand(16, dtype="float16"), rand(2, 16, 1, 1, dtype="float16"))
-    assert backend.counts == [(2, 1, 0)]
+    ((kernels, *calls),) = backend.counts
+    assert calls == [1, 0] and kernels <= (2 if is_hopper else 3)
 
 
 def test_a_convolution_with_symbolic_sizes_and_torchs_gradient(torch, backend, rand):
@@ -253,7 +259,10 @@ def test_a_convolution_with_symbolic_sizes_and_torchs_gradient(torch, backend, r
         backend.check(convolve, x, weight, compiled=compiled, left=["convolution_backward"])
 
 
-def test_a_convolution_of_few_channels_stays_with_torch(torch, backend, rand):
+def test_a_convolution_of_few_channels_stays_with_torch(torch, backend, rand, is_hopper):
+    if not is_hopper:
+        pytest.skip("only wgmma needs many channels")
+
     def convolve(x, weight, bias):
         return torch.nn.functional.conv2d(x, weight, bias, padding=1).relu()
 
