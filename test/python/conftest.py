@@ -36,7 +36,7 @@ def is_for_all_targets(item):
     given = item.callspec.params if hasattr(item, "callspec") else {}
     return any(
         given.get(name) in FURTHER_CHIPS
-        for name in ("evaluator", "ops", "every_emulator", "any_chip")
+        for name in ("evaluator", "ops", "every_emulator", "any_chip", "placed")
     )
 
 

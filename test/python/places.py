@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from evaluators import FURTHER_CHIPS
 
 import kgen
 
-PLACES = ["sm_90", "sm_80", "gfx942", pytest.param("gpu", marks=pytest.mark.gpu)]
+PLACES = ["sm_90", "gfx942", *FURTHER_CHIPS, pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(params=PLACES)

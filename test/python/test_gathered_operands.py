@@ -30,13 +30,13 @@ def check(request):
     target = request.getfixturevalue("gpu").target if is_gpu else request.param
 
     def compare(text, *arrays, gradient=False):
-        op = kgen.jit(text).with_options(target=None if is_gpu else f"emu:{target}")
-        op = op.vjp if gradient else op
-        results = on_gpu(op, *arrays) if is_gpu else as_tuple(op(*arrays))
+        op, emulated = kgen.jit(text), kgen.jit(text).with_options(target=f"emu:{target}")
+        op, emulated = (op.vjp, emulated.vjp) if gradient else (op, emulated)
+        results = on_gpu(op, *arrays) if is_gpu else as_tuple(emulated(*arrays))
         for found, wanted in zip(results, as_tuple(op.reference(*arrays)), strict=True):
             np.testing.assert_allclose(found, wanted, rtol=2e-3, atol=2e-3)
-        parts = op.compile(*arrays).config.split("+")
-        return [it for it in parts if it.endswith(KINDS.get(target, "mma"))]
+        parts = emulated.compile(*arrays).config.split("+")
+        return [it for it in parts if it.endswith(KINDS.get(target, "_mma"))]
 
     return compare
 
@@ -71,7 +71,8 @@ def test_packed_experts(check, rng):
 
 
 def test_experts_of_bytes_with_a_scale_for_each_group(check, rng):
-    text = """op f(x: T[M, (G, 64)], w: i8[E, N, (G, 64)], s: f32[E, N, G], e: i32[M]) -> (y: T[M, N]) {
+    text = """op f(x: T[M, (G, 64)], w: i8[E, N, (G, 64)], s: f32[E, N, G], e: i32[M])
+        -> (y: T[M, N]) {
       y[m, n] = sum(g: sum(c: x[m, g, c] * w[e[m], n, g, c]) * s[e[m], n, g])
     }"""
     w = rng.integers(-128, 128, (3, 72, 128), np.int8)
