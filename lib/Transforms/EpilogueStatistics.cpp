@@ -156,12 +156,13 @@ void EpilogueStatistics::apply() {
     Value flat = kg::ViewOp::create(outside, loc, kg::TensorType::getDense(real, matrix), partials,
                                     outside.getArrayAttr({}));
     epilogue.store(epilogue.make<kg::PoolOp>(kind, copyInto(epilogue, value, inEpilogue),
-                                             storedRows, PooledRows, storedColumns, width),
+                                             ValueRange(storedRows), PooledRows,
+                                             ValueRange(storedColumns), width),
                    flat, place);
     return result = merging.load(partials, blocks);
   };
   auto merge = [&](Reduction kind, Value value) {
-    return merging.make<kg::ReduceOp>(kind, value, swept, ValueRange(), ValueRange());
+    return merging.make<kg::ReduceOp>(kind, value, ValueRange(swept), ValueRange(), ValueRange());
   };
   for (Operation *op : next.major) {
     auto reduce = cast<kg::ReduceOp>(op);

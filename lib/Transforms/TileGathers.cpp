@@ -22,7 +22,8 @@ constexpr int64_t PieceBits = 7;
 /// Cuts the rows of a GEMM into pieces, and makes those its batch.
 class Pieces {
 public:
-  Pieces(kg::NestOp nest, Pick pick) : nest(nest), group(nest->getParentOp()), pick(pick) {}
+  Pieces(kg::NestOp nest, Pick pick)
+      : nest(nest), group(nest->getParentOp()), pick(std::move(pick)) {}
 
   void run() {
     Type i32 = IntegerType::get(nest.getContext(), 32);
