@@ -37,6 +37,9 @@ CENTERED = """op centered(x: T[M, K], w: T[N, K]) -> (y: T[M, N]) {
   h = product(x, w)
   y[m, n] = h[m, n] - mean(i: h[i, n])
 }"""
+TOP_K = """op top_k(x: T[M, K], w: T[E, K, N], expert: i64[M, J]) -> (y: T[M, J, N]) {
+  y[m, j, n] = sum(k: x[m, k] * w[expert[m, j], k, n])
+}"""
 PRODUCT = (
     "op product(x: T[M, K], w: T[N, K]) -> (h: T[M, N]) { h[m, n] = sum(k: x[m, k] * w[n, k]) }"
 )
@@ -148,6 +151,9 @@ def packed_and_gathered(normal: Callable[..., torch.Tensor]) -> Iterator[Case]:
     yield "grouped_matmul", "", lambda: ops.grouped_matmul(x, experts, ends), exact
     exact = torch.stack([rows.T @ rows for rows in parts])
     yield "grouped sums", "", lambda: ops.grouped_matmul(x.T, x, ends), exact
+    chosen = torch.randint(3, (len(x), 2), device=DEVICE)
+    exact = torch.einsum("mk,mjkn->mjn", x.double(), experts.double()[chosen])
+    yield "top k", "", lambda: kgen.jit(TOP_K)(x, experts, chosen), exact
 
 
 def main() -> int:

@@ -62,7 +62,8 @@ def FactorSums : Kgen_Pass<"factor-sums"> {
     `sum(k: s[m] * a[m, k] * b[k, n])` becomes a scaled GEMM. A factor moves only if the types show
     that the rest of the sum stays within f32, as they do for f16, or if it scales a GEMM's finished
     products. A bf16 operand keeps its scale's power of two. A sum whose operand, apart from such
-    factors, is also summed over some of its axes is computed from that smaller sum. Bounded sums are
+    factors, is also summed over some of its axes is computed from that smaller sum. One over `j` and `k`
+    of `h[m, j, k] * w[e[m, j], n, k]` becomes two sums, so that rows pick the inner one's operand. Bounded sums are
     left alone.
   }];
 }
@@ -72,7 +73,7 @@ def MergeSums : Kgen_Pass<"merge-sums"> {
   let description = [{
     `sum(g: sum(c: a[m, g, c] * b[n, g, c]) * s[n, g])` becomes `sum(g, c: a[m, g, c] * b[n, g, c] * s[n, g])`,
     whose kernel scales each group's partial sums. So does `sum(g, c: a[m, g, c] * (q[n, g, c] * s[n, g]))`,
-    if `q` holds small codes. A group must have a multiple of 32 terms. An axis of a GEMM's sum that is divided
+    if `q` holds small codes, and so does a product of two narrow operands that each have scales. A group must have a multiple of 32 terms. An axis of a GEMM's sum that is divided
     in a subscript, as in `w[n, k // 8]`, is first split into its digits.
   }];
 }
@@ -175,12 +176,12 @@ def StackReductions : Kgen_Pass<"stack-reductions"> {
 }
 
 def TileGathers : Kgen_Pass<"tile-gathers"> {
-  let summary = "Lets TMA load the GEMM operands that a gather picks as a whole, as an expert's weights are";
+  let summary = "Lets TMA and cp.async load a GEMM's gathered operands, such as an expert's weights";
   let description = [{
     Requires groups. `sum(k: x[m, k] * w[e[m], n, k])` is no GEMM, since `w` changes with the row. Two scans
     cut the runs of equal `e` into pieces of up to 128 rows, and those become the batch of a GEMM, which a
-    `kg.needed` stops at the last piece. An operand that is gathered for each batch entry becomes `padded`,
-    and its sums are made NaN where it is out of range.
+    `kg.needed` stops at the last piece. If `e` has several axes, the rows are sorted by it first. An operand
+    that is gathered for each batch entry or row becomes `padded`, and its sums are made NaN where it is out of range.
   }];
 }
 
@@ -284,7 +285,8 @@ def PipelineTiles : Kgen_TilePass<"pipeline-tiles"> {
     ```
 
     For wgmma, the program splits in two around a `tile.ring`. The producer's loop is `tile.acquire` and
-    a `tile.tma` for each operand; the consumer's is `tile.await`, `tile.mma` and `tile.release`.
+    a `tile.tma` for each operand; the consumer's is `tile.await`, `tile.mma` and `tile.release`. Gathered rows
+    get a `tile.copy` instead, and then every step of the producer ends in `tile.arrive`.
   }];
 }
 

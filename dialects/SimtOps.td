@@ -169,6 +169,8 @@ def Simt_MbarrierInitFenceOp : Simt_Signal<"mbarrier_init_fence", "Makes new bar
 def Simt_MbarrierArriveOp : Simt_Action<"mbarrier_arrive", "Arrives", (ins Simt_PointerType:$barrier)>;
 def Simt_MbarrierArrivePeerOp : Simt_Action<"mbarrier_arrive_peer", "Arrives in another block",
     (ins Simt_PointerType:$barrier, Index:$rank)>;
+def Simt_MbarrierArriveLateOp : Simt_Action<"mbarrier_arrive_late", "Arrives once the thread's cp.async copies have landed",
+    (ins Simt_PointerType:$barrier)>;
 def Simt_MbarrierExpectOp : Simt_Action<"mbarrier_expect", "Arrives, and announces bytes to come",
     (ins Simt_PointerType:$barrier, Index:$bytes)>;
 def Simt_MbarrierWaitOp : Simt_Action<"mbarrier_wait", "Waits for the end of a phase",

@@ -78,7 +78,8 @@ def Tile_ProgramOp : Tile_Op<"program", "Runs for each of the block's output til
     [NoTerminator, SingleBlock, HasParent<"::kgen::kg::NestOp">]> {
   let description = [{
     With the role `all`, a block has one tile. A `producer` and a `consumer` make a persistent kernel
-    with warp specialization: one thread runs the first, and the warpgroups the second.
+    with warp specialization: one thread runs the first, and the warpgroups the second. A producer that has
+    a `tile.arrive` runs on a whole warpgroup, whose first thread starts the TMA loads.
   }];
   let arguments = (ins Tile_Role:$role);
   let regions = (region SizedRegion<1>:$region);
@@ -313,6 +314,7 @@ class Tile_Signal<string mnemonic, string text, dag extra = (ins)> : Tile_Op<mne
   let assemblyFormat = "$ring (`step` $step^)? attr-dict";
 }
 def Tile_AcquireOp : Tile_Signal<"acquire", "Waits until the step's stage is empty, and announces the bytes of the loads that follow">;
+def Tile_ArriveOp : Tile_Signal<"arrive", "Holds the step's stage back until each thread's `tile.copy` loads have landed">;
 def Tile_AwaitOp : Tile_Signal<"await", "Waits until the step's stage is full", (ins UnitAttr:$late)>;
 def Tile_ReleaseOp : Tile_Signal<"release", "Hands back the stage of the step, of the one before if `late`, or with no step of the last",
     (ins UnitAttr:$late)>;

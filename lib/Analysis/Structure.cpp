@@ -72,7 +72,8 @@ bool isSegmented(kg::ReduceOp sum, FreeAxes &free) {
 }
 
 /// `b` is taken not to vary along `ignored`.
-std::optional<Gemm> gemmOf(Value a, Value b, kg::ReduceOp sum, FreeAxes &free, Value ignored = {}) {
+std::optional<Gemm> gemmOf(Value a, Value b, kg::ReduceOp sum, FreeAxes &free,
+                           ArrayRef<Value> ignored = {}) {
   Axes k(sum.getAxes()), second = subtract(free.of(b), ignored);
   Axes keptA = subtract(free.of(a), k), keptB = subtract(second, k);
   Operation *product = productOf(sum, free);
@@ -124,16 +125,23 @@ std::optional<Pick> pickIn(Operation *op, FreeAxes &free) {
     Value a = product->getOperand(side), b = product->getOperand(1 - side);
     for (const Access &load : loadsBehind(b))
       for (auto [key, extent] : llvm::zip(load.subscripts, load.type().getShape())) {
-        if (key.getType().isIndex() || free.of(key).size() != 1)
+        Value own = key;
+        Axes rows(free.of(key));
+        if (key.getType().isIndex() || rows.empty() ||
+            !intersect(rows, Axes(sum.getAxes())).empty())
           continue;
-        Value row = free.of(key)[0], own = key;
-        std::optional<Gemm> gemm = gemmOf(a, b, sum, free, row);
-        if (gemm && gemm->m == Axes{row} && !gemm->isRanged() &&
-            countOf(row) >= std::max(FewRows, kg::Symbols(op).valueOf(extent)) &&
-            countOf(row) < (1 << 30) &&
-            !llvm::is_contained(sliceOf(b.getDefiningOp(), [&](Value v) { return v == own; }),
-                                row.getDefiningOp()))
-          return Pick{*gemm, row, key};
+        // A sort, which rows along several axes need, pays only if several share an operand.
+        int64_t least = kg::Symbols(op).valueOf(extent) * (rows.size() > 1 ? 2 : 1);
+        std::optional<Gemm> gemm = gemmOf(a, b, sum, free, rows);
+        SmallVector<Operation *> rest =
+            sliceOf(b.getDefiningOp(), [&](Value v) { return v == own; });
+        if (!gemm || !subtract(gemm->m, rows).empty() || gemm->isRanged() ||
+            countOf(rows) < std::max(FewRows, least) || countOf(rows) >= (1 << 30) ||
+            llvm::any_of(rows,
+                         [&](Value row) { return llvm::is_contained(rest, row.getDefiningOp()); }))
+          continue;
+        gemm->m = rows, gemm->batch = subtract(gemm->batch, rows);
+        return Pick{*gemm, key};
       }
   }
   return std::nullopt;

@@ -2,6 +2,8 @@
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace kgen {
@@ -54,7 +56,34 @@ Interval derive(Operation *op, function_ref<Interval(Value)> of) {
   return a >= 0 && c > 0 ? spanning({a / d, b / c}) : std::nullopt;
 }
 
+/// What `user` divides an axis by: 1 if it uses it in any other way, and 0 if not at all.
+int64_t divisorOf(Operation *user, Value axis) {
+  auto isAxis = [&](Value value) {
+    auto cast = value.getDefiningOp<arith::IndexCastOp>();
+    return (cast ? cast.getIn() : value) == axis;
+  };
+  if (isa<arith::IndexCastOp>(user) || llvm::none_of(user->getOperands(), isAxis))
+    return 0;
+  int64_t by = getConstantIntValue(user->getOperands().back()).value_or(0);
+  return isa<arith::FloorDivSIOp>(user) && by > 0         ? by
+         : isa<arith::ShRSIOp>(user) && by > 0 && by < 31 ? int64_t{1} << by
+                                                          : 1;
+}
+
 } // namespace
+
+int64_t plateauOf(Value load, ArrayRef<Value> axes, FreeAxes &free) {
+  size_t place = axes.size();
+  while (place > 0 && !llvm::is_contained(free.of(load), axes[place - 1]))
+    --place;
+  if (place == 0)
+    return 0;
+  Value axis = axes[place - 1];
+  int64_t divisor = place > 1 ? multipleOf(axis) : 0;
+  for (Operation *op : sliceOf(load.getDefiningOp()))
+    divisor = std::gcd(divisor, divisorOf(op, axis));
+  return divisor * multipleOf(axes.drop_front(place));
+}
 
 std::optional<int64_t> stepAlong(Value subscript, Value axis, FreeAxes &free) {
   auto varies = [&](Value value) { return llvm::is_contained(free.of(value), axis); };

@@ -91,7 +91,9 @@ private:
       return;
     for (const auto &[operand, rows] : {std::pair{a, gemm.m}, {b, gemm.n}}) {
       std::optional<Access> load = Access::of(operand);
-      if (load && isFetchable(*load, rows, sortLike(*load, gemm.k)))
+      if (load && (isFetchable(*load, rows, sortLike(*load, gemm.k)) ||
+                   (isGathered(gemm, operand, sortLike(*load, gemm.k)) &&
+                    !problem.structure.reducesRows())))
         continue;
       std::string name = load ? "'" + nameOfRoot(load->tensor) + "'" : "";
       say(sum, false,
@@ -99,8 +101,8 @@ private:
               (!load ? "an operand that is computed. With many rows, store it first"
                : load->isIrregular()
                    ? name + " at computed subscripts. A window needs one group, and contiguous "
-                            "channels in multiples of 64. A gather is copied first if it has many "
-                            "rows and columns"
+                            "channels in multiples of 64. Gathered rows must be contiguous "
+                            "along the sum, and aligned to 16 bytes"
                    : name +
                          ". Pad its rows to a multiple of 16 bytes and align it so; unless it has "
                          "16 bits, it must also be contiguous along the sum"));
@@ -127,7 +129,7 @@ private:
         }
       operands.push_back(free.of(load.subscripts));
     }
-    // Only a scatter's sort writes a temporary at computed subscripts.
+    // Only a sort writes a temporary at computed subscripts.
     bool sorts = llvm::any_of(accessesOf(problem.structure.stores), [](const Access &store) {
       return store.tensor.getDefiningOp<kg::AllocOp>() && store.isIrregular();
     });
@@ -164,7 +166,7 @@ private:
               "with where(...)"
         : gathers
             ? "a gathered operand changes with both the row and the column. Tiles need operands of "
-              "16 bits or fewer, and one axis of rows that picks, as in w[expert[m], n, k]"
+              "16 bits or fewer, and more rows than experts, as in w[expert[m], n, k]"
             : "its terms are not the product of two matrices. Write them as a[m, k] * b[k, n], "
               "with brackets round the factors of each, any other scale outside the sum, and a "
               "sum of its own for each product";

@@ -157,6 +157,9 @@ LogicalResult CopyOp::verify() {
   Shape buffer(getBuffer());
   if (!plainLoadOf(*this) || getPiece() >= getPieces())
     return emitOpError("needs a load of the buffer's type, and one of its pieces");
+  if (auto program = (*this)->getParentOfType<ProgramOp>();
+      program && program.getRole() == Role::Producer && !plainLoadOf(*this).getPadded())
+    return emitOpError("needs a load that cannot read NaN");
   if (!layout.covers(rowsOf(*this, getSide()), buffer.columns) ||
       layout.runAlong(contiguousDimensionOf(getBuffer())) * buffer.bytes() != 16)
     return emitOpError("needs a layout that covers its tile in runs of 16 bytes");

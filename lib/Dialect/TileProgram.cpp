@@ -54,11 +54,11 @@ LogicalResult verifyMember(Operation *op, Role role, kg::GemmOp gemm, const Targ
       (gemm && isa<MapOp, RescaleOp, ConvertOp, ClearOp, FinishOp>(op)) ||
       (!gemm && isa<DecodeOp>(op)))
     return op->emitOpError("cannot be in a tile.program");
-  bool produces = isa<AcquireOp, TmaOp>(op),
+  bool produces = isa<AcquireOp, TmaOp, ArriveOp>(op) || (isa<CopyOp>(op) && role != Role::All),
        consumes = isa<AwaitOp, ReleaseOp, AwaitTurnOp, PassTurnOp>(op);
   if (!isa<LoopOp, YieldOp>(op) &&
       (produces != (role == Role::Producer) || (consumes && role != Role::Consumer) ||
-       (isa<StageOp, CopyOp, FetchOp>(op) && role != Role::All)))
+       (isa<StageOp, FetchOp>(op) && role != Role::All)))
     return op->emitOpError() << "cannot be in a program with the role " << stringifyRole(role);
   for (auto [index, operand] : llvm::enumerate(op->getOperands())) {
     if (operand.getType().isIndex() &&
@@ -75,7 +75,10 @@ LogicalResult verifyMember(Operation *op, Role role, kg::GemmOp gemm, const Targ
   return llvm::TypeSwitch<Operation *, LogicalResult>(op)
       .Case<StageOp, TmaOp>(
           [&](auto each) { return verifyOperand(each, gemm, each.getBuffer(), each.getRow()); })
-      .Case([&](CopyOp copy) {
+      .Case([&](CopyOp copy) -> LogicalResult {
+        if (role == Role::Producer && (!gemm || op->getBlock()->getOps<ArriveOp>().empty() ||
+                                       copy.getLayout().getValue().sizeOf(Thread) > 128))
+          return op->emitOpError("needs one warpgroup, and a GEMM's step with a tile.arrive");
         return success(succeeded(verifySpread(op, copy.getLayout(), true, target)) &&
                        succeeded(verifyOperand(copy, gemm, copy.getBuffer(), copy.getRow())));
       })

@@ -2,8 +2,8 @@
 //
 // One cluster runs at a time, each of its threads on a fiber. A thread runs until it has to wait,
 // and the threads woken last run first, so one warp gets as far ahead of the others as the kernel
-// lets it. Asynchronous work is done only when no thread can run: first a tensor load that some
-// thread waits for, and failing that a wait for wgmma or for tensor stores. Meanwhile the
+// lets it. Asynchronous work is done only when no thread can run: first a load whose mbarrier some
+// thread waits at, and failing that a wait for wgmma or for tensor stores. Meanwhile the
 // destination of a copy holds NaN. A kernel that reads too early or overwrites too early thus
 // computes with NaN, where a GPU would mostly get away with it.
 #pragma once
@@ -59,6 +59,8 @@ template <class Operation> struct Queue {
 };
 
 struct AsyncCopy {
+  void land() const;
+
   void *to;
   /// Null for zeros.
   const void *from;
@@ -126,6 +128,9 @@ struct Mbarrier {
   int arrivals = 0, bytes = 0;
   int parity = 0;
   bool awaited = false;
+  /// The arrivals that wait for cp.async, and their copies.
+  int late = 0;
+  std::vector<AsyncCopy> copies;
 };
 
 struct Block {
@@ -190,6 +195,7 @@ public:
   void mbarrierInit(void *barrier, int count);
   void mbarrierArrive(void *barrier, int bytes);
   void mbarrierArrivePeer(void *barrier, int rank);
+  void mbarrierArriveLate(void *barrier);
   void mbarrierWait(void *barrier, int parity);
   void tmaLoad(void *to, const void *map, void *barrier, bool multicast, int ranks, const int *at,
                int axes);
@@ -262,6 +268,7 @@ private:
   void advanceIfComplete(Block &block, Mbarrier &barrier);
   TensorCopy describeCopy(void *shared, const void *map, const int *at, int axes, const char *what);
   bool completeAwaitedLoad();
+  bool completeAwaitedCopies();
 
   // MatrixUnits.cpp
   void readOperand(long long descriptor, kg_element type, int rows, bool transposed, float *to,

@@ -117,14 +117,17 @@ void Machine::copyAsync(void *to, const void *from, bool live, const void *site)
   current->copies.operations.push_back({to, live ? from : nullptr});
 }
 
+void AsyncCopy::land() const {
+  if (from != nullptr)
+    std::memcpy(to, from, 16);
+  else
+    std::memset(to, 0, 16);
+}
+
 void Machine::copyWait(int pending) {
   Queue<AsyncCopy> &copies = current->copies;
-  for (const AsyncCopy &copy : std::span(copies.operations).first(copies.due(pending))) {
-    if (copy.from != nullptr)
-      std::memcpy(copy.to, copy.from, 16);
-    else
-      std::memset(copy.to, 0, 16);
-  }
+  for (const AsyncCopy &copy : std::span(copies.operations).first(copies.due(pending)))
+    copy.land();
   copies.retire(pending);
 }
 

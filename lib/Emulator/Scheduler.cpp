@@ -62,7 +62,7 @@ void Machine::runCluster(int64_t firstBlock) {
       switchContext(scheduler, takeNext());
       if (failure)
         std::rethrow_exception(failure);
-    } else if (!completeAwaitedLoad()) {
+    } else if (!completeAwaitedLoad() && !completeAwaitedCopies()) {
       if (lingering.empty())
         reportDeadlock();
       std::swap(lingering[random() % lingering.size()], lingering.back());
@@ -131,6 +131,8 @@ void Machine::exitThread() {
     for (const TensorLoad &load : loads)
       if (load.block == &block)
         fail("the block exits while a tensor load to its shared memory is in flight");
+  if (block.running == 0 && std::ranges::any_of(block.mbarriers, &Mbarrier::late))
+    fail("the block exits while an mbarrier waits for its asynchronous copies");
   releaseBarrierIfFull(block);
   releaseClusterIfFull();
 }

@@ -51,6 +51,7 @@ const kg_services &services() {
       .mbarrierInit = serve<&Machine::mbarrierInit>,
       .mbarrierArrive = serve<&Machine::mbarrierArrive>,
       .mbarrierArrivePeer = serve<&Machine::mbarrierArrivePeer>,
+      .mbarrierArriveLate = serve<&Machine::mbarrierArriveLate>,
       .mbarrierWait = serve<&Machine::mbarrierWait>,
       .tmaLoad = serve<&Machine::tmaLoad>,
       .tmaStore = serve<&Machine::tmaStore>,

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace kgen::emulator {
 namespace {
@@ -118,6 +119,27 @@ void Machine::mbarrierArrive(void *barrier, int bytes) {
 void Machine::mbarrierArrivePeer(void *barrier, int rank) {
   Block &peer = peerAt(rank, "an arrival");
   arrive(peer, mbarrierAt(peer, barrier), 0);
+}
+
+void Machine::mbarrierArriveLate(void *barrier) {
+  Mbarrier &state = mbarrierAt(*current->block, barrier);
+  std::ranges::copy(std::exchange(current->copies, {}).operations,
+                    std::back_inserter(state.copies));
+  ++state.late;
+}
+
+bool Machine::completeAwaitedCopies() {
+  for (Block &block : blocks)
+    for (Mbarrier &barrier : block.mbarriers) {
+      if (!barrier.awaited || barrier.late == 0)
+        continue;
+      for (const AsyncCopy &copy : std::exchange(barrier.copies, {}))
+        copy.land();
+      for (; barrier.late > 0; --barrier.late)
+        arrive(block, barrier, 0);
+      return true;
+    }
+  return false;
 }
 
 void Machine::mbarrierWait(void *barrier, int parity) {

@@ -1,5 +1,6 @@
 // A persistent kernel with warp specialization. Blocks take tiles in turn, through all the nests.
-// One thread runs the producers' programs, and the warpgroups run the consumers'. The blocks of a
+// One thread runs the producers' programs, or a warpgroup if they gather rows. The other
+// warpgroups run the consumers'. The blocks of a
 // cluster take neighbouring rows.
 #include "TileProgram.h"
 
@@ -24,16 +25,19 @@ public:
     kernel.waitForPredecessor();
     // The producer's warpgroup gives most of its registers up.
     bool trades = ring.groups > 1;
+    Chore chore = isChain() ? Chore::FindsKeys : ring.gathers ? Chore::Gathers : Chore::None;
     b.when(
         warp < 4 * ring.groups,
         [&] {
           if (trades)
-            b.emit<simt::RegistersAcquireOp>(consumerRegisters(ring.groups, isChain()));
+            b.emit<simt::RegistersAcquireOp>(consumerRegisters(ring.groups, chore));
           consume();
         },
         [&] {
           if (trades)
-            b.emit<simt::RegistersReleaseOp>(producerRegisters(ring.groups, isChain()));
+            b.emit<simt::RegistersReleaseOp>(producerRegisters(ring.groups, chore));
+          if (ring.gathers)
+            return produce();
           // A chain's producer needs its warp to find a tile's keys.
           b.when(isChain() ? b.equal(warp, b.index(4 * ring.groups))
                            : b.equal(kernel.thread, b.index(4 * ring.groups * kernel.lanes)),
@@ -130,8 +134,9 @@ private:
 
   void produce() {
     Index steps = runAll(tile::Role::Producer);
-    // The block must stay until its peers have sent their last signal here.
-    if (ring.cluster > 1)
+    // The block must stay until its peers have sent their last signal here, and a thread until its
+    // copies have.
+    if (ring.cluster > 1 || ring.gathers)
       b.loop(steps, steps + ring.stages, b.index(1), [&](Index step) { ring.awaitEmpty(step); });
   }
 

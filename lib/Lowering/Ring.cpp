@@ -5,7 +5,9 @@ namespace kgen {
 Ring::Ring(Kernel &kernel, tile::RingOp op)
     : stages(static_cast<int64_t>(op.getStages())), groups(static_cast<int64_t>(op.getGroups())),
       cluster(kernel.schedule[Field::CL]), pingPong(op.getPingPong()), perTile(op.getPerTile()),
-      hasTurns(pingPong || op.getTurns()), b(kernel.b), lane(kernel.thread % kernel.lanes),
+      hasTurns(pingPong || op.getTurns()),
+      gathers(llvm::any_of(op->getUsers(), llvm::IsaPred<tile::ArriveOp>)), b(kernel.b),
+      thread(kernel.thread), lane(kernel.thread % kernel.lanes),
       barriers(b.pure<simt::SharedOp>(b.getType<simt::PointerType>(b.getI64Type()),
                                       op.getOffset().value_or(0))) {
   b.reachShared(op.getEnd());
@@ -14,7 +16,7 @@ Ring::Ring(Kernel &kernel, tile::RingOp op)
 void Ring::initialize() {
   int64_t readers = 4 * (pingPong ? 1 : groups) * cluster;
   for (int64_t stage = 0; stage < stages; ++stage) {
-    b.emit<simt::MbarrierInitOp>(full(b.index(stage)), b.index(1));
+    b.emit<simt::MbarrierInitOp>(full(b.index(stage)), b.index(gathers ? 1 + 128 : 1));
     b.emit<simt::MbarrierInitOp>(empty(b.index(stage)), b.index(readers));
   }
   for (int64_t group = 0; hasTurns && group < groups; ++group)

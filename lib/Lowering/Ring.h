@@ -12,6 +12,8 @@ public:
   /// For one thread, before any other uses the ring.
   void initialize();
   Value full(Index step) { return b.advance(barriers, step % stages); }
+  /// Whether this thread of the producer starts the TMA loads.
+  Value leads() { return gathers ? b.equal(thread, b.index(128 * groups)) : b.boolean(true); }
   void awaitFull(Index step);
   void awaitEmpty(Index step);
   /// Each warp tells every block of its cluster.
@@ -22,13 +24,15 @@ public:
 
   int64_t stages, groups, cluster;
   bool pingPong, perTile, hasTurns;
+  /// The producer is a whole warpgroup, which also loads with cp.async.
+  bool gathers;
 
 private:
   Value empty(Index step) { return b.advance(barriers, step % stages + stages); }
   Value turn(Index group) { return b.advance(barriers, group + 2 * stages); }
 
   Builder &b;
-  Index lane;
+  Index thread, lane;
   Value barriers;
 };
 

@@ -1,5 +1,6 @@
 #include "StepValues.h"
 
+#include "kgen/Analysis/Subscripts.h"
 #include "kgen/Lowering/Scalars.h"
 
 #include <numeric>
@@ -31,14 +32,8 @@ Site StepValues::coarsen(Value load, Site site) {
   for (size_t i = 0; i < site.own.size(); ++i) {
     const Dim &dim = tile.layout[MDim + i];
     if (isNew) {
-      Axes inner;
-      for (Value axis : dim.axes)
-        if (inner.push_back(axis); llvm::is_contained(free.of(load), axis))
-          inner.clear();
-      // 0 if it is the same all along the dimension.
-      grain->second[i] = inner.size() == dim.axes.size()
-                             ? 0
-                             : std::gcd(multipleOf(inner), dim.tile() & -dim.tile());
+      int64_t plateau = plateauOf(load, dim.axes, free);
+      grain->second[i] = plateau == 0 ? 0 : std::gcd(plateau, dim.tile() & -dim.tile());
     }
     int64_t length = grain->second[i];
     site.own[i] = length ? site.own[i] / length * length : b.index(0);

@@ -56,7 +56,7 @@ private:
     return packed && op.getSide() == tile::Side::A ? *wordTransfers : transfers;
   }
 
-  /// Tells `values` what the loop will ask for.
+  /// Tells `values` what the loop will ask for, and reads the subscripts of gathered operands.
   void expect(tile::LoopOp loop) {
     for (auto op : loop.getOps<tile::DecodeOp>()) {
       if (!decoder && packed)
@@ -65,6 +65,12 @@ private:
     }
     for (auto op : loop.getOps<tile::PromoteOp>())
       promoter.expect(op);
+    for (auto op : loop.getOps<tile::TmaOp>())
+      if (!tile.isChain())
+        transfersOf(op).findEntry(op);
+    for (auto op : loop.getOps<tile::CopyOp>())
+      if (before.rings)
+        transfers.findRows(op);
   }
 
   /// Returns how many registers they take.
@@ -99,12 +105,19 @@ private:
           })
           .Case<tile::LoopOp, tile::MmaOp, tile::PromoteOp, tile::AcquireOp, tile::ReleaseOp>(
               [&](auto op) { lower(op); })
-          .Case([&](tile::CopyOp op) { transfers.copy(op, stepAhead(op)); })
+          .Case([&](tile::CopyOp op) {
+            transfers.copy(op, stepAhead(op), before.steps + stepAhead(op));
+          })
+          .Case([&](tile::ArriveOp op) {
+            b.emit<simt::MbarrierArriveLateOp>(ringOf(op).full(inRing(op)));
+          })
           .Case([&](tile::FetchOp op) { tiles[op] = transfers.fetch(op, stepAhead(op)); })
           .Case([&](tile::PutOp op) { transfers.put(op, stepAhead(op), tiles[op.getTile()]); })
           .Case([&](tile::TmaOp op) {
             Index stage = inRing(op) + static_cast<int64_t>(op.getAhead());
-            transfersOf(op).startTma(op, stepAhead(op), stage, ringOf(op).full(stage));
+            b.when(ringOf(op).leads(), [&] {
+              transfersOf(op).startTma(op, stepAhead(op), stage, ringOf(op).full(stage));
+            });
           })
           .Case([&](tile::ReadOp op) {
             tiles[op] = readFragments(kernel, op, warp, before.steps + stepAhead(op));
@@ -220,7 +233,8 @@ private:
          next = next->getNextNode())
       bytes = bytes + transfersOf(cast<tile::TmaOp>(next)).bytesOf(cast<tile::TmaOp>(next));
     ringOf(op).awaitEmpty(inRing(op));
-    b.emit<simt::MbarrierExpectOp>(ringOf(op).full(inRing(op)), bytes);
+    b.when(ringOf(op).leads(),
+           [&] { b.emit<simt::MbarrierExpectOp>(ringOf(op).full(inRing(op)), bytes); });
   }
 
   void lower(tile::ReleaseOp op) {

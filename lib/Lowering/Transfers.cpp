@@ -44,7 +44,7 @@ Coordinate Transfers::inChain(GemmDim dim, Index within, Index step) {
 
 Point Transfers::pointOf(tile::Side side, const TileLayout &spread, int64_t reg, Index step,
                          bool isWhole) {
-  Place own = spread.positionOf(Thread, kernel.thread);
+  Place own = spread.positionOf(Thread, thread());
   Shift fixed = spread.positionOf(Register, reg);
   if (tile.isChain()) {
     Point point = {tile.along(kernel, BatchDim, b.index(0)),
@@ -76,7 +76,22 @@ Point Transfers::pointOf(tile::Side side, const TileLayout &spread, int64_t reg,
   return {tile.along(kernel, BatchDim, b.index(0)), row, {along.axes, term, live, true}};
 }
 
-void Transfers::copy(tile::CopyOp op, Index step) {
+void Transfers::findEntry(tile::TmaOp op) {
+  for (Value load : evaluator.loadsOf(op.getValue().getDefiningOp<kg::LoadOp>().getSubscripts()))
+    if (subtract(free.of(load), tile.layout[BatchDim].axes).empty())
+      evaluator.at(load, {tile.along(kernel, BatchDim, b.index(0))});
+}
+
+void Transfers::findRows(tile::CopyOp op) {
+  const TileLayout &spread = op.getLayout().getValue();
+  int64_t run = spread.runAlong(Columns);
+  for (int64_t reg = 0; reg < spread.sizeOf(Register); reg += run)
+    for (Value subscript : op.getValue().getDefiningOp<kg::LoadOp>().getSubscripts())
+      if (!subscript.getType().isIndex())
+        evaluator.at(subscript, pointOf(op.getSide(), spread, reg, b.index(0), true));
+}
+
+void Transfers::copy(tile::CopyOp op, Index step, Index stage) {
   const TileLayout &spread = op.getLayout().getValue();
   SharedTile to(b, op.getBuffer());
   auto load = op.getValue().getDefiningOp<kg::LoadOp>();
@@ -94,7 +109,7 @@ void Transfers::copy(tile::CopyOp op, Index step) {
     Point point = pointOf(op.getSide(), spread, reg, step, false);
     Evaluator::Place from = evaluator.locate(load.getTensor(), load.getSubscripts(), point);
     SharedTile::Address address =
-        to.at(step, spread.positionOf(Thread, kernel.thread),
+        to.at(stage, spread.positionOf(Thread, thread()),
               spread.positionOf(Register, reg) + Shift{static_cast<int64_t>(op.getRow()), 0});
     Value place = address, copies = takesPart(spread);
     // In two moves, so that the constant becomes the instruction's immediate offset.

@@ -12,11 +12,14 @@ public:
       : kernel(kernel), b(kernel.b), tile(tile), free(problem.free),
         evaluator(kernel, problem.free) {}
 
-  void copy(tile::CopyOp op, Index step);
+  /// Before the loop, these load the subscripts that a batch entry or a row takes from a tensor.
+  void findEntry(tile::TmaOp op);
+  void findRows(tile::CopyOp op);
+  /// `stage` counts the steps on from earlier tiles.
+  void copy(tile::CopyOp op, Index step, Index stage);
   /// The thread's elements, in the order of its registers.
   SmallVector<Value> fetch(tile::FetchOp op, Index step);
   void put(tile::PutOp op, Index step, ArrayRef<Value> elements);
-  /// `stage` counts the steps on from earlier tiles.
   void startTma(tile::TmaOp op, Index step, Index stage, Value barrier);
   void clear(tile::ClearOp op, Index step, Index stage);
   /// The bytes that a block receives from it.
@@ -29,8 +32,12 @@ private:
   SmallVector<Value> windowCoordinatesOf(kg::LoadOp load, std::array<Index, 5> origin);
   Coordinate inChain(GemmDim dim, Index within, Index step);
   Point pointOf(tile::Side side, const TileLayout &spread, int64_t reg, Index step, bool isWhole);
+  /// Among those that load: the block's, or the producer's.
+  Index thread() const {
+    return kernel.schedule.kind == Kind::Wgmma ? kernel.thread % 128 : kernel.thread;
+  }
   Value takesPart(const TileLayout &spread) const {
-    return kernel.thread < spread.sizeOf(TileLayout::Thread);
+    return thread() < spread.sizeOf(TileLayout::Thread);
   }
 
   Kernel &kernel;

@@ -104,7 +104,7 @@ ChainBlock::ChainBlock(const Chain &chain, const Schedule &s, const Target &targ
     room = std::min<int64_t>(target.registersPerMultiprocessor / threads, 256);
     return;
   }
-  room = consumerRegisters(std::max<int64_t>(warps / 4, 2), true);
+  room = consumerRegisters(std::max<int64_t>(warps / 4, 2), Chore::FindsKeys);
   overlaps = registers + weights <= room;
   registers += overlaps ? weights : 0;
   sharedBytes += warps * 2 * WarpgroupGemm::StagingBytes + WarpgroupGemm::BarrierBytes;

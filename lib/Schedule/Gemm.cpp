@@ -138,6 +138,23 @@ bool isCopyable(Value operand, Type element, ArrayRef<Value> axes) {
   });
 }
 
+bool isGathered(const Gemm &gemm, Value operand, ArrayRef<Value> depth) {
+  auto load = operand.getDefiningOp<kg::LoadOp>();
+  if (!load || gemm.isRanged())
+    return false;
+  FreeAxes free;
+  bool isListed = false;
+  for (Value subscript : load.getSubscripts()) {
+    if (subscript.getType().isIndex())
+      continue;
+    if (!intersect(free.of(subscript), depth).empty())
+      return false;
+    isListed |=
+        !loadsBehind(subscript).empty() && !subtract(free.of(subscript), gemm.batch).empty();
+  }
+  return isListed && isCopyable(operand, storageTypeOf(operand), depth);
+}
+
 bool hasInstruction(DType a, DType b, const Target &target) {
   using enum MatrixInstruction::Form;
   return llvm::any_of(std::array{Warp, Wave, Wmma}, [&](MatrixInstruction::Form form) {

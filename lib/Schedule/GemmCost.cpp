@@ -1,4 +1,5 @@
 // Enumerates and ranks the schedules of the GEMM family. Costs are in cycles.
+#include "kgen/Analysis/Subscripts.h"
 #include "kgen/Schedule/PackedTile.h"
 
 #include <cmath>
@@ -31,6 +32,14 @@ public:
     hasPieces = batchBoundOf(*problems[0]) != nullptr;
     if (std::optional<Packed> packed = Packed::of(gemm.a); packed && target.hasTensorCopy)
       decodeCost = Decoding::of(*packed) ? 1 : settings.costs.decodeOneByOne;
+    if (!gemm.groups.empty()) {
+      Value product = productOf(gemm.sums[0], problems[0]->free)->getResult(0);
+      for (Operation *op : sliceOf({gemm.sums[0]}, [&](Value v) { return v == product; }))
+        if (isa<kg::LoadOp>(op))
+          scalePlateau =
+              std::gcd(scalePlateau,
+                       plateauOf(op->getResult(0), orderFor(gemm.b[0], gemm.n), problems[0]->free));
+    }
     if (gemm.isRanged())
       depth = typicalLengthOf(gemm.sums[0], problems[0]->free).value_or(depth);
     for (const auto &problem : problems) {
@@ -167,6 +176,12 @@ private:
           !llvm::all_of(boxes, [](const Box &box) { return box.isAddressable(); }))
         return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, "
                "contiguous along one axis and 16-byte aligned along the others";
+      int64_t gathered = 0;
+      for (auto [index, box] : llvm::enumerate(boxes))
+        gathered += box.isGathered() ? layout[index == 0 ? MDim : NDim].tile() : 0;
+      if (gathered > WarpgroupGemm::MostGathered)
+        return formatv("a tile would gather {0} rows; wgmma's producer has registers for {1}",
+                       gathered, WarpgroupGemm::MostGathered);
       for (const Box &box : llvm::drop_begin(boxes))
         if (box.transposed != boxes[1].transposed)
           return "wgmma needs the GEMMs that share an operand to have their other operands "
@@ -280,6 +295,11 @@ private:
         c.wgmmaLoopBarrier / slices + c.wgmmaLoopSerial + c.wgmmaLoopMissingRow * missing / waves;
     double step = slices * (softMax({multiply, shared, fetch, latency, serial}, c.wgmmaLoopNorm) +
                             c.wgmmaLoopFetchedRow * fetched);
+    // A tile that straddles blocks of scales needs more of them. A thread has a quarter of the
+    // columns.
+    if (int64_t columns = s[Field::BN] / sums; scalePlateau > 0)
+      step += c.wgmmaLoopScale * bn /
+              real(std::max<int64_t>(std::gcd(scalePlateau, columns & -columns), 4));
     if (shape.decodes)
       step = decodingCycles(s, shape, active);
 
@@ -493,6 +513,8 @@ private:
   SmallVector<std::pair<int64_t, int64_t>> tileLoads;
   /// Whether one of them is of a 32-bit tensor that is updated in place.
   bool addsToSums = false;
+  /// The columns that share their groups' scales; 0 if all do.
+  int64_t scalePlateau = 0;
   /// Whether a tensor says where the batch ends.
   bool hasPieces = false;
   /// Whether a store has computed subscripts, and so cannot use TMA.

@@ -47,10 +47,17 @@ std::optional<Box> PackedTile::box() const {
 SmallVector<Box> operandBoxes(const Gemm &gemm, const Layout &layout, int64_t rowBytes,
                               int64_t pieces) {
   std::optional<PackedTile> packed = PackedTile::of(gemm, layout);
-  SmallVector<std::optional<Box>> found = {packed ? packed->box()
-                                                  : operandBox(gemm.a, layout, MDim, rowBytes, 1)};
+  auto boxFor = [&](Value operand, GemmDim rows, int64_t sharers) {
+    std::optional<Box> box = operandBox(operand, layout, rows, rowBytes, sharers);
+    // cp.async has no multicast.
+    if (!box && sharers == 1 && isGathered(gemm, operand, layout[KDim].axes) &&
+        operand.getDefiningOp<kg::LoadOp>().getPadded())
+      box = {.accesses = {*Access::of(operand)}, .rowBytes = rowBytes};
+    return box;
+  };
+  SmallVector<std::optional<Box>> found = {packed ? packed->box() : boxFor(gemm.a, MDim, 1)};
   for (Value b : gemm.b)
-    found.push_back(operandBox(b, layout, NDim, rowBytes, pieces));
+    found.push_back(boxFor(b, NDim, pieces));
   SmallVector<Box> boxes;
   for (std::optional<Box> &box : found) {
     if (!box || (gemm.isRanged() && (!box->transposed || box->sides.size() > 4 ||

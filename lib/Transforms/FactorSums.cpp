@@ -58,7 +58,7 @@ public:
     // Decide first: rewriting one sum changes the operands of those that use it.
     SmallVector<Axes> innerAxes;
     for (kg::ReduceOp sum : sums)
-      innerAxes.push_back(sharedAxes(sum, sums));
+      innerAxes.push_back(pickedAxes(sum).value_or(sharedAxes(sum, sums)));
     for (auto [sum, inner] : llvm::zip(sums, innerAxes)) {
       b.setInsertionPoint(sum);
       b.setLoc(sum.getLoc());
@@ -114,6 +114,29 @@ private:
     return inner;
   }
 
+  /// For a sum such as that of `h[m, j, k] * w[e[m, j], n, k]` over j and k, the axes over which it
+  /// is a GEMM whose rows pick their operand.
+  std::optional<Axes> pickedAxes(kg::ReduceOp sum) {
+    constexpr int64_t MostChoices = 16;
+    for (const Access &load : loadsBehind(sum.getValue()))
+      for (Value key : load.subscripts) {
+        Axes all(sum.getAxes()), inner = subtract(all, free.of(key));
+        if (isLiteral || loadsBehind(key).empty() || inner.empty() ||
+            countOf(subtract(all, inner)) > MostChoices)
+          continue;
+        b.setInsertionPoint(sum);
+        current = sum;
+        Factors varying = split(sum.getValue(), inner).first;
+        if (varying.empty())
+          continue;
+        if (auto pick = Pick::match(reduce(multiply(varying), inner).getDefiningOp(), free)) {
+          picks[sum] = {pick->gemm.b[0], pick->gemm.m};
+          return inner;
+        }
+      }
+    return std::nullopt;
+  }
+
   Value number(double value) {
     return arith::ConstantOp::create(b, b.getF32FloatAttr(static_cast<float>(value)));
   }
@@ -131,28 +154,13 @@ private:
     return sum;
   }
 
-  /// `sum` times all the `factors`. Two whose product leaves f32 are both large or both small, so
-  /// they can go on one after the other; any other two go on together.
-  Value scale(Value sum, ArrayRef<Value> factors) {
-    using Test = arith::CmpFPredicate;
-    if (factors.empty())
-      return sum;
-    Value pending = factors.front();
-    for (Value factor : factors.drop_front()) {
-      Value both = multiply({pending, factor});
-      if ((ranges.of(pending) * ranges.of(factor)).isNormal()) {
-        pending = both;
-        continue;
-      }
-      Value size = math::AbsFOp::create(b, both);
-      Value fits = arith::AndIOp::create(
-          b, arith::CmpFOp::create(b, Test::OLT, size, number(INFINITY)),
-          arith::OrIOp::create(b, arith::CmpFOp::create(b, Test::OGE, size, number(0x1p-126F)),
-                               arith::CmpFOp::create(b, Test::OEQ, factor, number(0))));
-      sum = multiply({sum, arith::SelectOp::create(b, fits, number(1), pending)});
-      pending = arith::SelectOp::create(b, fits, both, factor);
-    }
-    return multiply({sum, pending});
+  Value scale(Value sum, ArrayRef<Value> factors) { return scaleSafely(b, ranges, sum, factors); }
+
+  /// The axes of an operand, apart from its scales and the rows that pick it.
+  Axes matrixAxesOf(Value operand, ArrayRef<Value> axes) {
+    Factors varying = split(operand, axes).first;
+    auto [picked, rows] = picks.lookup(current);
+    return subtract(free.of(varying), llvm::is_contained(varying, picked) ? rows : Axes());
   }
 
   /// Whether `value` is a product of two matrices, apart from scales.
@@ -160,9 +168,8 @@ private:
     auto product = value.getDefiningOp<arith::MulFOp>();
     if (!product)
       return false;
-    Axes left = free.of(split(product.getLhs(), axes).first),
-         right = free.of(split(product.getRhs(), axes).first);
-    return Gemm::fits(left, right, axes);
+    return Gemm::fits(matrixAxesOf(product.getLhs(), axes), matrixAxesOf(product.getRhs(), axes),
+                      axes);
   }
 
   /// If `value` multiplies or divides something by what does not vary along `axes`, those two.
@@ -183,8 +190,8 @@ private:
   }
 
   bool hasManyRows(arith::MulFOp product, ArrayRef<Value> axes) {
-    Axes left = subtract(free.of(split(product.getLhs(), axes).first), axes),
-         right = subtract(free.of(split(product.getRhs(), axes).first), axes);
+    Axes left = subtract(matrixAxesOf(product.getLhs(), axes), axes),
+         right = subtract(matrixAxesOf(product.getRhs(), axes), axes);
     return Gemm::hasManyRows(current, subtract(left, right), subtract(right, left));
   }
 
@@ -362,6 +369,8 @@ private:
   kg::ReduceOp current;
   /// The sums that have a partial sum in common with another.
   DenseSet<Operation *> shared;
+  /// For the sums whose rows pick an operand: that operand, and the rows.
+  DenseMap<Operation *, std::pair<Value, Axes>> picks;
 };
 
 struct FactorSums : impl::FactorSumsBase<FactorSums> {

@@ -314,8 +314,11 @@ private:
             Decoding::of(*packed));
   }
 
-  /// Whether wgmma gains more over mma.sync than a copy of rows that a tensor lists costs.
+  /// Whether wgmma gains more over mma.sync than a copy of rows that a tensor lists costs, if
+  /// cp.async cannot load those for it.
   bool paysToGather(const Gemm &gemm, const Access &load) {
+    if (isGathered(gemm, gemm.a, orderFor(gemm.a, gemm.k)))
+      return false;
     Axes listed;
     for (Value subscript : load.subscripts)
       if (!subscript.getType().isIndex())
@@ -402,7 +405,8 @@ private:
         *llvm::max_element(major, [&](auto a, auto b) { return rank(a) < rank(b); });
     Axes kept(free.of(anchor->getResult(0)));
     std::optional<Gemm> gemm = Gemm::match(anchor, free);
-    if (gemm && !sameSet(kept, free.domainOf(store)))
+    std::optional<Pick> pick = Pick::match(anchor, free);
+    if ((gemm || pick) && !sameSet(kept, free.domainOf(store)))
       return cutAfter(anchor, "a GEMM is stored at other points than its own");
     if (isRepeatedByBlocks(anchor, store))
       return cutAfter(anchor, "each of the many blocks that use it would compute it again");
@@ -410,6 +414,10 @@ private:
       if (op == anchor)
         continue;
       std::optional<Gemm> other = Gemm::match(op, free);
+      if (std::optional<Pick> own = Pick::match(op, free);
+          (pick || own) && !(pick && own && pick->key == own->key && pick->gemm.absorb(own->gemm)))
+        return cutAfter(own ? op : anchor,
+                        "a GEMM shares a kernel only with GEMMs that have an operand in common");
       if (!gemm && !other && ridesAlong(op, anchor, free))
         continue;
       if (!sameSet(free.of(op->getResult(0)), kept))

@@ -5,13 +5,10 @@
 using namespace mlir;
 
 namespace kgen {
-namespace {
 
 using enum TileLayout::Source;
 using enum TileLayout::Dimension;
 
-/// Deals the digits of `order`, from the lowest: `run` elements to a thread's registers, then to
-/// `threads` threads, and the rest to registers again.
 TileLayout deal(const TileLayout &order, int64_t run, int64_t threads) {
   TileLayout layout;
   for (TileLayout::Digit digit : order.digits) {
@@ -24,8 +21,6 @@ TileLayout deal(const TileLayout &order, int64_t run, int64_t threads) {
   }
   return layout;
 }
-
-} // namespace
 
 Loaders::Loaders(ImplicitLocOpBuilder &b, ArrayRef<tile::StageOp> stages, const Schedule &schedule,
                  bool mayCopy)

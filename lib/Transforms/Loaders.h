@@ -7,6 +7,10 @@
 
 namespace kgen {
 
+/// Deals the digits of `order`, from the lowest: `run` elements to a thread's registers, then to
+/// `threads` threads, and the rest to registers again.
+TileLayout deal(const TileLayout &order, int64_t run, int64_t threads);
+
 class Loaders {
 public:
   /// The ops that it makes go where `b` is at the time.

@@ -5,6 +5,8 @@
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Transforms/Passes.h"
 
+#include <cmath>
+
 using namespace mlir;
 
 namespace kgen {
@@ -20,7 +22,7 @@ bool isPlainSum(kg::ReduceOp op) {
 /// The operand of `value` that is an inner sum, or a multiple of one that nothing else uses.
 OpOperand *innerSumOf(OpOperand &use, int depth = 4) {
   Operation *op = use.get().getDefiningOp();
-  if (!op || !op->hasOneUse() || isPlainSum(dyn_cast<kg::ReduceOp>(op)))
+  if (!op || !op->hasOneUse() || isPlainSum(dyn_cast<kg::ReduceOp>(op)) || isa<kg::RoundOp>(op))
     return op && op->hasOneUse() ? &use : nullptr;
   if (depth > 0 && isa<arith::MulFOp, arith::DivFOp>(op))
     for (OpOperand &each : op->getOpOperands().take_front(isa<arith::MulFOp>(op) ? 2 : 1))
@@ -44,11 +46,30 @@ bool adopt(kg::ReduceOp sum, OpOperand &use, Value term, ArrayRef<Value> axes) {
   return false;
 }
 
-void merge(kg::ReduceOp outer) {
+/// If `value` converts a sum of products of integers that f32 holds exactly, that sum in floats.
+kg::ReduceOp inFloats(Value value, Ranges &ranges) {
+  auto round = value.getDefiningOp<kg::RoundOp>();
+  auto sum =
+      round && round.getTo().isF32() ? round.getValue().getDefiningOp<kg::ReduceOp>() : nullptr;
+  auto product = sum && sum->hasOneUse() ? sum.getValue().getDefiningOp<arith::MulIOp>() : nullptr;
+  if (!product || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty() ||
+      Ranges::sumOf(ranges.of(product.getLhs()) * ranges.of(product.getRhs()), Axes(sum.getAxes()))
+              .most > 24)
+    return {};
+  gradient::NestBuilder nest = before(sum);
+  auto convert = [&](Value factor) { return nest.make<kg::RoundOp>(factor, round.getTo()); };
+  Value left = convert(product.getLhs()), right = convert(product.getRhs());
+  return nest.sum(nest.multiply(left, right), Axes(sum.getAxes())).getDefiningOp<kg::ReduceOp>();
+}
+
+void merge(kg::ReduceOp outer, Ranges &ranges) {
   OpOperand *use = innerSumOf(outer.getValueMutable());
   if (!use)
     return;
   auto inner = use->get().getDefiningOp<kg::ReduceOp>();
+  inner = inner ? inner : inFloats(use->get(), ranges);
+  if (!inner)
+    return;
   FreeAxes free;
   Axes own(inner.getAxes());
   if (intersect(own, unite(free.of(outer.getValue()), Axes(outer.getAxes()))).empty() &&
@@ -59,7 +80,7 @@ void merge(kg::ReduceOp outer) {
 /// Takes a group's scale out of an operand of small codes, as in `x * (code * scale)`, which tensor
 /// cores could not take. In bf16 the sum might then leave f32, so the scale's power of two stays.
 void freeCodes(kg::ReduceOp sum, Ranges &ranges) {
-  constexpr double Small = 8;
+  constexpr double Small = 16;
   auto product = sum.getValue().getDefiningOp<arith::MulFOp>();
   for (unsigned side = 0; product && side < 4; ++side) {
     Value x = product->getOperand(side / 2);
@@ -70,12 +91,15 @@ void freeCodes(kg::ReduceOp sum, Ranges &ranges) {
       continue;
     Value code = scaled->getOperand(side % 2), scale = scaled->getOperand(1 - side % 2);
     gradient::NestBuilder nest = before(sum);
-    if (Range range = ranges.of(code); range.most > Small || range.least < -1 ||
-                                       !isExactIn(code, type, ranges) ||
-                                       intersect(nest.free.of(scale), Axes(sum.getAxes())).empty())
+    Range range = ranges.of(code);
+    if (range.most > Small || range.least < -Small || !isExactIn(code, type, ranges) ||
+        intersect(nest.free.of(scale), Axes(sum.getAxes())).empty())
       continue;
     if (type.isBF16()) {
       Value power = exponentOf(nest.builder, nest.loc, scale);
+      // bf16's subnormals reach down to 2^-133.
+      if (range.least < -7)
+        power = nest.make<arith::MaximumFOp>(power, nest.real(std::exp2(-133 - range.least)));
       code = nest.multiply(code, nest.make<kg::RoundOp>(power, type));
       scale = nest.divide(scale, power);
     }
@@ -83,6 +107,36 @@ void freeCodes(kg::ReduceOp sum, Ranges &ranges) {
     if (adopt(sum, sum.getValueMutable(), term, Axes(sum.getAxes())))
       return;
   }
+}
+
+/// Gathers the scales of a term such as `(a * s) * (b * t)` after the product of its matrices, if a
+/// group's sum of that stays in f32 whatever the data.
+void freeScales(kg::ReduceOp sum, Ranges &ranges) {
+  constexpr size_t MostScales = 3;
+  FreeAxes free;
+  Axes k(sum.getAxes());
+  std::optional<Gemm> gemm = Gemm::matchAny(sum, free);
+  if (gemm && !gemm->a.getDefiningOp<arith::MulFOp>() && !gemm->b[0].getDefiningOp<arith::MulFOp>())
+    return;
+  SmallVector<Value> pending = {sum.getValue()}, matrices, scales;
+  while (!pending.empty() && pending.size() + matrices.size() + scales.size() <= 2 + MostScales) {
+    Value factor = pending.pop_back_val();
+    bool isScale = !subtract(k, free.of(factor)).empty();
+    if (auto product = factor.getDefiningOp<arith::MulFOp>(); product && !isScale)
+      pending.append({product.getRhs(), product.getLhs()});
+    else
+      (isScale ? scales : matrices).push_back(factor);
+  }
+  auto isNarrow = [&](Value matrix) {
+    return isExactIn(matrix, Float16Type::get(sum.getContext()), ranges);
+  };
+  if (!pending.empty() || matrices.size() != 2 || intersect(free.of(scales), k).empty() ||
+      !llvm::all_of(matrices, isNarrow) ||
+      !Gemm::fits(free.of(matrices[0]), free.of(matrices[1]), k))
+    return;
+  ImplicitLocOpBuilder b(sum.getLoc(), sum);
+  adopt(sum, sum.getValueMutable(),
+        scaleSafely(b, ranges, arith::MulFOp::create(b, matrices[0], matrices[1]), scales), k);
 }
 
 struct MergeSums : impl::MergeSumsBase<MergeSums> {
@@ -93,8 +147,9 @@ struct MergeSums : impl::MergeSumsBase<MergeSums> {
       Ranges ranges;
       for (kg::ReduceOp sum : llvm::filter_to_vector(nest.getOps<kg::ReduceOp>(), isPlainSum)) {
         sum = splitDividedAxes(sum);
-        merge(sum);
+        merge(sum, ranges);
         freeCodes(sum, ranges);
+        freeScales(sum, ranges);
       }
       eraseDeadOps(nest);
     });

@@ -52,25 +52,26 @@ public:
         layout(layoutOf(problem.nest)), instruction(instruction), settings(op), schedule(schedule),
         bytes(bytesOf(instruction.a)), depth(layout[KDim].tile()) {}
 
-  /// wgmma reads the tiles where TMA has put them.
+  /// wgmma reads the tiles where the producer has put them.
   LogicalResult selectOnBuffers() {
     std::optional<PackedTile> packed = PackedTile::of(gemm, layout);
+    WarpgroupGemm shape(instruction, gemm, settings, schedule);
     for (int side : {0, 1}) {
       bool hasWords = packed && side == 0;
       auto load = hasWords ? packed->packed.words : operandsOf(side)[0].getDefiningOp<kg::LoadOp>();
-      if (!load || !load.getMap())
-        return op.emitOpError("needs operands that are loads through tensor maps");
-      kg::SideAttr inner = load.getMap().getType().getSides().front();
+      if (!load || (!load.getMap() && !isGathered(gemm, load, layout[KDim].axes)))
+        return op.emitOpError(
+            "needs operands that are loads through tensor maps, or gathered rows");
+      kg::SideAttr inner = load.getMap() ? load.getMap().getType().getSides().front() : nullptr;
       kg::TensorType tensor = load.getTensor().getType();
+      int64_t rowBytes = inner ? inner.getLength() * tensor.getElementBytes() : shape.swizzle;
       int64_t rows = hasWords ? packed->layout[MDim].tile() : heightOf(side),
               columns = hasWords ? packed->layout[KDim].tile() : depth;
       op.getOperand(side).setType(b.getType<tile::SharedType>(
           rows, columns, tensor.getElementType(),
-          b.getAttr<tile::LayoutAttr>(boxLayout(rows, columns, tensor.getElementBytes(),
-                                                inner.getLength() * tensor.getElementBytes(),
-                                                inner.getRole() != kg::Role::K))));
+          b.getAttr<tile::LayoutAttr>(boxLayout(rows, columns, tensor.getElementBytes(), rowBytes,
+                                                inner && inner.getRole() != kg::Role::K))));
     }
-    WarpgroupGemm shape(instruction, gemm, settings, schedule);
     int64_t groups = heightOf(0) / shape.rowsPerGroup;
     TileLayout sums = warpgroupLayout(instruction, heightOf(0), heightOf(1), groups);
     setAccumulator(packed ? withPairedRows(sums) : sums);

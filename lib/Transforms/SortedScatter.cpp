@@ -1,10 +1,6 @@
 // Sums a scatter's terms in the order of the elements that they go to.
-//
-// Each term gets a record: its element's number above its own position, less 2^62. No two are
-// equal, so a record's place in sorted order is the number of smaller ones. All are negative, so
-// the 0 that is read past the end counts as larger than any.
 #include "Scatter.h"
-#include "Statements.h"
+#include "Sort.h"
 #include "kgen/Analysis/Range.h"
 #include "kgen/Analysis/Structure.h"
 #include "kgen/Analysis/Subscripts.h"
@@ -16,30 +12,8 @@ namespace {
 
 using gradient::NestBuilder;
 
-constexpr int64_t PositionBits = 31, Nowhere = int64_t{1} << 30, Bias = -(int64_t{1} << 62);
-/// The first pass sorts runs of 2^7 records, and each later one merges 2^3 runs.
-constexpr int64_t FirstBits = 7, MergeBits = 3;
 /// A chunk is 2^5 neighbours in sorted order. Chunks form chunks in turn, until few are left.
 constexpr int64_t ChunkBits = 5, FewChunks = 256;
-
-/// The row-major position of `subscripts` in `shape`.
-Number flatten(NestBuilder &nest, ArrayRef<Value> subscripts, ArrayRef<kg::SizeAttr> shape) {
-  Number position = {&nest, nest.make<arith::ConstantIntOp>(0, 64)};
-  for (auto [subscript, extent] : llvm::zip(subscripts, shape))
-    position =
-        position * numberOf(nest, nest.make<kg::ExtentOp>(extent)) + numberOf(nest, subscript);
-  return position;
-}
-
-/// How many of the 2^bits sorted records from `first` on are below `record`, by binary search.
-Number countBelow(Number record, Value records, Number first, int64_t bits) {
-  Number count = first.constant(0);
-  for (int64_t bit = bits - 1; bit >= -1; --bit) {
-    int64_t step = int64_t{1} << std::max<int64_t>(bit, 0);
-    count = count + first.constant(step).onlyIf((first + count + (step - 1)).in(records) < record);
-  }
-  return count;
-}
 
 kg::SizeAttr productOf(ArrayRef<kg::SizeAttr> shape) {
   kg::SizeAttr product = shape.front();
@@ -84,9 +58,7 @@ bool endsOnce(Value condition, Value axis) {
 
 class Sorter {
 public:
-  explicit Sorter(const Scatter &scatter)
-      : scatter(scatter), store(scatter.store), symbols(store),
-        wide(IntegerType::get(store.getContext(), 64)) {
+  explicit Sorter(const Scatter &scatter) : scatter(scatter), store(scatter.store), symbols(store) {
     FreeAxes free;
     for (size_t place : scatter.computed)
       listed = unite(listed, free.of(store.getSubscripts()[place]));
@@ -101,7 +73,7 @@ public:
   }
 
   bool fits() const {
-    return countOf(listed) < Nowhere && symbols.valueOf(productOf(keyShape)) < Nowhere;
+    return countOf(listed) < Sort::Nowhere && symbols.valueOf(productOf(keyShape)) < Sort::Nowhere;
   }
 
   void run() {
@@ -116,14 +88,17 @@ public:
     for (Value value = term; product && value.getDefiningOp() != product;
          value = value.getDefiningOp()->getOperand(1))
       guards.push_back(value.getDefiningOp()->getOperand(0));
-    makeRecords(guards);
+    auto allocate = [&](StringRef name, Type element, ArrayRef<kg::SizeAttr> shape) {
+      return scatter.allocate(name, element, shape);
+    };
+    NestBuilder nest = before(store);
+    Sort sort(elementOf(nest, guards), listed, allocate);
+    order = &sort;
     bool isInOrder = product && listed.size() == 1 && keyPlaces.size() == 1 &&
                      isRisingCount(store.getSubscripts()[keyPlaces[0]], listed[0]) &&
                      llvm::all_of(guards, [&](Value guard) { return endsOnce(guard, listed[0]); });
-    if (isInOrder)
-      sortedBits = llvm::Log2_64_Ceil(std::max<int64_t>(countOf(listed), 2));
-    while (sortedBits == 0 || (int64_t{1} << sortedBits) < countOf(listed))
-      merge(sortedBits == 0 ? FirstBits : MergeBits);
+    if (!isInOrder)
+      sort.run([&] { return scatter.next(); }, allocate);
     Value ends = findEnds();
     if (product)
       return multiplyRanges(ends, product, isInOrder);
@@ -138,18 +113,17 @@ public:
 
 private:
   kg::SizeAttr powerOfTwo(int64_t bits) const {
-    return kg::SizeAttr::get(wide.getContext(), int64_t{1} << bits);
+    return kg::SizeAttr::get(length.getContext(), int64_t{1} << bits);
   }
 
   SmallVector<Value> keyOf(ValueRange subscripts) const {
     return llvm::map_to_vector(keyPlaces, [&](size_t place) { return subscripts[place]; });
   }
 
-  /// A record goes nowhere unless all its `guards` hold.
-  void makeRecords(ArrayRef<Value> guards) {
-    NestBuilder nest = before(store);
+  /// The number of a term's element. It goes nowhere unless all its `guards` hold.
+  Number elementOf(NestBuilder &nest, ArrayRef<Value> guards) {
     SmallVector<Value> subscripts = keyOf(store.getSubscripts());
-    Number key = flatten(nest, subscripts, keyShape), nowhere = key.constant(Nowhere);
+    Number key = flatten(nest, subscripts, keyShape), nowhere = key.constant(Sort::Nowhere);
     for (auto [subscript, extent] : llvm::zip(subscripts, keyShape)) {
       Number at = numberOf(nest, subscript);
       for (Value inside :
@@ -158,30 +132,7 @@ private:
     }
     for (Value guard : guards)
       key.value = nest.make<arith::SelectOp>(guard, key.value, nowhere.value);
-    Value made = scatter.allocate("records", wide, shapeOf(listed));
-    nest.store(((key << PositionBits) + flatten(nest, listed, shapeOf(listed)) + Bias).value, made,
-               listed);
-    OpBuilder builder(made.getDefiningOp()->getNextNode());
-    records = kg::ViewOp::create(builder, made.getLoc(), kg::TensorType::getDense(wide, length),
-                                 made, builder.getArrayAttr({}));
-  }
-
-  /// Merges each 2^bits neighbouring runs into one.
-  void merge(int64_t bits) {
-    NestBuilder nest = scatter.next();
-    Value at = nest.axis("i", length), run = nest.axis("run", powerOfTwo(bits));
-    Number record{&nest, nest.load(records, at)};
-    Number first = numberOf(nest, at) >> (sortedBits + bits) << (sortedBits + bits);
-    Number below =
-        countBelow(record, records, first + (numberOf(nest, run) << sortedBits), sortedBits);
-    std::swap(buffers[0], buffers[1]);
-    if (!buffers[0]) {
-      buffers[0] = scatter.allocate("sorted", wide, length);
-      buffers[0].getDefiningOp()->setAttr(kg::InoutKey, nest.builder.getUnitAttr());
-    }
-    records = buffers[0];
-    nest.store(record.value, records, (first + Number{&nest, nest.sum(below.value, run)}).value);
-    sortedBits += bits;
+    return key;
   }
 
   /// For each element, where its records end.
@@ -189,8 +140,7 @@ private:
     NestBuilder nest = scatter.next();
     Type narrow = nest.builder.getI32Type();
     Value ends = scatter.allocate("ends", narrow, productOf(keyShape)), key = nest.axesOf(ends)[0];
-    Number next = ((numberOf(nest, key) + 1) << PositionBits) + Bias;
-    Number end = countBelow(next, records, next.constant(0), sortedBits);
+    Number end = order->countUpTo(numberOf(nest, key));
     nest.store(nest.make<kg::RoundOp>(end.value, narrow), ends, key);
     return ends;
   }
@@ -211,19 +161,8 @@ private:
 
   /// `value` for the record at `place`. `copies` maps the payload's axes.
   Value sortedAt(Value value, Number place, IRMapping &copies) const {
-    NestBuilder &nest = *place.nest;
-    Number position =
-        place.in(records).with<arith::AndIOp>(place.constant((int64_t{1} << PositionBits) - 1));
-    position.value = nest.make<kg::RoundOp>(position.value, Type(nest.builder.getI32Type()));
-    for (Value axis : llvm::reverse(listed)) {
-      Number digit = position, extent{&nest, nest.lengthOf(axis, 32)};
-      if (axis != listed.front()) {
-        position = position.with<arith::FloorDivSIOp>(extent);
-        digit = digit - position * extent;
-      }
-      copies.map(axis, digit.value);
-    }
-    return copyAt(nest, value, copies);
+    order->mapTo(place, listed, copies);
+    return copyAt(*place.nest, value, copies);
   }
 
   /// Sums outer products as GEMMs, one for each element's range of records.
@@ -289,8 +228,8 @@ private:
     Value member = nest.axis("member", powerOfTwo(ChunkBits));
     Number chunk = numberOf(nest, axes[0]);
     int64_t bits = ChunkBits * static_cast<int64_t>(level + 1);
-    Value isUniform = nest.equal(((chunk << bits).in(records) >> PositionBits).value,
-                                 ((((chunk + 1) << bits) + -1).in(records) >> PositionBits).value);
+    Value isUniform =
+        nest.equal(order->rankAt(chunk << bits), order->rankAt(((chunk + 1) << bits) + -1));
     Value element = elementAt(level, (chunk << ChunkBits) + numberOf(nest, member),
                               ArrayRef(axes).drop_front());
     nest.store(sumOver(member, element, chunk.constant(1 << ChunkBits).onlyIf(isUniform)), sums,
@@ -328,19 +267,16 @@ private:
   Scatter scatter;
   kg::StoreOp store;
   kg::Symbols symbols;
-  Type wide;
   /// The axes along which there are records, and those along which one record has many terms.
   Axes listed, payload;
   /// The subscripts that make up an element's number, and their extents.
   SmallVector<size_t> keyPlaces;
   SmallVector<kg::SizeAttr> keyShape;
   kg::SizeAttr length;
-  Value term, records;
+  Value term;
+  /// Set while `run` is.
+  const Sort *order = nullptr;
   SmallVector<Value> chunks;
-  /// The passes write to these in turn.
-  std::array<Value, 2> buffers;
-  /// The records are in sorted runs of 2 to this power.
-  int64_t sortedBits = 0;
 };
 
 } // namespace

@@ -1,4 +1,5 @@
 // The main loop for wgmma: splits a program into a producer and a consumer, with a ring between.
+#include "Loaders.h"
 #include "Pipelining.h"
 
 using namespace mlir;
@@ -13,6 +14,30 @@ Value ringOf(kg::GroupOp group, const WarpgroupGemm &shape, const Schedule &sche
   auto b = ImplicitLocOpBuilder::atBlockBegin(group.getLoc(), group.getBody());
   return tile::RingOp::create(b, b.getType<tile::RingType>(), schedule[Field::Stages], shape.groups,
                               schedule[Field::PP] != 0, IntegerAttr());
+}
+
+bool hasMap(Value operand) { return operand.getDefiningOp<kg::LoadOp>().getMap() != nullptr; }
+
+/// The nests of a group count the same arrivals, so this is about all of them.
+bool gathersRows(kg::GroupOp group) {
+  return group
+      .walk([](Operation *op) {
+        auto stage = dyn_cast<tile::StageOp>(op);
+        return isa<tile::ArriveOp>(op) || (stage && !hasMap(stage.getValue()))
+                   ? WalkResult::interrupt()
+                   : WalkResult::advance();
+      })
+      .wasInterrupted();
+}
+
+/// Neighbouring threads copy a row's 16-byte pieces, and the warpgroup several rows at once.
+void gather(ImplicitLocOpBuilder &b, tile::StageOp op, Value step, int64_t rowBytes) {
+  Layout layout = layoutOf(op->getParentOfType<kg::NestOp>());
+  int64_t bytes = op.getBuffer().getType().getElementType().getIntOrFloatBitWidth() / 8;
+  TileLayout order = boxLayout(layout[op.getSide() == tile::Side::A ? MDim : NDim].tile(),
+                               layout[KDim].tile(), bytes, rowBytes, false);
+  tile::CopyOp::create(b, op.getValue(), op.getSide(), op.getBuffer(), op.getRow(), step, 0,
+                       b.getAttr<tile::LayoutAttr>(deal(order, 16 / bytes, 128)), 0, 1);
 }
 
 } // namespace
@@ -32,12 +57,20 @@ void specializeWarps(SerialProgram serial, const Schedule &schedule) {
   tile::startProgram(b, tile::Role::Producer);
   tile::buildLoop(b, tile::Steps::All, 0, {}, [&](Value step, ValueRange) {
     tile::AcquireOp::create(b, ring, step);
+    bool gathers = gathersRows(ring.getDefiningOp()->getParentOfType<kg::GroupOp>());
+    std::ranges::stable_partition(serial.stages,
+                                  [](tile::StageOp op) { return hasMap(op.getValue()); });
     for (tile::StageOp op : serial.stages) {
       op.getBuffer().getDefiningOp<tile::BufferOp>().setStages(schedule[Field::Stages]);
-      tile::TmaOp::create(b, op.getValue(), op.getSide(), op.getBuffer(), op.getRow(), step, 0,
-                          ring);
+      if (hasMap(op.getValue()))
+        tile::TmaOp::create(b, op.getValue(), op.getSide(), op.getBuffer(), op.getRow(), step, 0,
+                            ring);
+      else
+        gather(b, op, step, shape.swizzle);
       op.erase();
     }
+    if (gathers)
+      tile::ArriveOp::create(b, ring, step);
     return SmallVector<Value>();
   });
 

@@ -1,5 +1,7 @@
 #include "Statements.h"
 
+#include <cmath>
+
 using namespace mlir;
 
 namespace kgen {
@@ -71,6 +73,31 @@ Value copyAt(gradient::NestBuilder &nest, Value value, IRMapping &copies) {
         is.set(arith::IndexCastOp::create(builder, op->getLoc(), was.getType(), is.get()));
   }
   return copies.lookup(value);
+}
+
+Value scaleSafely(ImplicitLocOpBuilder &b, Ranges &ranges, Value value, ArrayRef<Value> factors) {
+  using Test = arith::CmpFPredicate;
+  auto real = [&](float number) -> Value {
+    return arith::ConstantOp::create(b, b.getF32FloatAttr(number));
+  };
+  if (factors.empty())
+    return value;
+  Value pending = factors.front();
+  for (Value factor : factors.drop_front()) {
+    Value both = arith::MulFOp::create(b, pending, factor);
+    if ((ranges.of(pending) * ranges.of(factor)).isNormal()) {
+      pending = both;
+      continue;
+    }
+    Value size = math::AbsFOp::create(b, both);
+    Value fits = arith::AndIOp::create(
+        b, arith::CmpFOp::create(b, Test::OLT, size, real(INFINITY)),
+        arith::OrIOp::create(b, arith::CmpFOp::create(b, Test::OGE, size, real(0x1p-126F)),
+                             arith::CmpFOp::create(b, Test::OEQ, factor, real(0))));
+    value = arith::MulFOp::create(b, value, arith::SelectOp::create(b, fits, real(1), pending));
+    pending = arith::SelectOp::create(b, fits, both, factor);
+  }
+  return arith::MulFOp::create(b, value, pending);
 }
 
 Value exponentOf(OpBuilder &b, Location loc, Value value) {

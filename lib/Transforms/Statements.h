@@ -1,6 +1,7 @@
 // For passes that write statements of their own.
 #pragma once
 
+#include "kgen/Analysis/Range.h"
 #include "kgen/Gradient/NestBuilder.h"
 
 namespace kgen {
@@ -53,6 +54,11 @@ Value copyInto(gradient::NestBuilder &nest, Value value, mlir::IRMapping &copies
 
 /// The same, where `copies` maps some axes to i32 positions. Loads at those read 0 out of range.
 Value copyAt(gradient::NestBuilder &nest, Value value, mlir::IRMapping &copies);
+
+/// `value` times all the `factors`. Two whose product leaves f32 are both large or both small, so
+/// they can go on one after the other; any other two go on together.
+Value scaleSafely(mlir::ImplicitLocOpBuilder &b, Ranges &ranges, Value value,
+                  ArrayRef<Value> factors);
 
 /// The power of two in `value`, as a normal number.
 Value exponentOf(mlir::OpBuilder &b, mlir::Location loc, Value value);

@@ -100,6 +100,7 @@ private:
     llvm::erase_if(boxes, [](const Box &box) { return !box.isAddressable(); });
     boxes.append(isChain() ? operandBoxes(structure.chain, layout)
                            : boxesOf(structure.gemm, layout));
+    llvm::erase_if(boxes, [](const Box &box) { return box.isGathered(); });
     for (const Box &box : boxes) {
       Value map = box.describe(builder);
       arguments.insert(map);

@@ -1,5 +1,5 @@
-// Lets TMA load the GEMM operands that a gather picks as a whole, as an expert's weights are.
-#include "Statements.h"
+// Lets TMA and cp.async load a GEMM's gathered operands: an expert's weights, or a token's rows.
+#include "Sort.h"
 #include "kgen/Analysis/Packed.h"
 #include "kgen/Schedule/Gemm.h"
 #include "kgen/Transforms/Passes.h"
@@ -19,17 +19,19 @@ using gradient::NestBuilder;
 /// A piece is up to 2^7 neighbouring rows that pick the same operand: one tile's worth.
 constexpr int64_t PieceBits = 7;
 
-/// Cuts the rows of a GEMM into pieces, and makes those its batch.
+/// Cuts the rows of a GEMM into pieces, and makes those its batch. Rows along one axis keep their
+/// order. Those along several, such as each token's top k, are sorted by their keys first.
 class Pieces {
 public:
-  Pieces(kg::NestOp nest, Pick pick)
-      : nest(nest), group(nest->getParentOp()), pick(std::move(pick)) {}
+  Pieces(kg::NestOp nest, const Pick &pick)
+      : nest(nest), group(nest->getParentOp()), rows(pick.gemm.m), key(pick.key),
+        length(extentOf(nest.getContext(), rows)) {}
 
   void run() {
-    Type i32 = IntegerType::get(nest.getContext(), 32);
+    if (rows.size() > 1)
+      sortRows();
     auto table = [&](StringRef name) {
-      Value made = temporaryBefore(group, nest.getLoc(), i32, extentOf(pick.row), name,
-                                   "a GEMM finds the runs of rows that pick the same operand");
+      Value made = allocate(name, IntegerType::get(nest.getContext(), 32), length);
       made.getDefiningOp()->setAttr(kg::InoutKey, UnitAttr::get(nest.getContext()));
       return made;
     };
@@ -50,10 +52,21 @@ private:
     builder.setInsertionPointToEnd(kg::GroupOp::create(builder, nest.getLoc()).getBody());
     return NestBuilder(kg::NestOp::create(builder, nest.getLoc()));
   }
-  Value keyAt(Number row) const {
+  Value allocate(StringRef name, Type element, ArrayRef<kg::SizeAttr> shape) {
+    return temporaryBefore(first ? first : group, nest.getLoc(), element, shape, name,
+                           "a GEMM finds the runs of rows that pick the same operand");
+  }
+  IRMapping rowAt(Number place) const {
     IRMapping copies;
-    copies.map(pick.row, row.value);
-    return copyAt(*row.nest, pick.key, copies);
+    if (sort)
+      sort->mapTo(place, rows, copies);
+    else
+      copies.map(rows[0], place.value);
+    return copies;
+  }
+  Value keyAt(Number place) const {
+    IRMapping copies = rowAt(place);
+    return copyAt(*place.nest, key, copies);
   }
   static Number scan(kg::Reduction kind, Number term, Value axis) {
     return {term.nest, term.nest->make<kg::ScanOp>(kind, term.value, axis, Value(), int64_t{0},
@@ -62,6 +75,21 @@ private:
   /// `value` where `condition` holds, and elsewhere a subscript that is out of range.
   static Value orNowhere(Value condition, Number value) {
     return value.nest->make<arith::SelectOp>(condition, value.value, value.constant(-1).value);
+  }
+
+  void sortRows() {
+    NestBuilder next = addKernel();
+    first = next.nest->getParentOp();
+    IRMapping copies;
+    Number own = numberOf(next, copyInto(next, key, copies));
+    auto make = [&](StringRef name, Type element, ArrayRef<kg::SizeAttr> shape) {
+      return allocate(name, element, shape);
+    };
+    sort.emplace(own.with<arith::MaxSIOp>(own.constant(-1))
+                         .with<arith::MinSIOp>(own.constant(Sort::Nowhere - 1)) +
+                     1,
+                 llvm::map_to_vector(rows, [&](Value row) { return copies.lookup(row); }), make);
+    sort->run([&] { return addKernel(); }, make);
   }
 
   void findStarts(Value starts) {
@@ -86,18 +114,18 @@ private:
     NestBuilder next = addKernel();
     next.nest->setAttrs(nest->getAttrDictionary());
     // Each row may be a piece of its own, but the kernel stops at the last piece.
-    Value piece = next.axis("piece", extentOf(pick.row)),
+    Value piece = next.axis("piece", length),
           member = next.axis("member", kg::SizeAttr::get(nest.getContext(), 1 << PieceBits));
-    Number first{&next, next.load(firsts, piece)}, row = first + numberOf(next, member, 32);
-    Number count = (Number{&next, next.lengthOf(pick.row, 32)} + -1).in(numbers);
-    Value target = orNowhere(
-        next.equal(next.load(numbers, row.value), (numberOf(next, piece, 32) + 1).value), row);
-    IRMapping copies;
-    copies.map(pick.row, row.value);
-    copies.map(pick.key, keyAt(first));
+    Number start{&next, next.load(firsts, piece)}, place = start + numberOf(next, member, 32);
+    Number count = (numberOf(next, next.make<kg::ExtentOp>(length), 32) + -1).in(numbers);
+    Value isMember =
+        next.equal(next.load(numbers, place.value), (numberOf(next, piece, 32) + 1).value);
+    IRMapping copies = rowAt(place);
+    Value target = orNowhere(isMember, {&next, copies.lookup(rows[0])});
+    copies.map(key, keyAt(start));
     for (auto store : nest.getOps<kg::StoreOp>()) {
       auto subscripts = llvm::map_to_vector(store.getSubscripts(), [&](Value subscript) {
-        return subscript == pick.row ? target : copyAt(next, subscript, copies);
+        return subscript == rows[0] ? target : copyAt(next, subscript, copies);
       });
       next.store(
           next.make<kg::NeededOp>(copyAt(next, store.getValue(), copies), piece, count.value),
@@ -106,8 +134,12 @@ private:
   }
 
   kg::NestOp nest;
-  Operation *group;
-  Pick pick;
+  /// The nest's group, and the sort's first.
+  Operation *group, *first = nullptr;
+  Axes rows;
+  Value key;
+  kg::SizeAttr length;
+  std::optional<Sort> sort;
 };
 
 /// The pick of a nest that would be a GEMM but for that.
@@ -134,7 +166,8 @@ std::optional<Pick> pickOf(kg::NestOp nest) {
              : std::nullopt;
 }
 
-/// TMA reads 0 out of range. Where a whole operand is, the sums become NaN afterwards.
+/// TMA and cp.async read 0 out of range. Where an operand or one of its rows is, the sums become
+/// NaN afterwards.
 void padOperands(kg::NestOp nest) {
   Problem problem(nest);
   const Gemm &gemm = problem.structure.gemm;
@@ -150,9 +183,11 @@ void padOperands(kg::NestOp nest) {
       auto computed = llvm::filter_to_vector(llvm::seq(load.getSubscripts().size()), [&](size_t i) {
         return !load.getSubscripts()[i].getType().isIndex();
       });
-      if (computed.empty() || llvm::any_of(computed, [&](size_t i) {
-            return !subtract(problem.free.of(load.getSubscripts()[i]), gemm.batch).empty();
-          }))
+      auto varies = [&](size_t i) {
+        return !subtract(problem.free.of(load.getSubscripts()[i]), gemm.batch).empty();
+      };
+      if (computed.empty() ||
+          (llvm::any_of(computed, varies) && !isGathered(gemm, operand, orderFor(operand, gemm.k))))
         continue;
       if (!load.getType().isF32()) {
         load.setPadded(true);

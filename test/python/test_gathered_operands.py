@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checking import as_tuple, normal
+from checking import BF16, F16, as_tuple, normal
 from test_im2col import on_gpu
 
 import kgen
@@ -20,6 +20,9 @@ RANGES = """op f(a: T[M, N], b: T[M, K], first: i32[E], end: i32[E]) -> (y: T[E,
 PACKED = """op f(x: T[M, (C, 2)], w: u8[E, N, C], s: T[E, N], expert: i32[M]) -> (y: T[M, N]) {
   y[m, n] = sum(c, j: x[m, c, j] * T(e2m1(w[expert[m], n, c] >> 4 * j) * s[expert[m], n]))
 }"""
+TOP_K = """op f(x: T[M, K], w: T[E, N, K], expert: i64[M, J]) -> (y: T[M, J, N]) dynamic(M) {
+  y[m, j, n] = sum(k: x[m, k] * w[expert[m, j], n, k])
+}"""
 KINDS = {"sm_90": "wgmma", "sm_80": "_mma", "gfx942": "mfma16"}
 
 
@@ -29,12 +32,12 @@ def check(request):
     is_gpu = request.param == "gpu"
     target = request.getfixturevalue("gpu").target if is_gpu else request.param
 
-    def compare(text, *arrays, gradient=False):
+    def compare(text, *arrays, gradient=False, error=2e-3):
         op, emulated = kgen.jit(text), kgen.jit(text).with_options(target=f"emu:{target}")
         op, emulated = (op.vjp, emulated.vjp) if gradient else (op, emulated)
         results = on_gpu(op, *arrays) if is_gpu else as_tuple(emulated(*arrays))
         for found, wanted in zip(results, as_tuple(op.reference(*arrays)), strict=True):
-            np.testing.assert_allclose(found, wanted, rtol=2e-3, atol=2e-3)
+            np.testing.assert_allclose(found.astype(np.float64), wanted, rtol=error, atol=error)
         parts = emulated.compile(*arrays).config.split("+")
         return [it for it in parts if it.endswith(KINDS.get(target, "_mma"))]
 
@@ -87,14 +90,48 @@ def test_ranges_read_nothing_outside_them(check, rng):
     assert check(RANGES, a, b, first, end)
 
 
-def test_many_gathered_rows_are_copied_for_wgmma():
-    op = kgen.jit("""op f(x: T[L, K], w: T[N, K], at: i32[M]) -> (y: T[M, N]) {
-      y[m, n] = sum(k: x[at[m], k] * w[n, k])
-    }""").with_options(target="sm_90")
+def test_each_tokens_choices_are_sorted_into_tiles(check, rng):
+    chosen = rng.integers(0, 3, (150, 3))
+    chosen[5] = [-1, 3, 2**40]
+    assert check(TOP_K, normal(rng, 150, 64), normal(rng, 3, 40, 64), chosen)
 
-    def kinds(columns):
-        shapes = kgen.spec((999, 4096), "f16"), kgen.spec((columns, 4096), "f16")
-        config = op.compile(*shapes, kgen.spec((8192,), "i32")).config
-        return [it.rsplit("_", 1)[1] for it in config.split("+")]
 
-    assert kinds(4096) == ["map", "wgmma"] and kinds(256)[0] == "mma"
+def test_the_gradients_of_each_tokens_choices_are_gemms(check, rng):
+    arrays = normal(rng, 40, 64), normal(rng, 3, 40, 64), rng.integers(0, 3, (40, 2))
+    assert len(check(TOP_K, *arrays, normal(rng, 40, 2, 40), gradient=True)) == 2
+
+
+def test_an_expert_for_each_token_of_a_batch(check, rng):
+    text = """op f(x: T[B, S, K], w: T[E, K, N], e: i32[B, S]) -> (y: T[B, S, N]) dynamic(B, S) {
+      y[b, s, n] = x[b, s, 0] + sum(k: x[b, s, k] * w[e[b, s], k, n])
+    }"""
+    chosen = rng.integers(0, 4, (3, 21), np.int32)
+    assert check(text, normal(rng, 3, 21, 48), normal(rng, 4, 48, 64), chosen)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize(
+    "mixed",
+    [
+        "sum(j: p[m, j] * sum(n: h[m, j, n] * down[e[m, j], k, n]))",
+        "sum(j, n: p[m, j] * h[m, j, n] * down[e[m, j], k, n])",
+    ],
+)
+def test_a_whole_expert_layer_needs_no_sort_of_its_own(check, rng, mixed, dtype):
+    text = f"""op f(x: T[M, K], up: T[E, N, K], down: T[E, K, N], e: i32[M, J], p: f32[M, J])
+        -> (y: T[M, K]) dynamic(M) {{
+      h[m, j, n] = T(relu(sum(k: x[m, k] * up[e[m, j], n, k])) / 64)
+      y[m, k] = {mixed}
+    }}"""
+    shapes = (30, 272), (4, 32, 272), (4, 272, 32)
+    arrays = [normal(rng, *shape, dtype=dtype) for shape in shapes]
+    routing = rng.integers(0, 4, (30, 2), np.int32), rng.random((30, 2), np.float32)
+    assert len(check(text, *arrays, *routing, error=8e-3)) == 2
+
+
+def test_two_experts_of_one_row(check, rng):
+    text = """op f(x: T[M, K], w: T[E, N, K], p: i32[M], q: i32[M]) -> (y: T[M, N]) {
+      y[m, n] = sum(k: x[m, k] * w[p[m], n, k]) - sum(k: x[m, k] * w[q[m], n, k])
+    }"""
+    chosen = np.repeat(np.int32([2, 0]), [20, 9]), np.repeat(np.int32([1, 2]), [4, 25])
+    assert len(check(text, normal(rng, 29, 64), normal(rng, 3, 40, 64), *chosen)) == 2

@@ -166,3 +166,52 @@ def test_scales_whose_product_leaves_f32_are_applied_in_turn(powers, run, rng):
 def test_block_scales_on_other_chips(dtype, target, rng):
     op = kgen.jit(BLOCKS).with_options(target=f"emu:{target}", config="SK1")
     assert len(check(None, op, *blocks(rng, dtype, 32)).kernels) == 1
+
+
+E4M3 = ml_dtypes.float8_e4m3fn
+FLAT = "sum(k: (a[m, k] * p[m, k // 64]) * (b[n, k] * q[n // 32, k // 64]))"
+GROUPED = "sum(g: sum(c: a[m, g, c] * b[n, g, c]) * p[m, g] * q[n >> 5, g])"
+
+
+def scaled(total, rng, dtype):
+    depth = "(G, 64)" if "g:" in total else "K"
+    op = kgen.jit(f"""op f(a: A[M, {depth}], b: B[N, {depth}], p: f32[M, G], q: f32[C, G])
+        -> (y: bf16[M, N]) {{ y[m, n] = {total} }}""")
+    a, b, p, q = blocks(rng, np.float32, 64)
+    return op, (a * 20).astype(dtype), (b[:88] * 20).astype(dtype), p, q
+
+
+@pytest.mark.parametrize("dtype", [E4M3, np.int8, np.float16])
+@pytest.mark.parametrize(
+    "total", [FLAT, GROUPED, "sum(k: q[n // 32, k // 64] * a[m, k] * p[m, k // 64] * b[n, k])"]
+)
+def test_each_spelling_of_block_scales_uses_tensor_cores(total, dtype, run, rng):
+    op, *arrays = scaled(total, rng, dtype)
+    plan = check(run, op, *arrays)
+    assert plan.config.endswith("wgmma") and plan.workspace_bytes < 2**16
+
+
+@pytest.mark.parametrize("powers", [(118, -118), (-118, 118), (-70, -60)])
+def test_scales_leave_their_operands_without_overflow(powers, run, rng):
+    op, a, b, p, q = scaled(FLAT, rng, E4M3)
+    check(run, op, a, b, p * 2.0 ** powers[0], q * 2.0 ** powers[1])
+
+
+@pytest.mark.parametrize("power", [0, -125])
+def test_fp8_weights_with_block_scales_beside_bf16(power, run, rng):
+    op, _, b, p, q = scaled("sum(k: a[m, k] * (b[n, k] * q[n // 32, k // 64]))", rng, E4M3)
+    a = (normal(rng, 70, 192, dtype=np.float32) * 2.0**-power / 8).astype(ml_dtypes.bfloat16)
+    b = (b.astype(np.float32) / 4096).astype(E4M3)
+    assert "wgmma" in check(run, op, a, b, p, q * 2.0**power).config
+
+
+def test_a_divided_subscript_costs_no_more_scales_than_a_split_axis():
+    def loads(op, width):
+        shapes = [(4096, 4096, "f8e4m3")] * 2 + [(4096, 64, "f32"), (width, 64, "f32")]
+        plan = op.with_options(target="sm_90", config="BM128_BN64").compile(
+            *(kgen.spec(it[:2], it[2]) for it in shapes)
+        )
+        return plan.kernels[0].source.count("= kg_load<float>(")
+
+    divided, *_ = scaled(GROUPED, np.random.default_rng(0), E4M3)
+    assert 0 < loads(divided, 128) == loads(kgen.jit(BLOCKS), 128)

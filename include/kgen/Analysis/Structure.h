@@ -83,7 +83,8 @@ struct Pick {
 
   /// What it is for rows with the same key.
   Gemm gemm;
-  Value row, key;
+  /// Varies along all of `gemm.m`, though `gemm.a` need not.
+  Value key;
 };
 
 /// The narrowest type that holds an operand exactly, as far as its last op tells.

@@ -14,6 +14,10 @@ Interval intervalOf(Value value);
 /// everywhere.
 std::optional<int64_t> stepAlong(Value subscript, Value axis, FreeAxes &free);
 
+/// The flat positions of `axes` fall into runs of this length, in each of which `load` reads the
+/// same element. 0 if they all do.
+int64_t plateauOf(Value load, ArrayRef<Value> axes, FreeAxes &free);
+
 /// Whether the sizes of this call show that no subscript of `load` is ever out of range.
 bool staysInRange(kg::LoadOp load);
 

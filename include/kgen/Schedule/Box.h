@@ -17,6 +17,8 @@ struct Box {
     int64_t place = 0, lower = 0, step = 0;
   };
 
+  /// A box with no sides stands for gathered rows, which cp.async brings into the same layout.
+  bool isGathered() const { return sides.empty(); }
   /// Whether this call's sizes and strides are within TMA's limits.
   bool isAddressable() const;
   /// The tensor map for this call.

@@ -37,6 +37,10 @@ bool runsAlong(Value operand, ArrayRef<Value> rows);
 /// Whether an operand is a plain load of `element`s, in aligned runs of 16 bytes along `axes`.
 bool isCopyable(Value operand, Type element, ArrayRef<Value> axes);
 
+/// Whether a tensor lists an operand's rows, and cp.async can load those along `depth`, which has
+/// the axes of the sum in some order.
+bool isGathered(const Gemm &gemm, Value operand, ArrayRef<Value> depth);
+
 /// The dimensions of a GEMM's layout, in order. Only a chain has the last.
 enum GemmDim : uint8_t { BatchDim, MDim, NDim, KDim, DDim };
 inline kg::Role roleOf(GemmDim dim) {
@@ -95,6 +99,8 @@ struct WarpgroupGemm {
 
   /// Each warp stores through two buffers of 16 rows by up to 128 bytes.
   static constexpr int64_t StagingBytes = 2048, BarrierBytes = 1024;
+  /// The producer keeps the address of each gathered row in registers.
+  static constexpr int64_t MostGathered = 256;
 
   Refusal refusal;
   int64_t groups = 0, rowsPerGroup = 0;
@@ -110,13 +116,16 @@ struct WarpgroupGemm {
   int64_t accumulators = 0, stageBytes = 0, fixedBytes = 0;
 };
 
+/// What a producer does besides starting TMA loads.
+enum class Chore : uint8_t { None, FindsKeys, Gathers };
+
 /// With `groups` consumer warpgroups, the registers that each of the producer's threads keeps. They
 /// all start with an even share: 168 for 384 threads, and 128 for 512.
-inline int64_t producerRegisters(int64_t groups, bool isChain) {
-  return groups == 3 ? 32 : isChain ? 40 : 24;
+inline int64_t producerRegisters(int64_t groups, Chore chore) {
+  return groups == 3 ? 32 : std::array{24, 40, 56}[static_cast<size_t>(chore)];
 }
-inline int64_t consumerRegisters(int64_t groups, bool isChain) {
-  return (512 - producerRegisters(groups, isChain)) / groups / 8 * 8;
+inline int64_t consumerRegisters(int64_t groups, Chore chore) {
+  return (512 - producerRegisters(groups, chore)) / groups / 8 * 8;
 }
 
 } // namespace kgen

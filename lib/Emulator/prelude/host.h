@@ -156,6 +156,7 @@ KG_DEVICE void kg_mbarrier_arrive(long long *barrier) { kg_host->mbarrierArrive(
 KG_DEVICE void kg_mbarrier_arrive_peer(long long *barrier, int rank) {
   kg_host->mbarrierArrivePeer(barrier, rank);
 }
+KG_DEVICE void kg_mbarrier_arrive_late(long long *barrier) { kg_host->mbarrierArriveLate(barrier); }
 KG_DEVICE void kg_mbarrier_expect(long long *barrier, int bytes) {
   kg_host->mbarrierArrive(barrier, bytes);
 }

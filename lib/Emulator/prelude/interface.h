@@ -63,6 +63,7 @@ struct kg_services {
   void (*mbarrierInit)(void *barrier, int count);
   void (*mbarrierArrive)(void *barrier, int bytes);
   void (*mbarrierArrivePeer)(void *barrier, int rank);
+  void (*mbarrierArriveLate)(void *barrier);
   void (*mbarrierWait)(void *barrier, int parity);
   void (*tmaLoad)(void *to, const void *map, void *barrier, bool multicast, int ranks,
                   const int *at, int axes);

@@ -53,6 +53,11 @@ KG_DEVICE void kg_mbarrier_arrive_peer(long long *barrier, int rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(kg_peer_address(barrier, rank))
                : "memory");
 }
+// Arrives once the thread's cp.async copies have landed. The barrier's count must include this.
+KG_DEVICE void kg_mbarrier_arrive_late(long long *barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(kg_address(barrier))
+               : "memory");
+}
 // Arrives, and makes the phase wait for that many more bytes.
 KG_DEVICE void kg_mbarrier_expect(long long *barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(kg_address(barrier)),

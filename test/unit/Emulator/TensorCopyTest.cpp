@@ -1,6 +1,8 @@
 // Tensor maps, tensor copies and mbarriers.
 #include "Harness.h"
 
+#include <cmath>
+
 namespace kgen::emulator {
 namespace {
 
@@ -52,6 +54,24 @@ TEST(TensorCopy, AStoreIsClippedAndReadsAtItsWait) {
   expected[28] = 9;
   expected[29] = 10;
   EXPECT_EQ(y, expected);
+}
+
+TEST(TensorCopy, ALateArrivalLandsItsCopiesAtTheWait) {
+  Harness h("float *x, float *y, int k", R"(
+    float *s = kg_shared<float>(0);
+    long long *full = kg_shared<long long>(2048);
+    kg_mbarrier_init(full, 1);
+    kg_copy_async(s, x + 4, true);
+    kg_mbarrier_arrive_late(full);
+    kg_store(y, kg_load<float>(s, true), true);
+    if (k == 0) kg_mbarrier_wait(full, 0);
+    kg_store(y + 1, kg_load<float>(s, true), true);)",
+            1);
+  std::vector<float> x = counting<float>(8), y(2);
+  h.pass(x, y).select(0).run();
+  EXPECT_TRUE(std::isnan(y[0]));
+  EXPECT_EQ(y[1], 4);
+  EXPECT_THROW(h.select(1).run(), Fault);
 }
 
 TEST(TensorCopy, MistakesAreFaults) {
