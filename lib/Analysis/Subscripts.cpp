@@ -56,32 +56,34 @@ Interval derive(Operation *op, function_ref<Interval(Value)> of) {
   return a >= 0 && c > 0 ? spanning({a / d, b / c}) : std::nullopt;
 }
 
-/// What `user` divides an axis by: 1 if it uses it in any other way, and 0 if not at all.
-int64_t divisorOf(Operation *user, Value axis) {
-  auto isAxis = [&](Value value) {
-    auto cast = value.getDefiningOp<arith::IndexCastOp>();
-    return (cast ? cast.getIn() : value) == axis;
-  };
-  if (isa<arith::IndexCastOp>(user) || llvm::none_of(user->getOperands(), isAxis))
-    return 0;
-  int64_t by = getConstantIntValue(user->getOperands().back()).value_or(0);
-  return isa<arith::FloorDivSIOp>(user) && by > 0         ? by
-         : isa<arith::ShRSIOp>(user) && by > 0 && by < 31 ? int64_t{1} << by
-                                                          : 1;
-}
-
 } // namespace
 
-int64_t plateauOf(Value load, ArrayRef<Value> axes, FreeAxes &free) {
+int64_t divisorIn(Value value, Value axis) {
+  Operation *op = value.getDefiningOp();
+  auto cast = isa_and_present<arith::FloorDivSIOp, arith::ShRSIOp>(op)
+                  ? op->getOperand(0).getDefiningOp<arith::IndexCastOp>()
+                  : nullptr;
+  int64_t by =
+      cast && cast.getIn() == axis ? getConstantIntValue(op->getOperand(1)).value_or(0) : 0;
+  if (by <= 0 || isa<arith::FloorDivSIOp>(op))
+    return std::max<int64_t>(by, 0);
+  return by < 31 ? int64_t{1} << by : 0;
+}
+
+int64_t plateauOf(Value value, ArrayRef<Value> axes, FreeAxes &free) {
   size_t place = axes.size();
-  while (place > 0 && !llvm::is_contained(free.of(load), axes[place - 1]))
+  while (place > 0 && !llvm::is_contained(free.of(value), axes[place - 1]))
     --place;
   if (place == 0)
     return 0;
   Value axis = axes[place - 1];
   int64_t divisor = place > 1 ? multipleOf(axis) : 0;
-  for (Operation *op : sliceOf(load.getDefiningOp()))
-    divisor = std::gcd(divisor, divisorOf(op, axis));
+  auto isQuotient = [&](Value each) {
+    divisor = std::gcd(divisor, divisorIn(each, axis));
+    return divisorIn(each, axis) > 0;
+  };
+  if (llvm::is_contained(sliceOf(value.getDefiningOp(), isQuotient), axis.getDefiningOp()))
+    divisor = 1;
   return divisor * multipleOf(axes.drop_front(place));
 }
 

@@ -164,6 +164,8 @@ private:
         !reduce.getBounds().empty()
             ? "its sum has a bound. Sum over the whole axis, and zero one operand past the bound "
               "with where(...)"
+        : gathers && settings.batchInvariant
+            ? "under batch_invariant, rows that pick their own operand share no tile"
         : gathers
             ? "a gathered operand changes with both the row and the column. Tiles need operands of "
               "16 bits or fewer, and more rows than experts, as in w[expert[m], n, k]"

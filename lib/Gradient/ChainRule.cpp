@@ -73,15 +73,16 @@ std::optional<GemmProduct> factorsOf(Value term) {
   return std::nullopt;
 }
 
-/// The product that `op` sums, if its operands have the axes of a GEMM's.
+/// The product that `op` sums, if its operands have the axes of a GEMM's, or its rows pick one.
 std::optional<GemmProduct> matrixProductOf(Operation *op, FreeAxes &free) {
   auto sum = dyn_cast_if_present<kg::ReduceOp>(op);
   std::optional<GemmProduct> product =
       sum && sum.getKind() == kg::Reduction::Sum ? factorsOf(sum.getValue()) : std::nullopt;
-  return product && Gemm::fits(free.of(product->operands[0]), free.of(product->operands[1]),
-                               Axes(sum.getAxes()))
-             ? product
-             : std::nullopt;
+  if (!product ||
+      Gemm::fits(free.of(product->operands[0]), free.of(product->operands[1]), Axes(sum.getAxes())))
+    return product;
+  std::optional<Gemm> picked = Gemm::matchAny(op, free);
+  return picked && picked->groups.empty() ? product : std::nullopt;
 }
 
 /// Whether `value` is computed from a GEMM, in its own statement or an earlier one.

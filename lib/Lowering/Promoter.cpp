@@ -1,5 +1,7 @@
 #include "Promoter.h"
 
+#include "kgen/Analysis/Subscripts.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -35,10 +37,11 @@ void Promoter::expect(tile::PromoteOp op) {
   }
 }
 
-// For terms with two scales, of which a thread has few pairs: one scale for each register, their
-// product. If one such product is not a normal number, the first scales are applied here instead.
+// For terms with two scales that many columns share: one scale for each register, their product.
+// Where that is not a normal number, the first is applied here instead. The tile has no say in
+// this, so a row's bits do not depend on it.
 SmallVector<Value> Promoter::joinScales(Value partial, const TileLayout &layout, int64_t column) {
-  constexpr size_t MostPairs = 8;
+  constexpr int64_t ManyColumns = 32;
   llvm::MapVector<std::pair<Value, Value>, SmallVector<int64_t>> pairs;
   for (int64_t reg = 0; reg < layout.sizeOf(TileLayout::Register); ++reg) {
     auto [sum, site] = siteOf(layout, reg, column);
@@ -46,29 +49,37 @@ SmallVector<Value> Promoter::joinScales(Value partial, const TileLayout &layout,
     Operation *once = product->hasOneUse() ? *product->user_begin() : nullptr;
     Value first = cofactorIn(once, product->getResult(0));
     Value second = first ? cofactorIn(sum.getValue().getDefiningOp(), once->getResult(0)) : Value();
-    if (!second)
+    auto isShared = [&](Value scale) {
+      return plateauOf(scale, tile.layout[NDim].axes, problem.free) % ManyColumns == 0;
+    };
+    if (!second || !isShared(first) || !isShared(second))
       return {};
     pairs[{values.at(first, site), values.at(second, site)}].push_back(reg);
   }
-  if (pairs.size() > MostPairs)
-    return {};
   Builder::Values joined;
   Value isRisky = b.boolean(false);
-  for (auto [first, second] : llvm::make_first_range(pairs)) {
-    Value size = b.pure<math::AbsFOp>(joined.emplace_back(b.pure<arith::MulFOp>(first, second)));
-    for (auto [test, limit] :
-         {std::pair{arith::CmpFPredicate::ULT, 0x1p-126}, {arith::CmpFPredicate::OGT, 0x1p127}})
-      isRisky = b.pure<arith::OrIOp>(
-          isRisky, b.pure<arith::CmpFOp>(test, size, b.number(size.getType(), limit)));
-  }
+  auto test = [&](arith::CmpFPredicate predicate, Value value, double limit) {
+    return b.pure<arith::CmpFOp>(predicate, value, b.number(value.getType(), limit));
+  };
+  auto leavesF32 = [&](Value product) {
+    Value size = b.pure<math::AbsFOp>(product),
+          isSmall = test(arith::CmpFPredicate::ULT, size, 0x1p-126);
+    return b.pure<arith::OrIOp>(isSmall, test(arith::CmpFPredicate::OGT, size, 0x1p127));
+  };
+  for (auto [first, second] : llvm::make_first_range(pairs))
+    isRisky = b.pure<arith::OrIOp>(
+        isRisky, leavesF32(joined.emplace_back(b.pure<arith::MulFOp>(first, second))));
   joined = b.replaceIf(isRisky, joined, [&] {
-    Builder::Values seconds;
-    for (const auto &[scales, registers] : pairs) {
-      seconds.push_back(scales.second);
-      for (int64_t reg : registers)
-        b.emit<simt::SetOp>(b.emit<arith::MulFOp>(get(partial, reg), scales.first), partial, reg);
+    Builder::Values rest;
+    for (const auto &[pair, product] : llvm::zip(pairs, joined)) {
+      auto [first, second] = pair.first;
+      Value inTurn = b.both(leavesF32(product), test(arith::CmpFPredicate::UNE, second, 0));
+      rest.push_back(b.select(inTurn, second, product));
+      Value early = b.select(inTurn, first, b.number(first.getType(), 1));
+      for (int64_t reg : pair.second)
+        b.emit<simt::SetOp>(b.emit<arith::MulFOp>(get(partial, reg), early), partial, reg);
     }
-    return seconds;
+    return rest;
   });
   SmallVector<Value> scales(layout.sizeOf(TileLayout::Register));
   for (auto [scale, registers] : llvm::zip(joined, llvm::make_second_range(pairs)))

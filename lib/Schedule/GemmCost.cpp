@@ -172,6 +172,8 @@ private:
       const Gemm &own = problem->structure.gemm;
       Layout layout = gemmLayout(*problem, s);
       SmallVector<Box> boxes = operandBoxes(own, layout, shape.swizzle, s[Field::CL]);
+      if (boxes.empty() && s[Field::CL] > 1 && isGathered(own, own.b[0], layout[KDim].axes))
+        return "CL must be 1, since cp.async cannot multicast a gathered operand";
       if (boxes.empty() || (Packed::of(own.a) && problems.size() > 1) ||
           !llvm::all_of(boxes, [](const Box &box) { return box.isAddressable(); }))
         return "wgmma needs operands that TMA can fetch in such tiles: plain loads, not empty, "

@@ -46,6 +46,9 @@ private:
   /// Whether `reduce` ends a chain. It is marked at once, so that no later chain takes it for
   /// scores.
   bool consider(kg::ReduceOp reduce) {
+    // Each row would be a chain of its own, with a tile to itself.
+    if (Pick::match(reduce, free))
+      return false;
     Refusal why;
     std::optional<Chain> chain = Chain::match(reduce, free, &why);
     if (chain && !chain->isDeep() && !canRunChains(target, chain->elementType()))

@@ -414,17 +414,17 @@ private:
       if (op == anchor)
         continue;
       std::optional<Gemm> other = Gemm::match(op, free);
-      if (std::optional<Pick> own = Pick::match(op, free);
-          (pick || own) && !(pick && own && pick->key == own->key && pick->gemm.absorb(own->gemm)))
-        return cutAfter(own ? op : anchor,
-                        "a GEMM shares a kernel only with GEMMs that have an operand in common");
-      if (!gemm && !other && ridesAlong(op, anchor, free))
+      std::optional<Pick> own = Pick::match(op, free);
+      if (!gemm && !other && !pick && ridesAlong(op, anchor, free))
         continue;
       if (!sameSet(free.of(op->getResult(0)), kept))
         return cutAfter(op, "its kernel's other reductions keep different axes");
       if (gemm ? !other || !gemm->absorb(*other) : other.has_value())
         return cutAfter(other ? op : anchor,
                         "a GEMM shares a kernel only with GEMMs that have an operand in common");
+      if (pick ? !own || !pick->absorb(*own) : own.has_value())
+        return cutAfter(own ? op : anchor,
+                        "a GEMM's rows can pick its operands by only one subscript");
     }
     return false;
   }

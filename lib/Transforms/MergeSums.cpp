@@ -46,20 +46,25 @@ bool adopt(kg::ReduceOp sum, OpOperand &use, Value term, ArrayRef<Value> axes) {
   return false;
 }
 
-/// If `value` converts a sum of products of integers that f32 holds exactly, that sum in floats.
-kg::ReduceOp inFloats(Value value, Ranges &ranges) {
+/// The integer that `value` converts to f32, or null.
+Value integerIn(Value value) {
   auto round = value.getDefiningOp<kg::RoundOp>();
-  auto sum =
-      round && round.getTo().isF32() ? round.getValue().getDefiningOp<kg::ReduceOp>() : nullptr;
-  auto product = sum && sum->hasOneUse() ? sum.getValue().getDefiningOp<arith::MulIOp>() : nullptr;
-  if (!product || sum.getKind() != kg::Reduction::Sum || !sum.getBounds().empty() ||
-      Ranges::sumOf(ranges.of(product.getLhs()) * ranges.of(product.getRhs()), Axes(sum.getAxes()))
-              .most > 24)
+  return round && round.getTo().isF32() && round.getValue().getType().isInteger() ? round.getValue()
+                                                                                  : Value();
+}
+
+/// A product of integers in floats, if f32 holds its sum over `axes` exactly; else null.
+Value inFloats(Value integer, ArrayRef<Value> axes, Ranges &ranges) {
+  auto product = integer.getDefiningOp<arith::MulIOp>();
+  if (!product ||
+      Ranges::sumOf(ranges.of(product.getLhs()) * ranges.of(product.getRhs()), axes).most > 24)
     return {};
-  gradient::NestBuilder nest = before(sum);
-  auto convert = [&](Value factor) { return nest.make<kg::RoundOp>(factor, round.getTo()); };
-  Value left = convert(product.getLhs()), right = convert(product.getRhs());
-  return nest.sum(nest.multiply(left, right), Axes(sum.getAxes())).getDefiningOp<kg::ReduceOp>();
+  gradient::NestBuilder nest = before(product);
+  auto convert = [&](Value factor) {
+    return nest.make<kg::RoundOp>(factor, Type(nest.builder.getF32Type()));
+  };
+  Value left = convert(product.getLhs());
+  return nest.multiply(left, convert(product.getRhs()));
 }
 
 void merge(kg::ReduceOp outer, Ranges &ranges) {
@@ -67,7 +72,12 @@ void merge(kg::ReduceOp outer, Ranges &ranges) {
   if (!use)
     return;
   auto inner = use->get().getDefiningOp<kg::ReduceOp>();
-  inner = inner ? inner : inFloats(use->get(), ranges);
+  if (Value integer = integerIn(use->get())) {
+    auto sum = integer.getDefiningOp<kg::ReduceOp>();
+    if (sum && sum->hasOneUse() && sum.getKind() == kg::Reduction::Sum && sum.getBounds().empty())
+      if (Value term = inFloats(sum.getValue(), Axes(sum.getAxes()), ranges))
+        inner = before(sum).sum(term, Axes(sum.getAxes())).getDefiningOp<kg::ReduceOp>();
+  }
   if (!inner)
     return;
   FreeAxes free;
@@ -122,6 +132,9 @@ void freeScales(kg::ReduceOp sum, Ranges &ranges) {
   while (!pending.empty() && pending.size() + matrices.size() + scales.size() <= 2 + MostScales) {
     Value factor = pending.pop_back_val();
     bool isScale = !subtract(k, free.of(factor)).empty();
+    if (Value integer = integerIn(factor); integer && !isScale)
+      if (Value product = inFloats(integer, {}, ranges))
+        factor = product;
     if (auto product = factor.getDefiningOp<arith::MulFOp>(); product && !isScale)
       pending.append({product.getRhs(), product.getLhs()});
     else
@@ -131,8 +144,7 @@ void freeScales(kg::ReduceOp sum, Ranges &ranges) {
     return isExactIn(matrix, Float16Type::get(sum.getContext()), ranges);
   };
   if (!pending.empty() || matrices.size() != 2 || intersect(free.of(scales), k).empty() ||
-      !llvm::all_of(matrices, isNarrow) ||
-      !Gemm::fits(free.of(matrices[0]), free.of(matrices[1]), k))
+      !llvm::all_of(matrices, isNarrow))
     return;
   ImplicitLocOpBuilder b(sum.getLoc(), sum);
   adopt(sum, sum.getValueMutable(),
@@ -146,7 +158,7 @@ struct MergeSums : impl::MergeSumsBase<MergeSums> {
     getOperation().walk([](kg::NestOp nest) {
       Ranges ranges;
       for (kg::ReduceOp sum : llvm::filter_to_vector(nest.getOps<kg::ReduceOp>(), isPlainSum)) {
-        sum = splitDividedAxes(sum);
+        sum = splitDividedAxes(sum, [&](kg::ReduceOp copy) { freeScales(copy, ranges); });
         merge(sum, ranges);
         freeCodes(sum, ranges);
         freeScales(sum, ranges);

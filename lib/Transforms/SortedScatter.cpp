@@ -168,8 +168,14 @@ private:
   /// Sums outer products as GEMMs, one for each element's range of records.
   void multiplyRanges(Value ends, Operation *product, bool isInOrder) {
     SmallVector<std::pair<Value, Axes>> factors;
+    // Loads of the factors that cost too much to compute again. They are only there to be copied.
+    SmallVector<Value> saved;
     for (Value factor : product->getOperands()) {
       Axes own = intersect(payload, FreeAxes().of(factor));
+      if (llvm::any_of(sliceOf(factor.getDefiningOp()), llvm::IsaPred<kg::ReduceOp>)) {
+        Axes axes = unite(intersect(listed, FreeAxes().of(factor)), own);
+        saved.push_back(factor = before(store).load(scatter.save(factor, axes), axes));
+      }
       if (isInOrder) {
         factors.emplace_back(factor, own);
         continue;
@@ -199,6 +205,8 @@ private:
     nest.store(sumOver(place, nest.multiply(operands[0], operands[1]), key.in(ends),
                        (key + -1).in(ends).value),
                store.getTensor(), axes);
+    for (Value load : saved)
+      load.getDefiningOp()->erase();
   }
 
   /// Whether computing a term again moves no more bytes than reading a stored one would.
@@ -297,7 +305,7 @@ Operation *outerProductOf(const Scatter &scatter) {
                               subtract(free.of(guard.getCondition()), listed).empty();)
     value = guard.getTrueValue();
   auto product = value.getDefiningOp<arith::MulFOp>();
-  if (!product || llvm::any_of(sliceOf(product.getOperation()), llvm::IsaPred<kg::ReduceOp>))
+  if (!product)
     return nullptr;
   ArrayRef<Value> a = free.of(product.getLhs()), b = free.of(product.getRhs());
   return Gemm::fits(a, b, listed) && countOf(subtract(a, unite(b, listed))) >= LeastSide &&

@@ -2,6 +2,7 @@
 
 #include "Statements.h"
 #include "kgen/Analysis/Structure.h"
+#include "kgen/Analysis/Subscripts.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
@@ -9,13 +10,6 @@ using namespace mlir;
 
 namespace kgen {
 namespace {
-
-/// The divisor, if `value` is `axis // divisor`; else 0.
-int64_t divisorIn(Value value, Value axis) {
-  auto quotient = value.getDefiningOp<arith::FloorDivSIOp>();
-  auto cast = quotient ? quotient.getLhs().getDefiningOp<arith::IndexCastOp>() : nullptr;
-  return cast && cast.getIn() == axis ? getConstantIntValue(quotient.getRhs()).value_or(0) : 0;
-}
 
 /// `tensor` with the axis at `place` split in two, of which the inner has `length`.
 Value splitView(Value tensor, size_t place, int64_t length, Operation *before) {
@@ -111,14 +105,19 @@ std::pair<Value, int64_t> dividedAxisOf(kg::ReduceOp sum) {
 
 } // namespace
 
-kg::ReduceOp splitDividedAxes(kg::ReduceOp sum) {
+kg::ReduceOp splitDividedAxes(kg::ReduceOp sum, function_ref<void(kg::ReduceOp)> respell) {
   constexpr int MostSplits = 3;
   kg::ReduceOp latest = sum;
   for (int count = 0; latest && count < MostSplits; ++count)
     if (auto [axis, divisor] = dividedAxisOf(latest); axis)
       latest = split(latest, axis, divisor);
+  if (!latest || latest == sum)
+    return sum;
   FreeAxes free;
-  if (!latest || latest == sum || !Gemm::matchAny(latest, free) ||
+  if (!Gemm::matchAny(latest, free))
+    respell(latest);
+  free = FreeAxes();
+  if (!Gemm::matchAny(latest, free) ||
       llvm::any_of(loadsBehind(latest.getValue()), [&](const Access &load) {
         return !subtract(intersect(free.of(load.subscripts), Axes(latest.getAxes())), load.axes())
                     .empty();

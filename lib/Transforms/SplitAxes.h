@@ -7,6 +7,7 @@ namespace kgen {
 
 /// Replaces `sum` if that makes it a GEMM with no computed subscript along its axes. Returns the
 /// sum that stands in its place.
-kg::ReduceOp splitDividedAxes(kg::ReduceOp sum);
+/// `respell` gets a chance to make the copy one.
+kg::ReduceOp splitDividedAxes(kg::ReduceOp sum, llvm::function_ref<void(kg::ReduceOp)> respell);
 
 } // namespace kgen

@@ -149,7 +149,7 @@ std::optional<Pick> pickOf(kg::NestOp nest) {
   std::optional<Pick> all;
   for (Operation *op : structure.major) {
     std::optional<Pick> one = Pick::match(op, problem.free);
-    if (!one || (all && (all->key != one->key || !all->gemm.absorb(one->gemm))))
+    if (!one || (all && !all->absorb(*one)))
       return std::nullopt;
     all = all ? all : one;
   }

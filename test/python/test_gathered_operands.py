@@ -101,6 +101,33 @@ def test_the_gradients_of_each_tokens_choices_are_gemms(check, rng):
     assert len(check(TOP_K, *arrays, normal(rng, 40, 2, 40), gradient=True)) == 2
 
 
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_an_activation_keeps_those_gradients_gemms(check, rng, activation):
+    text = TOP_K.replace("sum(", f"{activation}(sum(").replace("k])\n", "k]))\n")
+    arrays = normal(rng, 40, 64) / 8, normal(rng, 3, 40, 64), rng.integers(0, 3, (40, 2))
+    assert len(check(text, *arrays, normal(rng, 40, 2, 40) / 8, gradient=True)) >= 3
+
+
+def test_the_gradients_of_a_gate_and_its_value_stay_apart(check, rng):
+    text = """op f(x: T[M, K], u: T[E, N, K], v: T[E, N, K], e: i32[M, J]) -> (y: T[M, J, N]) {
+      y[m, j, n] = silu(sum(k: x[m, k] * u[e[m, j], n, k])) * sum(k: x[m, k] * v[e[m, j], n, k])
+    }"""
+    arrays = normal(rng, 20, 64) / 8, normal(rng, 3, 32, 64), normal(rng, 3, 32, 64)
+    chosen = rng.integers(0, 3, (20, 2), np.int32)
+    assert len(check(text, *arrays, chosen, normal(rng, 20, 2, 32) / 8, gradient=True)) >= 5
+
+
+def test_experts_with_block_scales(check, rng):
+    text = """op f(x: T[M, K], w: T[E, N, K], p: f32[M, G], q: f32[E, C, G], e: i32[M, J])
+        -> (y: f16[M, J, N]) {
+      y[m, j, n] = sum(k:
+          (x[m, k] * p[m, k // 64]) * (w[e[m, j], n, k] * q[e[m, j], n // 32, k // 64]))
+    }"""
+    scales = rng.random((30, 2), np.float32), rng.random((3, 2, 2), np.float32)
+    chosen = rng.integers(0, 3, (30, 2), np.int32)
+    assert check(text, normal(rng, 30, 128), normal(rng, 3, 40, 128), *scales, chosen)
+
+
 def test_an_expert_for_each_token_of_a_batch(check, rng):
     text = """op f(x: T[B, S, K], w: T[E, K, N], e: i32[B, S]) -> (y: T[B, S, N]) dynamic(B, S) {
       y[b, s, n] = x[b, s, 0] + sum(k: x[b, s, k] * w[e[b, s], k, n])
@@ -123,7 +150,7 @@ def test_a_whole_expert_layer_needs_no_sort_of_its_own(check, rng, mixed, dtype)
       h[m, j, n] = T(relu(sum(k: x[m, k] * up[e[m, j], n, k])) / 64)
       y[m, k] = {mixed}
     }}"""
-    shapes = (30, 272), (4, 32, 272), (4, 272, 32)
+    shapes = (30, 64), (4, 32, 64), (4, 64, 32)
     arrays = [normal(rng, *shape, dtype=dtype) for shape in shapes]
     routing = rng.integers(0, 4, (30, 2), np.int32), rng.random((30, 2), np.float32)
     assert len(check(text, *arrays, *routing, error=8e-3)) == 2

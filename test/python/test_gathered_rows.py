@@ -62,6 +62,11 @@ def test_gathered_columns(check, rng, config):
     check(COLUMNS, *arrays, config=config)
 
 
+def test_gathered_columns_refuse_a_cluster(check, rng):
+    with pytest.raises(ValueError, match="cannot multicast"):
+        check(COLUMNS, normal(rng, 70, 64), normal(rng, 9, 64), listed(rng, 64, 9), config="CL2")
+
+
 def test_wide_indices_do_not_wrap(check, rng):
     at = listed(rng, 20, 9, np.int64)
     at[3] = 2**32 + 1

@@ -170,6 +170,7 @@ def test_block_scales_on_other_chips(dtype, target, rng):
 
 E4M3 = ml_dtypes.float8_e4m3fn
 FLAT = "sum(k: (a[m, k] * p[m, k // 64]) * (b[n, k] * q[n // 32, k // 64]))"
+SCALED_LAST = "sum(k: a[m, k] * b[n, k] * p[m, k // 64] * q[n // 32, k // 64])"
 GROUPED = "sum(g: sum(c: a[m, g, c] * b[n, g, c]) * p[m, g] * q[n >> 5, g])"
 
 
@@ -183,7 +184,8 @@ def scaled(total, rng, dtype):
 
 @pytest.mark.parametrize("dtype", [E4M3, np.int8, np.float16])
 @pytest.mark.parametrize(
-    "total", [FLAT, GROUPED, "sum(k: q[n // 32, k // 64] * a[m, k] * p[m, k // 64] * b[n, k])"]
+    "total",
+    [FLAT, GROUPED, SCALED_LAST, "sum(k: q[n // 32, k // 64] * a[m, k] * p[m, k >> 6] * b[n, k])"],
 )
 def test_each_spelling_of_block_scales_uses_tensor_cores(total, dtype, run, rng):
     op, *arrays = scaled(total, rng, dtype)
@@ -215,3 +217,18 @@ def test_a_divided_subscript_costs_no_more_scales_than_a_split_axis():
 
     divided, *_ = scaled(GROUPED, np.random.default_rng(0), E4M3)
     assert 0 < loads(divided, 128) == loads(kgen.jit(BLOCKS), 128)
+
+
+def test_one_rows_scale_does_not_change_how_anothers_is_applied(run, rng):
+    op, a, b, p, q = scaled(SCALED_LAST, rng, E4M3)
+    p, q = p * 2.0**120, q * 2.0**-110
+    p[8] = q[1] = 0
+    check(run, op.with_options(config="BN32"), a, b, p, q)
+
+
+def test_block_scales_are_batch_invariant(rng):
+    a, b, p, q = blocks(rng, E4M3, 128)
+    op, p[8] = kgen.jit(BLOCKS.replace("bf16", "f32")).with_options(batch_invariant=True), 0
+    results = [op.with_options(config=it)(a, b, p, q)[:1] for it in ("BN32_wgmma", "BN192_wgmma")]
+    for result in results:
+        np.testing.assert_array_equal(result, op(a[:1], b, p[:1], q))

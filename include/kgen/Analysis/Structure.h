@@ -81,6 +81,9 @@ struct Pick {
   /// Empty too if the rows are so few that most would pick differently.
   static std::optional<Pick> match(Operation *op, FreeAxes &free);
 
+  /// Takes in another with the same key, as `Gemm::absorb` does.
+  bool absorb(const Pick &other) { return key == other.key && gemm.absorb(other.gemm); }
+
   /// What it is for rows with the same key.
   Gemm gemm;
   /// Varies along all of `gemm.m`, though `gemm.a` need not.

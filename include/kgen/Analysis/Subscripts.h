@@ -14,9 +14,12 @@ Interval intervalOf(Value value);
 /// everywhere.
 std::optional<int64_t> stepAlong(Value subscript, Value axis, FreeAxes &free);
 
-/// The flat positions of `axes` fall into runs of this length, in each of which `load` reads the
-/// same element. 0 if they all do.
-int64_t plateauOf(Value load, ArrayRef<Value> axes, FreeAxes &free);
+/// The divisor, if `value` is `axis // divisor` or a shift that means the same; else 0.
+int64_t divisorIn(Value value, Value axis);
+
+/// The flat positions of `axes` fall into runs of this length, in each of which `value` is the
+/// same. 0 if it is the same at all of them.
+int64_t plateauOf(Value value, ArrayRef<Value> axes, FreeAxes &free);
 
 /// Whether the sizes of this call show that no subscript of `load` is ever out of range.
 bool staysInRange(kg::LoadOp load);
