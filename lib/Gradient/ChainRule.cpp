@@ -243,6 +243,14 @@ private:
   void visitGemm(kg::ReduceOp sum, const GemmProduct &product, const Adjoint &g,
                  ArrayRef<Value> range) {
     Type narrow = operandTypeOf(sum, b.free);
+    auto [first, second] = product.operands;
+    // Where rows pick an operand, a condition on whole rows is outside both new sums as it is.
+    if (!Gemm::fits(b.free.of(first), b.free.of(second), Axes(sum.getAxes())) &&
+        product.scale == 1 && range.empty() && llvm::all_of(g.conditions, [&](Value condition) {
+          return subtract(b.free.of(condition), intersect(b.free.of(first), b.free.of(second)))
+              .empty();
+        }))
+      return send(sum.getValue(), g.with(roundedFor(sum, {g.value}).value));
     Value weight =
         settle(roundedFor(sum, product.scale == 1 ? g : times(g, b.real(product.scale))));
     for (unsigned side : {0, 1}) {

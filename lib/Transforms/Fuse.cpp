@@ -423,7 +423,7 @@ private:
         return cutAfter(other ? op : anchor,
                         "a GEMM shares a kernel only with GEMMs that have an operand in common");
       if (pick ? !own || !pick->absorb(*own) : own.has_value())
-        return cutAfter(own ? op : anchor,
+        return cutAfter(op->isBeforeInBlock(anchor) ? op : anchor,
                         "a GEMM's rows can pick its operands by only one subscript");
     }
     return false;

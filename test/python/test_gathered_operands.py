@@ -62,6 +62,15 @@ def test_the_gradients_of_both_operands_are_gemms(check, rng):
     assert len(check(EXPERTS, *arrays, normal(rng, 110, 72), gradient=True)) == 2
 
 
+def test_a_guard_on_whole_rows_keeps_both_gradients_on_the_fastest_loop(check, rng):
+    text = """op f(x: T[M, K], w: T[E, N, K], e: i32[M]) -> (y: T[M, N]) {
+      y[m, n] = where(e[m] < E, sum(k: x[m, k] * pad(w[e[m], n, k], 0)), 0)
+    }"""
+    x, w, _, chosen = experts(rng, np.repeat([2, 0, 4], [70, 9, 5]))
+    x[-1] = np.nan
+    assert len(check(text, x, w, chosen, normal(rng, 84, 72), gradient=True)) == 2
+
+
 def test_an_expert_for_each_block(check, rng):
     chosen = np.array([1, 1, 7, 0, -1, 2, 2, 2, 0, 1], np.int32)
     assert check(BY_BLOCK, normal(rng, 10, 24, 64), normal(rng, 3, 40, 64), chosen)
@@ -162,3 +171,19 @@ def test_two_experts_of_one_row(check, rng):
     }"""
     chosen = np.repeat(np.int32([2, 0]), [20, 9]), np.repeat(np.int32([1, 2]), [4, 25])
     assert len(check(text, normal(rng, 29, 64), normal(rng, 3, 40, 64), *chosen)) == 2
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "sum(k: x[m, k] * w[sum(e: m >= ends[e]), n, k])",
+        "sum(k: x[m, k] * w[ends[m] % 12, n, k]) * max(k: x[m, k] - w[0, n, k])",
+        "sum(k: x[m, k] * w[ends[m] % 12, n, k]) * rsqrt(mean(k: square(x[m, k])))",
+    ],
+)
+def test_other_reductions_leave_the_kernel_of_experts(check, rng, value):
+    text = f"""op f(x: T[M, K], w: T[E, N, K], ends: i32[M]) -> (y: f32[M, N]) {{
+      y[m, n] = {value}
+    }}"""
+    ends = np.arange(24, dtype=np.int32) // 3 * 3
+    assert check(text, normal(rng, 24, 64), normal(rng, 12, 40, 64), ends)
