@@ -279,6 +279,17 @@ std::optional<Pick> Pick::match(Operation *op, FreeAxes &free) {
   return found && isNarrow(found->gemm) && found->gemm.batch.empty() ? found : std::nullopt;
 }
 
+std::optional<Pick> Pick::matchAll(ArrayRef<Operation *> sums, FreeAxes &free) {
+  std::optional<Pick> all;
+  for (Operation *op : sums) {
+    std::optional<Pick> one = match(op, free);
+    if (!one || (all && !all->absorb(*one)))
+      return std::nullopt;
+    all = all ? all : one;
+  }
+  return all;
+}
+
 bool Gemm::unpacks() const {
   return llvm::any_of(std::array{a, b[0]}, [](Value operand) {
     std::optional<Packed> packed = Packed::of(operand);

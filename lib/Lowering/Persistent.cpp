@@ -1,7 +1,6 @@
 // A persistent kernel with warp specialization. Blocks take tiles in turn, through all the nests.
 // One thread runs the producers' programs, or a warpgroup if they gather rows. The other
-// warpgroups run the consumers'. The blocks of a
-// cluster take neighbouring rows.
+// warpgroups run the consumers'. The blocks of a cluster take neighbouring rows.
 #include "TileProgram.h"
 
 #include <deque>

@@ -116,15 +116,6 @@ private:
     });
   }
 
-  /// Whether the reductions are all GEMMs that one subscript picks for, or none is.
-  bool pickAlike(ArrayRef<Operation *> major) {
-    std::optional<Pick> all = Pick::match(major.front(), free);
-    return llvm::all_of(major.drop_front(), [&](Operation *op) {
-      std::optional<Pick> one = Pick::match(op, free);
-      return all ? one && all->absorb(*one) : !one;
-    });
-  }
-
   /// The two as one nest, if they fit one schedule and that saves work. `added` has one store.
   std::optional<Bundle> merge(const Bundle &bundle, const Bundle &added) {
     bool related = overlap(bundle.reads, added.reads) || overlap(bundle.writes, added.writes);
@@ -154,7 +145,9 @@ private:
       if (both.major.insert(op) && bundle.family == Family::Gemm &&
           !both.gemm.absorb(*Gemm::match(op, free)))
         return std::nullopt;
-    if (!both.major.empty() && !pickAlike(both.major.getArrayRef()))
+    if (llvm::any_of(both.major,
+                     [&](Operation *op) { return Pick::match(op, free).has_value(); }) &&
+        !Pick::matchAll(both.major.getArrayRef(), free))
       return std::nullopt;
     both.stores.push_back(added.stores.front());
     both.reads.insert_range(added.reads);

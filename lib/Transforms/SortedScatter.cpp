@@ -92,13 +92,12 @@ public:
       return scatter.allocate(name, element, shape);
     };
     NestBuilder nest = before(store);
-    Sort sort(elementOf(nest, guards), listed, allocate);
-    order = &sort;
+    order.emplace(elementOf(nest, guards), listed, allocate);
     bool isInOrder = product && listed.size() == 1 && keyPlaces.size() == 1 &&
                      isRisingCount(store.getSubscripts()[keyPlaces[0]], listed[0]) &&
                      llvm::all_of(guards, [&](Value guard) { return endsOnce(guard, listed[0]); });
     if (!isInOrder)
-      sort.run([&] { return scatter.next(); }, allocate);
+      order->run([&] { return scatter.next(); }, allocate);
     Value ends = findEnds();
     if (product)
       return multiplyRanges(ends, product, isInOrder);
@@ -282,8 +281,7 @@ private:
   SmallVector<kg::SizeAttr> keyShape;
   kg::SizeAttr length;
   Value term;
-  /// Set while `run` is.
-  const Sort *order = nullptr;
+  std::optional<Sort> order;
   SmallVector<Value> chunks;
 };
 

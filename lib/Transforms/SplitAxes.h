@@ -6,8 +6,8 @@
 namespace kgen {
 
 /// Replaces `sum` if that makes it a GEMM with no computed subscript along its axes. Returns the
-/// sum that stands in its place.
-/// `respell` gets a chance to make the copy one.
+/// sum that stands in its place. If the split copy is no GEMM, `respell` may first rewrite its
+/// term.
 kg::ReduceOp splitDividedAxes(kg::ReduceOp sum, llvm::function_ref<void(kg::ReduceOp)> respell);
 
 } // namespace kgen

@@ -146,13 +146,7 @@ private:
 std::optional<Pick> pickOf(kg::NestOp nest) {
   Problem problem(nest);
   const Structure &structure = problem.structure;
-  std::optional<Pick> all;
-  for (Operation *op : structure.major) {
-    std::optional<Pick> one = Pick::match(op, problem.free);
-    if (!one || (all && !all->absorb(*one)))
-      return std::nullopt;
-    all = all ? all : one;
-  }
+  std::optional<Pick> all = Pick::matchAll(structure.major, problem.free);
   // A tile also loads rows of other pieces, which those may be storing.
   auto isPlain = [&](Operation *op) {
     Access store = *Access::of(op);

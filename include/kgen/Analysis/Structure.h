@@ -80,6 +80,8 @@ struct Gemm {
 struct Pick {
   /// Empty too if the rows are so few that most would pick differently.
   static std::optional<Pick> match(Operation *op, FreeAxes &free);
+  /// Empty unless all of `sums` match, and can share a tile.
+  static std::optional<Pick> matchAll(ArrayRef<Operation *> sums, FreeAxes &free);
 
   /// Takes in another with the same key, as `Gemm::absorb` does.
   bool absorb(const Pick &other) { return key == other.key && gemm.absorb(other.gemm); }
