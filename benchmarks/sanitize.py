@@ -40,6 +40,9 @@ CENTERED = """op centered(x: T[M, K], w: T[N, K]) -> (y: T[M, N]) {
 TOP_K = """op top_k(x: T[M, K], w: T[E, K, N], expert: i64[M, J]) -> (y: T[M, J, N]) {
   y[m, j, n] = sum(k: x[m, k] * w[expert[m, j], k, n])
 }"""
+CODEBOOK = """op codebook(x: T[M, (C, 8)], w: i32[N, C], book: T[16]) -> (y: T[M, N]) {
+  y[m, n] = sum(c, j: x[m, c, j] * book[(w[n, c] >> 4 * j) & 15])
+}"""
 PRODUCT = (
     "op product(x: T[M, K], w: T[N, K]) -> (h: T[M, N]) { h[m, n] = sum(k: x[m, k] * w[n, k]) }"
 )
@@ -140,7 +143,11 @@ def packed_and_gathered(normal: Callable[..., torch.Tensor]) -> Iterator[Case]:
     codes = (words[..., None] >> torch.arange(0, 32, 4, device=DEVICE) & 15).view(72, 2, 128) - 8
     weight = (codes * scales[..., None]).flatten(1)
     product = x.double() @ weight.double().T
-    yield "linear_int4", "", lambda: ops.linear_int4(x, words, scales), product
+    for config in ("", "BM256_BN16"):
+        yield "linear_int4", config, lambda: ops.linear_int4(x, words, scales), product
+    book, codebook = normal(16), kgen.jit(CODEBOOK)
+    exact = x.double() @ book.double()[codes.flatten(1) + 8].T
+    yield "codebook", "", lambda: codebook(x, words, book), exact
 
     centered = kgen.jit(f"{PRODUCT}\n{CENTERED}")
     yield "statistics", "ES1_SK1", lambda: centered(x, weight), product - product.mean(0)

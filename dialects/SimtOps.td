@@ -88,6 +88,9 @@ def Simt_LoadOp : Simt_Op<"load", "An element or an aligned vector; zero if not 
     $pointer `[` $offset `]` `if` $live attr-dict `:` qualified(type($pointer)) `->` type($result)
   }];
 }
+def Simt_LookUpOp : Simt_Op<"look_up", "Two elements of shared memory, 128 bytes on from `pointer` for each unit in a byte of `word`",
+    (ins Arg<Simt_PointerType, "", [MemRead]>:$pointer, I32:$word, Index:$byte),
+    (outs VectorOfLengthAndType<[2], [F16, BF16, F32]>:$result), []>;
 def Simt_StoreOp : Simt_Action<"store", "Writes an element or an aligned vector, if live",
     (ins AnyType:$value, Arg<Simt_PointerType, "", [MemWrite]>:$pointer, Index:$offset, I1:$live)> {
   let hasVerifier = 1;

@@ -174,11 +174,16 @@ def Tile_ReadOp : Tile_Op<"read", "Reads fragments: all rows of a buffer, from `
 def Tile_DecodeOp : Tile_Op<"decode", "Computes fragments of a packed operand, from `column` on"> {
   let description = [{
     The buffer holds the tile of the integers that `value` unpacks. Its scales and zero points come from
-    global memory, a step ahead.
+    global memory, a step ahead. Codes that are not consecutive integers are looked up in `table`, which the
+    kernel fills when it starts.
   }];
-  let arguments = (ins F32:$value, Tile_SharedType:$buffer, Index:$step, Tile_Count:$column);
+  let arguments = (ins F32:$value, Tile_SharedType:$buffer, Index:$step, Optional<Tile_SharedType>:$table,
+                       Tile_Count:$column);
   let results = (outs Tile_RegistersType:$result);
-  let assemblyFormat = "$value `from` $buffer `step` $step attr-dict `:` qualified(type($buffer)) `->` qualified(type($result))";
+  let assemblyFormat = [{
+    $value `from` $buffer `step` $step (`with` $table^ `:` qualified(type($table)))? attr-dict `:`
+    qualified(type($buffer)) `->` qualified(type($result))
+  }];
   let hasVerifier = 1;
 }
 
@@ -188,12 +193,13 @@ def Tile_MmaOp : Tile_Op<"mma", "Adds the product of two tiles to accumulators">
     have. wgmma takes buffers, or for A also registers, and only starts the work. With `restart` it overwrites the
     accumulators. Any other instruction takes fragments. With `promote`, each of those starts from zero,
     and its result is added to the accumulators as by `tile.promote`. `column` says where in the step
-    its terms start, if it does not take them all.
+    its terms start, if it does not take them all. If the accumulators have fewer rows than A's buffer,
+    each warpgroup multiplies 64 rows, which start at `row` of its share.
   }];
   let arguments = (ins AnyTypeOf<[Tile_SharedType, Tile_RegistersType]>:$a,
                        AnyTypeOf<[Tile_SharedType, Tile_RegistersType]>:$b, Tile_RegistersType:$accumulator,
                        Optional<Index>:$step, OptionalAttr<StrAttr>:$instruction, UnitAttr:$restart,
-                       UnitAttr:$promote, UnitAttr:$late, Tile_Count:$column);
+                       UnitAttr:$promote, UnitAttr:$late, Tile_Count:$column, Tile_Count:$row);
   let assemblyFormat = [{
     $a `,` $b `into` $accumulator (`step` $step^)? (`using` $instruction^)? attr-dict `:` type($a) `,` type($b) `,`
     qualified(type($accumulator))
@@ -211,15 +217,17 @@ def Tile_PinOp : Tile_Op<"pin", "Keeps uses of accumulators after the wait for w
   let assemblyFormat = "$accumulator attr-dict `:` qualified(type($accumulator))";
 }
 
-def Tile_PromoteOp : Tile_Op<"promote", "Adds the tensor cores' partial sums to f32 totals",
-    [AllTypesMatch<["partial", "total"]>]> {
+def Tile_PromoteOp : Tile_Op<"promote", "Adds the tensor cores' partial sums to f32 totals"> {
   let description = [{
     Their fp8 sums are short. If the nest's sums scale groups of terms, this first applies the scales
-    of the term at `column` of the step.
+    of the term at `column` of the step. `row` is that of the `tile.mma` that made the partial sums.
   }];
   let arguments = (ins Tile_RegistersType:$partial, Tile_RegistersType:$total, Optional<Index>:$step,
-                       Tile_Count:$column);
-  let assemblyFormat = "$partial `into` $total (`step` $step^)? attr-dict `:` qualified(type($total))";
+                       Tile_Count:$column, Tile_Count:$row);
+  let assemblyFormat = [{
+    $partial `into` $total (`step` $step^)? attr-dict `:` qualified(type($partial)) `,` qualified(type($total))
+  }];
+  let hasVerifier = 1;
 }
 
 def Tile_StoreOp : Tile_Op<"store", "The epilogue: carries out the nest's stores", [AttrSizedOperandSegments, HasParent<"ProgramOp">]> {

@@ -19,13 +19,17 @@ def _by_torch(table: Any, at: Any, dy: Any) -> Any:
     return torch.ops.aten.embedding_dense_backward(dy, at, len(table), -1, False)
 
 
+def indices(kind: str, rows: int, count: int) -> Any:
+    odds = torch.arange(1.0, rows + 1) ** {"even": 0, "zipf": -1}[kind]
+    draw = torch.Generator().manual_seed(0)
+    return torch.multinomial(odds, count, replacement=True, generator=draw)
+
+
 def cases(type_name: str, backward: bool) -> Iterator[Case]:
     op, dtype = kgen.jit(EMBEDDING), TYPES[type_name]
-    for name, power in (("even", 0), ("zipf", -1)):
+    for name in ("even", "zipf"):
         for rows, width, count in SHAPES:
-            odds, draw = torch.arange(1.0, rows + 1) ** power, torch.Generator().manual_seed(0)
-            at = torch.multinomial(odds, count, replacement=True, generator=draw)
-            table = Input((rows, width), dtype)
+            at, table = indices(name, rows, count), Input((rows, width), dtype)
             yield Case(
                 name=f"{name} {rows}x{width}, {count} {type_name}",
                 group=name,

@@ -1,6 +1,7 @@
 #include "kgen/Analysis/Packed.h"
 
 #include "kgen/Analysis/Range.h"
+#include "kgen/Analysis/Structure.h"
 
 #include <cmath>
 
@@ -132,8 +133,11 @@ private:
   DenseMap<Value, Attribute> known;
 };
 
-/// Fills in the field and its code. Returns the codes, or none if they have neither form.
-SmallVector<double> readCode(Code code, int64_t places, Decoding &decoding) {
+/// Fills in the field. Returns the code for each of its values, or none if that is not all that
+/// the code depends on.
+SmallVector<double> readField(Code code, int64_t places, Decoding &decoding) {
+  if (!code.isClosed())
+    return {};
   SmallVector<double> table;
   for (int64_t place = 0; place < places; ++place) {
     SmallVector<double> own = code.tabulate(place, decoding.shifts.emplace_back());
@@ -142,20 +146,6 @@ SmallVector<double> readCode(Code code, int64_t places, Decoding &decoding) {
     table = own;
   }
   decoding.bits = llvm::Log2_64(table.size());
-  decoding.isFloat = llvm::equal(
-      table, std::array{0., .5, 1., 1.5, 2., 3., 4., 6., -0., -.5, -1., -1.5, -2., -3., -4., -6.});
-  if (decoding.isFloat)
-    return llvm::all_of(decoding.shifts, [](int64_t shift) { return shift % 4 == 0; })
-               ? table
-               : SmallVector<double>();
-  decoding.flip = llvm::min_element(table) - table.begin();
-  double least = table[decoding.flip];
-  if (!(std::abs(least) < 0x1p20))
-    return {};
-  decoding.bias = static_cast<int64_t>(least);
-  for (auto [field, value] : llvm::enumerate(table))
-    if (value != static_cast<double>(static_cast<int64_t>(field ^ decoding.flip) + decoding.bias))
-      return {};
   return table;
 }
 
@@ -170,11 +160,76 @@ Value integerIn(Value value, Ranges &ranges) {
   return value;
 }
 
+/// For a `value` that is one of consecutive integers, less a zero point.
+std::optional<Decoding> asIntegers(const Packed &packed, Value value, Type type,
+                                   Decoding decoding) {
+  Ranges ranges;
+  // The limit below keeps these roundings exact.
+  while (!Code(packed, value).isClosed() && value.getDefiningOp<kg::RoundOp>() &&
+         llvm::is_contained({type, value.getType()}, value.getDefiningOp<kg::RoundOp>().getTo()))
+    value = value.getDefiningOp()->getOperand(0);
+  if (Operation *op = value.getDefiningOp();
+      !Code(packed, value).isClosed() && isa<arith::SubIOp, arith::SubFOp>(op)) {
+    value = op->getOperand(0), decoding.zero = integerIn(op->getOperand(1), ranges);
+    if (!decoding.zero || dependsOn(decoding.zero, packed.words))
+      return std::nullopt;
+  }
+  SmallVector<double> table = readField({packed, value}, countOf(packed.within), decoding);
+  if (table.empty())
+    return std::nullopt;
+  decoding.flip = llvm::min_element(table) - table.begin();
+  Range zero = decoding.zero ? ranges.of(decoding.zero) : Range{0, -INFINITY, 1};
+  double high = *llvm::max_element(table), low = table[decoding.flip], most = std::exp2(zero.most);
+  if (!(std::max(high + (zero.sign == 1 ? 0 : most), most - low) <= (type.isF16() ? 1024 : 256)))
+    return std::nullopt;
+  decoding.bias = static_cast<int64_t>(low);
+  for (auto [field, code] : llvm::enumerate(table))
+    if (code != static_cast<double>(static_cast<int64_t>(field ^ decoding.flip) + decoding.bias))
+      return std::nullopt;
+  return decoding;
+}
+
+/// For any other function of a field, which may read tensors such as a codebook.
+std::optional<Decoding> asTable(const Packed &packed, Value value, Type type, Decoding decoding) {
+  FreeAxes free;
+  Value key = value;
+  while (!Code(packed, key).isClosed()) {
+    llvm::SetVector<Value> varying;
+    for (Value operand : key.getDefiningOp()->getOperands())
+      if (!isa<kg::TensorType>(operand.getType()) && !free.of(operand).empty())
+        varying.insert(operand);
+    if (varying.size() != 1 || !dependsOn(varying[0], packed.words))
+      return std::nullopt;
+    key = varying[0];
+  }
+  SmallVector<double> keys = readField({packed, key}, countOf(packed.within), decoding);
+  if (keys.empty() || decoding.bits > 4)
+    return std::nullopt;
+  decoding.lookedUp = value;
+
+  Ranges ranges;
+  auto fits = [&](double code) {
+    bool inexact = false;
+    return APFloat(code).convert(cast<FloatType>(type).getFloatSemantics(),
+                                 APFloat::rmNearestTiesToEven, &inexact) == APFloat::opOK;
+  };
+  if (!decoding.scale)
+    return decoding;
+  if (!(key == value ? llvm::all_of(keys, fits) : isExactIn(value, type, ranges)))
+    decoding.isWide = true;
+  else if (auto power = decoding.scale.getDefiningOp<math::Exp2Op>(); power && !decoding.addend)
+    if (Value exponent = integerIn(power.getOperand(), ranges);
+        exponent && exponent.getType().isInteger(32))
+      decoding.exponent = exponent, decoding.scale = {}, decoding.isWide = false;
+  return decoding;
+}
+
 } // namespace
 
 std::optional<Packed> Packed::of(Value operand) {
-  auto round = operand.getDefiningOp<kg::RoundOp>();
-  if (!round || !(round.getTo().isF16() || round.getTo().isBF16()))
+  Operation *root = operand.getDefiningOp();
+  if (Type type = storageTypeOf(operand);
+      !isa_and_present<kg::RoundOp, kg::LoadOp>(root) || !(type.isF16() || type.isBF16()))
     return std::nullopt;
   FreeAxes free;
   auto sizeOf = [&](const Access &load) { return countOf(free.of(load.subscripts)); };
@@ -192,22 +247,23 @@ std::optional<Packed> Packed::of(Value operand) {
                 subtract(free.of(operand), free.of(words.subscripts))};
   kg::SizeAttr count = extentOf(operand.getContext(), packed.within);
   int64_t bytes = words.type().getElementBytes();
-  bool reduces = llvm::any_of(
-      sliceOf(round.getOperation(), [&](Value value) { return value == packed.words.getResult(); }),
-      [&](Operation *op) {
-        return isa<kg::ReduceOp>(op) &&
-               !intersect(free.of(op->getOperands()), words.axes()).empty();
-      });
+  bool reduces =
+      llvm::any_of(sliceOf(root, [&](Value value) { return value == packed.words.getResult(); }),
+                   [&](Operation *op) {
+                     return isa<kg::ReduceOp>(op) &&
+                            !intersect(free.of(op->getOperands()), words.axes()).empty();
+                   });
   if (reduces || !count.isStatic() || !llvm::isPowerOf2_64(count.getFactor()) ||
-      count.getFactor() < bytes || count.getFactor() > 8 * bytes)
+      count.getFactor() < bytes || count.getFactor() > 8 * bytes ||
+      (isa<kg::LoadOp>(root) && !Decoding::of(packed)))
     return std::nullopt;
   return packed;
 }
 
 std::optional<Decoding> Decoding::of(const Packed &packed) {
   auto round = packed.operand.getDefiningOp<kg::RoundOp>();
-  Type type = round.getTo();
-  Value value = round.getValue();
+  Type type = storageTypeOf(packed.operand);
+  Value value = round ? round.getValue() : packed.operand;
   Decoding decoding;
   Ranges ranges;
   auto hasWords = [&](Value each) { return dependsOn(each, packed.words); };
@@ -222,34 +278,8 @@ std::optional<Decoding> Decoding::of(const Packed &packed) {
     decoding.isWide = !isExactIn(decoding.scale, type, ranges) ||
                       (decoding.addend && !isExactIn(decoding.addend, type, ranges));
   }
-  // The limit below keeps these roundings exact.
-  while (!Code(packed, value).isClosed() && value.getDefiningOp<kg::RoundOp>() &&
-         llvm::is_contained({type, value.getType()}, value.getDefiningOp<kg::RoundOp>().getTo()))
-    value = value.getDefiningOp()->getOperand(0);
-  if (Operation *op = value.getDefiningOp();
-      !Code(packed, value).isClosed() && isa<arith::SubIOp, arith::SubFOp>(op)) {
-    value = op->getOperand(0), decoding.zero = integerIn(op->getOperand(1), ranges);
-    if (!decoding.zero || hasWords(decoding.zero))
-      return std::nullopt;
-  }
-  Code code(packed, value);
-  SmallVector<double> table =
-      code.isClosed() ? readCode(code, countOf(packed.within), decoding) : SmallVector<double>();
-  if (table.empty() || (decoding.isFloat && decoding.zero))
-    return std::nullopt;
-
-  if (auto power = decoding.scale ? decoding.scale.getDefiningOp<math::Exp2Op>() : nullptr;
-      power && decoding.isFloat && !decoding.addend)
-    if (Value exponent = integerIn(power.getOperand(), ranges);
-        exponent && exponent.getType().isInteger(32))
-      decoding.exponent = exponent, decoding.scale = {};
-
-  Range zero = decoding.zero ? ranges.of(decoding.zero) : Range{0, -INFINITY, 1};
-  double high = *llvm::max_element(table), low = *llvm::min_element(table),
-         most = std::exp2(zero.most);
-  if (std::max(high + (zero.sign == 1 ? 0 : most), most - low) > (type.isF16() ? 1024 : 256))
-    return std::nullopt;
-  return decoding;
+  std::optional<Decoding> integers = asIntegers(packed, value, type, decoding);
+  return integers ? integers : asTable(packed, value, type, decoding);
 }
 
 } // namespace kgen

@@ -66,7 +66,7 @@ Interval intervalOf(Value value, int depth) {
     return {0, 1};
   if (depth == 0 || !value.getType().isInteger(32) ||
       !isa_and_present<arith::MaxSIOp, arith::MinSIOp, arith::SelectOp, arith::AddIOp,
-                       arith::SubIOp, arith::AndIOp, arith::ShRSIOp>(op))
+                       arith::SubIOp, arith::MulIOp, arith::AndIOp, arith::ShRSIOp>(op))
     return whole;
   auto [a, b] = intervalOf(op->getOperands().take_back(2)[0], depth - 1);
   auto [c, d] = intervalOf(op->getOperands().back(), depth - 1);
@@ -76,6 +76,8 @@ Interval intervalOf(Value value, int depth) {
           .Case([&](arith::MinSIOp) { return Interval{std::min(a, c), std::min(b, d)}; })
           .Case([&](arith::AddIOp) { return Interval{a + c, b + d}; })
           .Case([&](arith::SubIOp) { return Interval{a - d, b - c}; })
+          .Case(
+              [&](arith::MulIOp) -> Interval { return std::minmax({a * c, a * d, b * c, b * d}); })
           .Case([&](arith::AndIOp) {
             return c >= 0 ? Interval{0, d} : a >= 0 ? Interval{0, b} : whole;
           })
@@ -92,8 +94,10 @@ bool isExactIn(Value value, Type to, Ranges &ranges, int depth) {
   if (!real)
     return value.getType().isSignlessInteger() &&
            isWithin(intervalOf(value, depth), kg::limitsOf(to));
-  if (!value.getType().isF32())
-    return ranges.of(value).most <= real.getFPMantissaWidth() && real.getWidth() > 8;
+  if (int64_t most = int64_t{1} << real.getFPMantissaWidth(); !value.getType().isF32())
+    return real.getWidth() > 8 &&
+           (ranges.of(value).most <= real.getFPMantissaWidth() ||
+            (value.getType().isInteger(32) && isWithin(intervalOf(value, depth), {-most, most})));
   if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant))) {
     bool inexact = false;
     return constant.convert(real.getFloatSemantics(), APFloat::rmNearestTiesToEven, &inexact) ==

@@ -135,6 +135,14 @@ bool suitsBuffers(MmaOp op, const MatrixInstruction &instruction) {
          });
 }
 
+/// Whether `sums` are for all of a tile's `rows`, or for each warpgroup's 64 from `row` on.
+bool isSlabOf(const Shape &sums, int64_t rows, uint64_t row) {
+  if (sums.rows == rows)
+    return row == 0;
+  return sums.layout && sums.rows == 16 * sums.layout.getValue().sizeOf(Warp) &&
+         rows % sums.rows == 0 && row % 64 == 0 && std::cmp_less(row / 64, rows / sums.rows);
+}
+
 } // namespace
 
 bool holdsWords(Value buffer) { return llvm::any_of(buffer.getUsers(), llvm::IsaPred<DecodeOp>); }
@@ -251,7 +259,8 @@ LogicalResult MmaOp::verify() {
   Shape a(getA()), b(getB()), result(getAccumulator());
   auto decoded = getA().getDefiningOp<DecodeOp>();
   if ((decoded ? decoded.getColumn() != getColumn() : a.columns != b.columns) ||
-      a.rows != result.rows || b.rows != result.columns ||
+      !isSlabOf(result, a.rows, getRow()) || b.rows != result.columns ||
+      (a.rows != result.rows && !isa<SharedType>(getA().getType())) ||
       !getAccumulator().getDefiningOp<AccumulatorOp>())
     return emitOpError("needs tiles of M x K and N x K, and a tile.accumulator of M x N");
   if (!getInstruction())
@@ -284,6 +293,15 @@ InstructionGrid MmaOp::getGrid() {
                              layoutOf(getA()), layoutOf(getB()), layoutOf(getAccumulator()),
                              Shape(getA()).columns)
       .value_or(InstructionGrid());
+}
+
+LogicalResult PromoteOp::verify() {
+  Shape partial(getPartial()), total(getTotal());
+  if (!partial.layout || !total.layout || !partial.element.isF32() || !total.element.isF32() ||
+      partial.columns != total.columns || !isSlabOf(partial, total.rows, getRow()) ||
+      partial.layout.getValue().sizeOf(Warp) != total.layout.getValue().sizeOf(Warp))
+    return emitOpError("needs f32 sums with layouts, of the totals' columns, warps and rows");
+  return success();
 }
 
 LogicalResult ConvertOp::verify() {

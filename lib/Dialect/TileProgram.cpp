@@ -239,7 +239,7 @@ int64_t RingOp::getEnd() {
 }
 
 LogicalResult RingOp::verify() {
-  if (static_cast<int64_t>(getGroups() + 1) * 128 != threadsOf(*this) || getGroups() > 3 ||
+  if (static_cast<int64_t>(getGroups() + 1) * 128 != threadsOf(*this) || getGroups() > 4 ||
       (getPingPong() && (getGroups() != 2 || getTurns())))
     return emitOpError("needs all but one of the kernel's warpgroups, and two for ping_pong");
   for (RingOp other : ringsAround(*this))

@@ -2,9 +2,10 @@
 // word. The next masks the fields, and sets the exponent at which a unit in the last place is 1.
 // The third, an FMA, undoes that exponent and the field's place in its byte, and subtracts the zero
 // point. Which byte and which bits depend only on the lane, so those operands are made before the
-// loop.
+// loop. Other codes come from a `CodeTable`.
 #include "Decoder.h"
 
+#include "CodeTable.h"
 #include "kgen/Lowering/Scalars.h"
 
 #include <cmath>
@@ -15,6 +16,9 @@ namespace kgen {
 
 using enum TileLayout::Source;
 using enum TileLayout::Dimension;
+
+/// Two to any power beyond this, either way, is 0 or infinite in f32.
+constexpr int64_t RareBias = 256;
 
 Decoder::Decoder(Kernel &kernel, const PackedTile &tile, StepValues &values, Index warp)
     : kernel(kernel), b(kernel.b), tile(tile), values(values), warp(warp),
@@ -59,6 +63,11 @@ Decoder::Bits Decoder::read(tile::DecodeOp op, Index stage, const Site &site) {
     return {word, start};
 
   Index place = ownPlace + fixedPlace, shift = b.index(decoding->shifts[0]);
+  // In this form, it shows which fields are neighbours.
+  if (decoding->lookedUp && llvm::all_of(llvm::enumerate(decoding->shifts), [&](auto each) {
+        return std::cmp_equal(each.value(), decoding->shifts[0] + each.index() * decoding->bits);
+      }))
+    return {word, start + shift + place * decoding->bits};
   for (auto [index, other] : llvm::drop_begin(llvm::enumerate(decoding->shifts)))
     shift = b.index(
         b.select(b.equal(place, b.index(static_cast<int64_t>(index))), b.index(other), shift));
@@ -83,45 +92,65 @@ Value Decoder::pairOf(function_ref<Value(size_t)> element) {
   return b.pure<simt::PackOp>(VectorType::get(2, type), halves);
 }
 
+Value Decoder::elementOf(Value pair, size_t i) {
+  return widen(b, b.pure<simt::ExtractOp>(cast<VectorType>(pair.getType()).getElementType(), pair,
+                                          static_cast<int64_t>(i)));
+}
+
 Value Decoder::times(Value pair, Value factors) {
   return b.pure<simt::PairFmaOp>(pair, factors, pairOf([&](size_t) { return real(-0.0); }));
 }
 
-// The low half is the factor that scales a 4-bit float's bits to its code times 2^exponent. Where
-// that would overflow, the high half has the rest of the exponent, and elsewhere 0.
+// Two to the power in both halves, if that is a normal number. Otherwise the exponent less
+// `RareBias`, which is negative.
 Value Decoder::factorsOf(Value exponent) {
   int64_t top = type.isF16() ? 15 : 127, unit = type.isF16() ? 1 << 10 : 1 << 7;
-  auto number = [&](int64_t value) { return integer(b.index(value)); };
-  auto clamp = [&](Value value, int64_t low, int64_t high) {
-    return b.pure<arith::MinSIOp>(b.pure<arith::MaxSIOp>(value, number(low)), number(high));
-  };
-  Value total = b.pure<arith::AddIOp>(clamp(exponent, 2 - 2 * top, 128), number(top - 1));
-  Value first = b.pure<arith::MinSIOp>(total, number(top));
-  return b.pure<arith::OrIOp>(
-      b.pure<arith::MulIOp>(b.pure<arith::AddIOp>(first, number(top)), number(unit)),
-      b.pure<arith::ShLIOp>(b.pure<arith::SubIOp>(total, first), number(16)));
+  Value clamped = b.pure<arith::MinSIOp>(b.pure<arith::MaxSIOp>(exponent, integer(1 - RareBias)),
+                                         integer(RareBias - 1));
+  Value biased = b.pure<arith::AddIOp>(clamped, integer(top - 1));
+  return b.select(
+      b.pure<arith::CmpIOp>(arith::CmpIPredicate::ult, biased, integer(2 * top)),
+      b.pure<arith::MulIOp>(b.pure<arith::AddIOp>(biased, integer(1)), integer(unit * 0x10001)),
+      b.pure<arith::SubIOp>(clamped, integer(RareBias)));
 }
 
-Builder::Values Decoder::applyLargeExponents(ArrayRef<Value> pairs, ArrayRef<Site> sites) {
-  auto number = [&](int64_t value) { return integer(b.index(value)); };
-  auto factors =
-      llvm::map_to_vector(sites, [&](const Site &site) { return values.finishedAt(site); });
-  Value any = number(0);
-  for (Value each : llvm::SetVector<Value>(factors.begin(), factors.end()))
+Builder::Values Decoder::applyExponents(ArrayRef<Value> pairs, ArrayRef<Site> sites) {
+  llvm::SetVector<Value> factors;
+  for (const Site &site : sites)
+    factors.insert(values.finishedAt(site));
+  auto isRare = [&](Value word) {
+    return b.pure<arith::CmpIOp>(arith::CmpIPredicate::slt, word, integer(0));
+  };
+  auto halfOf = [&](Value word, size_t i) {
+    return elementOf(b.pure<simt::AsPairOp>(VectorType::get(2, type), word), i);
+  };
+  auto placeOf = [&](size_t i) {
+    return llvm::find(factors, values.finishedAt(sites[i])) - factors.begin();
+  };
+  Value any = integer(0);
+  for (Value each : factors)
     any = b.pure<arith::OrIOp>(any, each);
-  return b.replaceIf(
-      b.pure<arith::CmpIOp>(arith::CmpIPredicate::sgt, any, number(0xFFFF)), pairs, [&] {
-        Builder::Values scaled;
-        for (size_t first = 0; first < sites.size(); first += 2)
-          scaled.push_back(pairOf([&](size_t i) {
-            Value power = b.pure<arith::AddIOp>(
-                b.pure<arith::ShRSIOp>(factors[first + i], number(16)), number(127));
-            return b.pure<arith::MulFOp>(
-                widen(b, b.pure<simt::ExtractOp>(type, pairs[first / 2], static_cast<int64_t>(i))),
-                b.pure<arith::BitcastOp>(b.getF32Type(), b.pure<arith::ShLIOp>(power, number(23))));
-          }));
-        return scaled;
-      });
+  Builder::Values usual(factors.getArrayRef());
+  usual.append(pairs.begin(), pairs.end());
+  // The rare way scales in f32, and leaves factors of 1.
+  Builder::Values found = b.replaceIf(isRare(any), usual, [&] {
+    Builder::Values rare(factors.size(), factorsOf(integer(0)));
+    for (auto [index, pair] : llvm::enumerate(pairs))
+      rare.push_back(pairOf([&](size_t i) {
+        Value word = factors[placeOf(2 * index + i)];
+        Value exponent =
+            b.pure<arith::SIToFPOp>(b.getF32Type(), b.pure<arith::AddIOp>(word, integer(RareBias)));
+        return b.pure<arith::MulFOp>(
+            elementOf(pair, i),
+            b.select(isRare(word), b.pure<math::Exp2Op>(exponent), halfOf(word, 0)));
+      }));
+    return rare;
+  });
+  Builder::Values scaled;
+  for (auto [index, pair] : llvm::enumerate(ArrayRef(found).drop_front(factors.size())))
+    scaled.push_back(
+        times(pair, pairOf([&](size_t i) { return halfOf(found[placeOf(2 * index + i)], i); })));
+  return scaled;
 }
 
 /// The bytes that hold the fields, as byte `place` of each half.
@@ -163,44 +192,28 @@ Value Decoder::integersIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
       }));
 }
 
-// The sign goes to the top, and the other bits to either side of the exponent's lower end. What
-// that gives, subnormals included, differs from the code by a power of two.
-Value Decoder::floatsIn(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
-  auto constant = [&](uint32_t value) { return integer(b.index(static_cast<int32_t>(value))); };
-  auto only = [&](Value word, uint32_t mask) {
-    return b.pure<arith::AndIOp>(word, constant(mask));
+Value Decoder::lookUp(tile::DecodeOp op, std::array<Bits, 2> bits) {
+  CodeTable table(kernel, op, tile.packed, *decoding);
+  int64_t width = decoding->bits;
+  auto field = [&](Bits from, int64_t count) {
+    return b.pure<arith::AndIOp>(b.pure<arith::ShRSIOp>(from.word, integer(from.start)),
+                                 integer((1 << count) - 1));
   };
-  int64_t distance = type.isF16() ? 3 : 6;
-  uint32_t signs = 0x80008000, sizes = 0x70007000 >> distance;
-  Index low = bits[0].start, high = bits[1].start;
-  Value moved;
-  if (bits[0].word == bits[1].word && low.base == high.base && (low % 8).isConstant() &&
-      low.offset / 8 == high.offset / 8) {
-    // Multiplications move both fields of one byte, and spare the integer unit.
-    Value byte = b.pure<simt::PermuteOp>(bits[0].word, constant(0), integer(low / 8 + 0x4440));
-    uint32_t spread = 1 << (12 - low.offset % 8) | 1 << (28 - high.offset % 8);
-    moved = b.pure<arith::OrIOp>(
-        only(b.pure<arith::MulIOp>(byte, constant(spread)), signs),
-        only(b.pure<arith::MulIOp>(byte, constant(spread >> distance)), sizes));
-  } else {
-    for (Bits &each : bits)
-      each.word = b.pure<arith::ShLIOp>(each.word, integer(b.index(4) - each.start % 8));
-    Value tops = only(bytesOf(bits, 1), 0xF000F000);
-    moved = only(b.pure<arith::OrIOp>(tops, b.pure<arith::ShRSIOp>(tops, constant(distance))),
-                 signs | sizes);
-  }
-  auto pairType = VectorType::get(2, type);
-  Value pair = b.pure<simt::AsPairOp>(pairType, moved);
-  if (!decoding->exponent)
-    return times(pair, pairOf([&](size_t) { return real(type.isF16() ? 0x1p14 : 0x1p126); }));
-  return times(pair, pairOf([&](size_t i) {
-                 Value factors = b.pure<simt::AsPairOp>(pairType, values.finishedAt(sites[i]));
-                 return widen(b, b.pure<simt::ExtractOp>(type, factors, 0));
-               }));
+  auto [low, high] =
+      table.isDescending() ? std::pair(bits[1], bits[0]) : std::pair(bits[0], bits[1]);
+  if (low.word != high.word || low.start.base != high.start.base ||
+      low.start.offset + width != high.start.offset)
+    return table.read(
+        b.pure<arith::OrIOp>(field(low, width),
+                             b.pure<arith::ShLIOp>(field(high, width), integer(width))),
+        b.index(0));
+  if (width == 4 && b.multipleOf(low.start) % 8 == 0)
+    return table.read(low.word, low.start / 8);
+  return table.read(field(low, 2 * width), b.index(0));
 }
 
-Value Decoder::decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
-  Value pair = decoding->isFloat ? floatsIn(bits, sites) : integersIn(bits, sites);
+Value Decoder::decodePair(tile::DecodeOp op, std::array<Bits, 2> bits, std::array<Site, 2> sites) {
+  Value pair = decoding->lookedUp ? lookUp(op, bits) : integersIn(bits, sites);
   auto pairFor = [&](Value value) {
     return pairOf([&](size_t i) { return value ? values.at(value, sites[i]) : real(-0.0); });
   };
@@ -208,10 +221,9 @@ Value Decoder::decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites) {
     return pair;
   if (decoding->isWide)
     return pairOf([&](size_t i) {
-      return b.pure<math::FmaOp>(
-          widen(b, b.pure<simt::ExtractOp>(type, pair, static_cast<int64_t>(i))),
-          values.at(decoding->scale, sites[i]),
-          decoding->addend ? values.at(decoding->addend, sites[i]) : real(-0.0));
+      return b.pure<math::FmaOp>(elementOf(pair, i), values.at(decoding->scale, sites[i]),
+                                 decoding->addend ? values.at(decoding->addend, sites[i])
+                                                  : real(-0.0));
     });
   return b.pure<simt::PairFmaOp>(pair, pairFor(decoding->scale), pairFor(decoding->addend));
 }
@@ -221,12 +233,12 @@ SmallVector<Value> Decoder::decode(tile::DecodeOp op, Index stage) {
   auto bits = llvm::map_to_vector(sites, [&](const Site &site) { return read(op, stage, site); });
   SmallVector<Value> pairs, elements;
   for (size_t i = 0; i < sites.size(); i += 2)
-    pairs.push_back(decoding ? decodePair({bits[i], bits[i + 1]}, {sites[i], sites[i + 1]})
+    pairs.push_back(decoding ? decodePair(op, {bits[i], bits[i + 1]}, {sites[i], sites[i + 1]})
                              : pairOf([&](size_t half) {
                                  return widen(b, decodeOne(bits[i + half], sites[i + half]));
                                }));
   if (decoding && decoding->exponent)
-    pairs = applyLargeExponents(pairs, sites);
+    pairs = applyExponents(pairs, sites);
   for (Value pair : pairs) {
     // wgmma must not find an instruction that writes its operand after its fence.
     pair = b.emit<simt::SettleOp>(pair);

@@ -26,16 +26,18 @@ private:
   /// The word of an element, and with a `Decoding` its field.
   Bits read(tile::DecodeOp op, Index stage, const Site &site);
   Value decodeOne(Bits bits, const Site &site);
-  Value decodePair(std::array<Bits, 2> bits, std::array<Site, 2> sites);
+  Value decodePair(tile::DecodeOp op, std::array<Bits, 2> bits, std::array<Site, 2> sites);
   Value integersIn(std::array<Bits, 2> bits, std::array<Site, 2> sites);
-  Value floatsIn(std::array<Bits, 2> bits, std::array<Site, 2> sites);
+  Value lookUp(tile::DecodeOp op, std::array<Bits, 2> bits);
   Value bytesOf(std::array<Bits, 2> bits, int64_t place);
   Value pairOf(llvm::function_ref<Value(size_t)> element);
+  Value elementOf(Value pair, size_t i);
   Value integer(Index value);
+  Value integer(int64_t value) { return integer(b.index(value)); }
   Value real(double value) { return b.number(b.getF32Type(), value); }
   Value times(Value pair, Value factors);
   Value factorsOf(Value exponent);
-  Builder::Values applyLargeExponents(ArrayRef<Value> pairs, ArrayRef<Site> sites);
+  Builder::Values applyExponents(ArrayRef<Value> pairs, ArrayRef<Site> sites);
 
   Kernel &kernel;
   Builder &b;

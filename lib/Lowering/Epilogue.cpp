@@ -50,6 +50,18 @@ Epilogue::Epilogue(Kernel &kernel, Problem &problem, const GemmTile &tile, tile:
     llvm::erase_if(direct, isMember);
   }
 
+  widens = op.getPrefetch() && !direct.empty() && columns % 32 == 0 && width % 32 == 0 &&
+           llvm::all_of(direct, [&](Operation *store) {
+             std::optional<Access> access = Access::of(store);
+             return isa<kg::StoreOp>(store) && isa<FloatType>(access->type().getElementType()) &&
+                    access->type().getElementBytes() == 2 &&
+                    vectorWidth(*access, tile.layout[NDim].axes) == 8 &&
+                    llvm::all_of(access->subscripts, [&](Value subscript) {
+                      return subscript.getType().isIndex() ||
+                             intersect(free.of(subscript), tile.layout[NDim].axes).empty();
+                    });
+           });
+
   std::map<Shift, Chunk> byCorner;
   for (int64_t reg = 0; reg < layout.sizeOf(Register); ++reg) {
     auto [row, column] = shiftOf(reg);
@@ -101,6 +113,7 @@ void Epilogue::prefetch(int64_t accumulators) {
   constexpr int64_t Room = 200;
   // Loads for one chunk are then in flight while the one before is stored.
   looksAhead = accumulators + 2 * registersToLoad(chunks[0]) <= Room;
+  spare = Room - accumulators;
   if (looksAhead)
     startLoads(chunks[0]);
 }
@@ -108,6 +121,14 @@ void Epilogue::prefetch(int64_t accumulators) {
 void Epilogue::run() {
   for (auto [index, chunk] : llvm::enumerate(chunks)) {
     startLoads(chunks[std::min(index + looksAhead, chunks.size() - 1)]);
+    // The accumulators that have been stored make room for later chunks' loads.
+    if (spare && !looksAhead) {
+      int64_t room = *spare;
+      for (const Chunk &later : ArrayRef(chunks).drop_front(index))
+        if (room -= registersToLoad(later); room >= 0)
+          startLoads(later);
+      *spare += layout.sizeOf(Register) / std::ssize(chunks);
+    }
     for (const Staged &box : staged)
       for (ArrayRef<int64_t> rest = chunk; !rest.empty();) {
         int64_t end = shiftOf(rest[0])[Columns] + widthOf(box.map);
@@ -116,7 +137,10 @@ void Epilogue::run() {
         storeBox(box, part);
         rest = rest.drop_front(part.size());
       }
-    storeDirectly(chunk);
+    if (widens)
+      storeWidely(chunk);
+    else
+      storeDirectly(chunk);
     for (int64_t reg : chunk)
       storePools(reg);
   }
@@ -154,6 +178,43 @@ void Epilogue::storeDirectly(const Chunk &chunk) {
       b.store(evaluator.at(partial.getValue(), point), place.pointer, place.offset,
               b.both(allowed, b.both(point[MDim].live, point[NDim].live)));
     }
+}
+
+// Four lanes have two columns each of every eight. They trade those for all of one eight each,
+// since a store takes as long for a part of a sector as for the whole.
+void Epilogue::storeWidely(const Chunk &chunk) {
+  std::map<Shift, std::array<int64_t, 8>> runs;
+  for (int64_t reg : chunk) {
+    auto [row, column] = shiftOf(reg);
+    runs[{row, column / 32 * 32}][column % 32 / 8 * 2 + column % 2] = reg;
+  }
+  SmallVector<std::pair<Value, Evaluator::Place>> writes;
+  for (const auto &[first, registers] : runs)
+    for (Operation *each : direct) {
+      auto store = cast<kg::StoreOp>(each);
+      Type element = store.getTensor().getType().getElementType();
+      SmallVector<Value> elements, pairs;
+      for (int64_t reg : registers)
+        elements.push_back(narrow(b, evaluator.at(store.getValue(), pointOf(reg)), element));
+      for (size_t i = 0; i < 8; i += 2)
+        pairs.push_back(
+            b.pure<simt::PackOp>(VectorType::get(2, element), ArrayRef(elements).slice(i, 2)));
+      for (int64_t mask : {1, 2})
+        for (int64_t low : {int64_t{0}, 3 - mask}) {
+          Value isLow = b.isZero(lane / mask % 2), &x = pairs[low], &y = pairs[low + mask];
+          Value other = b.emit<simt::ShuffleXorOp>(b.select(isLow, y, x), mask);
+          x = b.select(isLow, x, other), y = b.select(isLow, other, y);
+        }
+      for (int64_t i = 0; i < 8; ++i)
+        elements[i] = b.pure<simt::ExtractOp>(element, pairs[i / 2], i % 2);
+      Point point = pointOf(registers[0]);
+      point[NDim] = tile.along(kernel, NDim, corner[Columns] + lane % 4 * 8 + first[Columns]);
+      Evaluator::Place place = evaluator.locate(store.getTensor(), store.getSubscripts(), point);
+      place.live = b.both(b.both(point[MDim].live, point[NDim].live), place.found);
+      writes.emplace_back(b.pure<simt::PackOp>(VectorType::get(8, element), elements), place);
+    }
+  for (auto &[vector, place] : writes)
+    b.store(vector, place.pointer, place.offset, place.live);
 }
 
 // Each warp alternates between two stages of its own, so it waits for no other warp.

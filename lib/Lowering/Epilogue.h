@@ -35,6 +35,7 @@ private:
   /// For the blocks that start in this register.
   void storePools(int64_t reg);
   void storeDirectly(const Chunk &chunk);
+  void storeWidely(const Chunk &chunk);
   void storeBox(const Staged &box, ArrayRef<int64_t> registers);
 
   Kernel &kernel;
@@ -54,7 +55,11 @@ private:
   SmallVector<Chunk, 0> chunks;
   /// The register for each (row offset, column offset) that has been asked about.
   llvm::DenseMap<std::pair<int64_t, int64_t>, int64_t> positions;
+  /// Whether the stores that TMA cannot do have 16-bit elements, in aligned runs of eight.
+  bool widens = false;
   bool looksAhead = false;
+  /// With `prefetch`, the registers that loads may take.
+  std::optional<int64_t> spare;
   int64_t boxesStored = 0;
 };
 

@@ -111,7 +111,11 @@ void multiplyBuffers(Builder &b, tile::MmaOp op, Index warp, std::array<Index, 2
   auto first = static_cast<int64_t>(op.getColumn());
   int64_t depth = left.empty() ? cast<tile::SharedType>(op.getB().getType()).getColumns()
                                : 2 * std::ssize(left);
-  Index firstRow = layout.positionOf(Warp, warp / 4 * 4)[Rows];
+  int64_t slabs = left.empty() ? cast<tile::SharedType>(op.getA().getType()).getRows() /
+                                     op.getAccumulator().getType().getRows()
+                               : 1;
+  Index firstRow =
+      layout.positionOf(Warp, warp / 4 * 4)[Rows] * slabs + static_cast<int64_t>(op.getRow());
   for (int64_t term = 0; term < depth; term += instruction.k)
     for (int64_t reg = 0; reg < layout.sizeOf(Register); reg += columns / 2) {
       Value a = left.empty() ? descriptorOf(b, op.getA(), steps[0], firstRow,

@@ -1,6 +1,7 @@
 // A persistent kernel with warp specialization. Blocks take tiles in turn, through all the nests.
 // One thread runs the producers' programs, or a warpgroup if they gather rows. The other
 // warpgroups run the consumers'. The blocks of a cluster take neighbouring rows.
+#include "CodeTable.h"
 #include "TileProgram.h"
 
 #include <deque>
@@ -20,8 +21,11 @@ public:
         block(b.index(b.pure<simt::BlockIdOp>())) {}
 
   void run() {
+    fillCodeTable(false);
     setUp();
     kernel.waitForPredecessor();
+    if (fillCodeTable(true))
+      b.emit<simt::BarrierOp>();
     // The producer's warpgroup gives most of its registers up.
     bool trades = ring.groups > 1;
     Chore chore = isChain() ? Chore::FindsKeys : ring.gathers ? Chore::Gathers : Chore::None;
@@ -53,6 +57,21 @@ private:
   }
 
   bool isChain() const { return problems[0]->structure.family == Family::Chain; }
+
+  /// Returns whether there is one of that kind.
+  bool fillCodeTable(bool fromTensors) {
+    tile::DecodeOp op;
+    problems[0]->nest.walk([&](tile::DecodeOp each) { op = each; });
+    std::optional<Packed> packed = op && op.getTable() ? Packed::of(op.getValue()) : std::nullopt;
+    std::optional<Decoding> decoding = packed ? Decoding::of(*packed) : std::nullopt;
+    if (!packed || !decoding)
+      return false;
+    CodeTable table(kernel, op, *packed, *decoding);
+    if (table.readsTensors() != fromTensors)
+      return false;
+    table.fill();
+    return true;
+  }
 
   void setUp() {
     b.when(b.isZero(kernel.thread), [&] {

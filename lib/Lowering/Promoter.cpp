@@ -40,11 +40,13 @@ void Promoter::expect(tile::PromoteOp op) {
 // For terms with two scales that many columns share: one scale for each register, their product.
 // Where that is not a normal number, the first is applied here instead. The tile has no say in
 // this, so a row's bits do not depend on it.
-SmallVector<Value> Promoter::joinScales(Value partial, const TileLayout &layout, int64_t column) {
+SmallVector<Value> Promoter::joinScales(Value partial, int64_t position, const TileLayout &layout,
+                                        int64_t column) {
   constexpr int64_t ManyColumns = 32;
   llvm::MapVector<std::pair<Value, Value>, SmallVector<int64_t>> pairs;
-  for (int64_t reg = 0; reg < layout.sizeOf(TileLayout::Register); ++reg) {
-    auto [sum, site] = siteOf(layout, reg, column);
+  int64_t count = cast<simt::RegistersType>(partial.getType()).getCount();
+  for (int64_t reg = 0; reg < count; ++reg) {
+    auto [sum, site] = siteOf(layout, position + reg, column);
     Operation *product = productOf(sum, problem.free);
     Operation *once = product->hasOneUse() ? *product->user_begin() : nullptr;
     Value first = cofactorIn(once, product->getResult(0));
@@ -81,7 +83,7 @@ SmallVector<Value> Promoter::joinScales(Value partial, const TileLayout &layout,
     }
     return rest;
   });
-  SmallVector<Value> scales(layout.sizeOf(TileLayout::Register));
+  SmallVector<Value> scales(count);
   for (auto [scale, registers] : llvm::zip(joined, llvm::make_second_range(pairs)))
     for (int64_t reg : registers)
       scales[reg] = scale;
@@ -93,7 +95,7 @@ void Promoter::add(Value partial, Value total, int64_t position, const TileLayou
   bool isScaled = !problem.structure.gemm.groups.empty(),
        isWhole = kernel.schedule.kind == Kind::Wgmma;
   SmallVector<Value> scales =
-      isScaled && isWhole ? joinScales(partial, layout, column) : SmallVector<Value>();
+      isScaled && isWhole ? joinScales(partial, position, layout, column) : SmallVector<Value>();
   for (int64_t i = 0; i < cast<simt::RegistersType>(partial.getType()).getCount(); ++i) {
     Value before = get(total, position + i), term = get(partial, i);
     if (!scales.empty()) {

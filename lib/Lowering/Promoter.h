@@ -19,7 +19,8 @@ public:
 private:
   /// The sum that a register belongs to, and its site.
   std::pair<kg::ReduceOp, Site> siteOf(const TileLayout &layout, int64_t reg, int64_t column);
-  SmallVector<Value> joinScales(Value partial, const TileLayout &layout, int64_t column);
+  SmallVector<Value> joinScales(Value partial, int64_t position, const TileLayout &layout,
+                                int64_t column);
   Value get(Value registers, int64_t reg) {
     return b.emit<simt::GetOp>(b.getF32Type(), registers, reg);
   }

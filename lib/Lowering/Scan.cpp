@@ -86,6 +86,8 @@ private:
   };
 
   Neighbours acrossThreads(ArrayRef<Value> totals) {
+    // Each thread adds up the totals of so many warps sooner than shuffles would.
+    constexpr int64_t FewWarps = 8;
     int64_t team = std::min(swept.threads, kernel.lanes);
     Index lane = kernel.thread % kernel.lanes, member = x % team;
     Index entries = kernel.thread / swept.threads * (swept.unroll * warps), warp = x / team;
@@ -94,11 +96,14 @@ private:
           b.emit<simt::ShuffleOp>(value, (lane + (kernel.lanes - distance)) % kernel.lanes);
       return b.select(member < distance, nothing, other);
     };
+    auto scanLanes = [&](Value running, int64_t count) {
+      for (int64_t distance = 1; distance < count; distance *= 2)
+        running = join(fromBelow(running, distance), running);
+      return running;
+    };
     Neighbours found;
     for (auto [u, total] : llvm::enumerate(totals)) {
-      Value running = total;
-      for (int64_t distance = 1; distance < team; distance *= 2)
-        running = join(fromBelow(running, distance), running);
+      Value running = scanLanes(total, team);
       found.earlier.push_back(team > 1 && !scan.getTotal() ? fromBelow(running, 1) : nothing);
       if (table)
         b.store(running, table, entries + warp + static_cast<int64_t>(u) * warps,
@@ -112,10 +117,17 @@ private:
     b.emit<simt::BarrierOp>();
     for (auto [u, earlier] : llvm::enumerate(found.earlier)) {
       Value all = nothing, before = nothing;
-      for (int64_t other = 0; other < warps; ++other) {
+      auto totalOf = [&](Index other) {
+        return b.load(table, entries + other + static_cast<int64_t>(u) * warps, b.boolean(true));
+      };
+      if (warps > FewWarps) {
+        Value running = scanLanes(totalOf(lane % warps), warps);
+        before = b.emit<simt::ShuffleOp>(fromBelow(running, 1), warp);
+        all = b.emit<simt::ShuffleOp>(running, b.index(warps - 1));
+      }
+      for (int64_t other = 0; warps <= FewWarps && other < warps; ++other) {
         before = b.select(b.equal(warp, b.index(other)), all, before);
-        all = join(all, b.load(table, entries + (static_cast<int64_t>(u) * warps + other),
-                               b.boolean(true)));
+        all = join(all, totalOf(b.index(other)));
       }
       earlier = join(before, earlier);
       found.all.push_back(all);

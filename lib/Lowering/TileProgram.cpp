@@ -48,7 +48,7 @@ public:
       if (op.getPrefetch())
         epilogue->prefetch(live);
     }
-    lower(*program.getBody());
+    lower(program.getBody()->getOperations());
   }
 
 private:
@@ -95,8 +95,8 @@ private:
     return ringOf(op).perTile ? before.tiles : before.steps + stepOf(op.getStep(), isLate);
   }
 
-  void lower(Block &block) {
-    for (Operation &each : block)
+  void lower(llvm::iterator_range<Block::iterator> ops) {
+    for (Operation &each : ops)
       TypeSwitch<Operation *>(&each)
           .Case([](tile::YieldOp) {})
           .Case([&](tile::AccumulatorOp op) {
@@ -201,8 +201,13 @@ private:
       bind(body.getArguments().drop_front(), carried);
       if (scores)
         scores->startLoads(step);
+      // Scales that only promotion needs are passed round while wgmma runs.
+      auto rest = body.begin();
+      if (!packed && !body.getOps<tile::PromoteOp>().empty())
+        rest = llvm::find_if(body, llvm::IsaPred<simt::WgmmaWaitOp, tile::PromoteOp>);
+      lower({body.begin(), rest});
       Builder::Values ahead = values.enter(step, carried.drop_front(count));
-      lower(body);
+      lower({rest, body.end()});
       Builder::Values next = wordsOf(body.getTerminator()->getOperands());
       next.append(ahead);
       return next;
@@ -223,7 +228,9 @@ private:
   }
 
   void lower(tile::PromoteOp op) {
-    promoter.add(accumulators[op.getPartial()], accumulators[op.getTotal()], 0,
+    int64_t position = static_cast<int64_t>(op.getRow()) / 64 *
+                       tile::layoutOf(op.getPartial()).sizeOf(TileLayout::Register);
+    promoter.add(accumulators[op.getPartial()], accumulators[op.getTotal()], position,
                  tile::layoutOf(op.getTotal()), static_cast<int64_t>(op.getColumn()));
   }
 

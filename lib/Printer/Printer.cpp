@@ -179,7 +179,7 @@ private:
 
   std::string callOf(Operation *op) const {
     std::string parameter;
-    if (isa<simt::NarrowOp>(op))
+    if (isa<simt::NarrowOp, simt::LookUpOp>(op))
       parameter = typeOf(op->getResult(0));
     for (NamedAttribute attribute : op->getAttrs())
       if (auto number = dyn_cast<IntegerAttr>(attribute.getValue()))

@@ -2,7 +2,6 @@
 #include "kgen/Schedule/Gemm.h"
 
 #include "kgen/Analysis/Needed.h"
-#include "kgen/Analysis/Packed.h"
 
 #include <numeric>
 
@@ -295,9 +294,20 @@ bool WarpGemm::isTransposed(bool inGlobalMemory) const {
          (inGlobalMemory && instruction.form == Form::Warp && bytesOf(instruction.a) > 1);
 }
 
+WarpgroupGemm::Needs::Needs(const Gemm &gemm) : packed(Packed::of(gemm.a)) {
+  std::optional<Decoding> decoding = packed ? Decoding::of(*packed) : std::nullopt;
+  looksUp = decoding && decoding->lookedUp;
+  if (!packed)
+    return;
+  stagesStores = false;
+  for (auto store : gemm.sums[0]->getBlock()->getOps<kg::StoreOp>())
+    for (Value axis : gemm.n)
+      for (const Run &run : runsOf(*Access::of(store.getOperation()), axis))
+        stagesStores |= run.stride.is(1) || run.stride.is(2);
+}
+
 WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Gemm &gemm,
-                             const Settings &settings, const Schedule &s) {
-  constexpr int64_t MostAccumulators = 192;
+                             const Needs &needs, const Settings &settings, const Schedule &s) {
   int64_t bytes = bytesOf(instruction.a), depth = s[Field::BK] * bytes;
   groups = std::max<int64_t>(s[Field::Warps] / 4, 1);
   rowsPerGroup = s[Field::PP] ? s[Field::BM] : s[Field::BM] / groups;
@@ -305,20 +315,25 @@ WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Gemm &g
   promotes = !gemm.groups.empty() || (instruction.takesFp8() && !settings.fastAccumulate);
   firstBytes = s[Field::BM] * depth;
   stageBytes = static_cast<int64_t>(llvm::alignTo(firstBytes + s[Field::BN] * depth, 1024));
-  if (std::optional<Packed> packed = Packed::of(gemm.a)) {
+  if (std::optional<Packed> packed = needs.packed) {
     decodes = true;
+    tableBytes = needs.looksUp ? Decoding::TableRows * Decoding::TableRowBytes : 0;
     partials = s[Field::BK] / std::gcd(s[Field::BK], gemm.groupSize());
     firstBytes = s[Field::BM] * s[Field::BK] *
                  packed->words.getTensor().getType().getElementBytes() / countOf(packed->within);
     stageBytes = static_cast<int64_t>(llvm::alignTo(firstBytes, 1024) +
                                       llvm::alignTo(s[Field::BN] * depth, 1024));
   }
-  accumulators = rowsPerGroup * s[Field::BN] / 128 * (promotes ? 1 + partials : 1) +
-                 (decodes ? s[Field::BK] / 4 : 0);
-  fixedBytes = groups * 4 * 2 * StagingBytes + BarrierBytes;
+  int64_t totals = rowsPerGroup * s[Field::BN] / 128;
+  room = consumerRegisters(std::max<int64_t>(groups, 2), Chore::None) * 4 / 5;
+  if (promotes && !decodes && 2 * totals > room)
+    slabs = std::max<int64_t>(rowsPerGroup / 64, 1);
+  accumulators =
+      totals + (promotes ? totals / slabs * partials : 0) + (decodes ? s[Field::BK] / 4 : 0);
+  fixedBytes = (needs.stagesStores ? groups * 4 * 2 * StagingBytes : 0) + tableBytes + BarrierBytes;
 
-  if (s[Field::Warps] != 4 && s[Field::Warps] != 8)
-    refusal = formatv("nW must be 4 or 8 for wgmma, not {0}", s[Field::Warps]);
+  if (s[Field::Warps] != 4 * groups || groups > 4)
+    refusal = formatv("nW must be 4, 8, 12 or 16 for wgmma, not {0}", s[Field::Warps]);
   else if (s[Field::PP] && groups != 2)
     refusal = "PP1 needs nW8: two warpgroups take turns";
   else if (rowsPerGroup % 64 != 0 || s[Field::BM] % 64 != 0 || s[Field::BM] > 256)
@@ -335,9 +350,8 @@ WarpgroupGemm::WarpgroupGemm(const MatrixInstruction &instruction, const Gemm &g
     refusal = "a packed operand needs 64 rows for each warpgroup, and BK32 or more";
   else if (!decodes && gemm.groupSize() % s[Field::BK] != 0)
     refusal = formatv("BK must divide the {0} terms that share a scale", gemm.groupSize());
-  else if (accumulators > MostAccumulators)
-    refusal = formatv("a thread would hold {0} accumulators; the limit is {1}", accumulators,
-                      MostAccumulators);
+  else if (accumulators > room)
+    refusal = formatv("a thread would hold {0} accumulators; the limit is {1}", accumulators, room);
   else if (s[Field::Stages] < 2)
     refusal = "nS must be at least 2 for wgmma";
   else

@@ -25,13 +25,19 @@ class GemmSearch {
 public:
   GemmSearch(const Problems &problems, const Settings &settings, const Schedule &given,
              Contest &contest)
-      : problems(problems), gemm(problems[0]->structure.gemm), settings(settings),
+      : problems(problems), gemm(problems[0]->structure.gemm), needs(gemm), settings(settings),
         target(settings.target), given(given), contest(contest) {
     depth = countOf(gemm.k);
     height = countOf(gemm.m);
     hasPieces = batchBoundOf(*problems[0]) != nullptr;
-    if (std::optional<Packed> packed = Packed::of(gemm.a); packed && target.hasTensorCopy)
-      decodeCost = Decoding::of(*packed) ? 1 : settings.costs.decodeOneByOne;
+    if (needs.packed && target.hasTensorCopy) {
+      decodeCost = Decoding::of(*needs.packed) ? 1 : settings.costs.decodeOneByOne;
+      for (const Access &load : loadsBehind(gemm.sums[0]->getOperand(0)))
+        if (int64_t terms =
+                plateauOf(load.op->getResult(0), orderFor(gemm.a, gemm.k), problems[0]->free);
+            terms >= 16)
+          scalesPerTerm += 2 / real(terms);
+    }
     if (!gemm.groups.empty()) {
       Value product = productOf(gemm.sums[0], problems[0]->free)->getResult(0);
       for (Operation *op : sliceOf({gemm.sums[0]}, [&](Value v) { return v == product; }))
@@ -40,6 +46,8 @@ public:
               std::gcd(scalePlateau,
                        plateauOf(op->getResult(0), orderFor(gemm.b[0], gemm.n), problems[0]->free));
     }
+    for (auto [flag, operand] : llvm::zip(gathers, std::array{gemm.a, gemm.b[0]}))
+      flag = isGathered(gemm, operand, orderFor(operand, gemm.k));
     if (gemm.isRanged())
       depth = typicalLengthOf(gemm.sums[0], problems[0]->free).value_or(depth);
     for (const auto &problem : problems) {
@@ -106,7 +114,8 @@ private:
     SmallVector<int64_t> choices = {1};
     if (problems.size() == 1 && !settings.batchInvariant && !gemm.isRanged() && !hasPieces)
       for (int64_t split : {2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64})
-        if (tiles * split <= 2 * int64_t{target.multiprocessors} && steps >= 4 * split)
+        if (tiles * split <= 2 * int64_t{target.multiprocessors} &&
+            steps >= (decodeCost > 0 ? 2 : 4) * split)
           choices.push_back(split);
     return given.choices(Field::SK, choices);
   }
@@ -202,13 +211,18 @@ private:
       others.push_back(512);
     else if (gemm.groupSize() * bytesOf(instruction.a) % 128 != 0)
       others = {32 * int64_t{bytesOf(instruction.a)}};
+    auto warpsFor = [&](int64_t rows) -> SmallVector<int64_t> {
+      if (decodeCost > 0 && rows > 128)
+        return {rows / 16};
+      return rows == 64   ? SmallVector<int64_t>{4, 8}
+             : rows % 128 ? SmallVector<int64_t>{8, 4}
+                          : SmallVector<int64_t>{8};
+    };
     for (int64_t rows : given.choices(Field::BM, {128, 64, 256}))
-      for (int64_t warps : given.choices(Field::Warps, rows == 64 ? ArrayRef<int64_t>{4, 8}
-                                                                  : ArrayRef<int64_t>{8, 4}))
+      for (int64_t warps : given.choices(Field::Warps, warpsFor(rows)))
         for (int64_t pingPong : given.choices(Field::PP, {0, 1}))
-          if (warps == 8 || rows % 128 != 0 || given.lookup(Field::Warps))
-            for (int64_t bk : depths(bytesOf(instruction.a), others))
-              arrangements.push_back({rows, warps, pingPong, bk});
+          for (int64_t bk : depths(bytesOf(instruction.a), others))
+            arrangements.push_back({rows, warps, pingPong, bk});
     SmallVector<int64_t> widths = llvm::to_vector(
         llvm::map_range(llvm::seq<int64_t>(0, 16), [](int64_t i) { return 256 - 16 * i; }));
     if (decodeCost > 0)
@@ -229,11 +243,17 @@ private:
             s.set(field, value);
           s.set(Field::GM,
                 given.lookup(Field::GM).value_or(std::clamp<int64_t>(8 * columns / rows, 8, 16)));
-          WarpgroupGemm trial(instruction, gemm, settings, s);
+          WarpgroupGemm trial(instruction, gemm, needs, settings, s);
           int64_t room = (target.sharedBytesPerBlock - trial.fixedBytes) / trial.stageBytes;
+          // Decoding is slower than memory, and the more loads start together, the later the first
+          // lands.
+          if (trial.decodes)
+            room = std::min(room, std::max<int64_t>(std::llround(settings.costs.decodeBytesAhead /
+                                                                 real(trial.stageBytes)),
+                                                    3));
           s.set(Field::Stages,
                 given.lookup(Field::Stages).value_or(std::clamp<int64_t>(room, 2, 16)));
-          WarpgroupGemm shape(instruction, gemm, settings, s);
+          WarpgroupGemm shape(instruction, gemm, needs, settings, s);
           int64_t tiles = tilesOf(s), steps = divideCeilSigned(depth, s[Field::BK]);
           for (int64_t split : splits(tiles, steps)) {
             s.set(Field::SK, split);
@@ -251,7 +271,7 @@ private:
       Refusal refusal = checkWidth(candidate);
       if (refusal.empty())
         unfetchable = refusal =
-            checkBoxes(candidate, WarpgroupGemm(instruction, gemm, settings, candidate));
+            checkBoxes(candidate, WarpgroupGemm(instruction, gemm, needs, settings, candidate));
       // A width that the user did not ask for is not the cause.
       else if (unfetchable.empty())
         unfetchable = refusal;
@@ -297,6 +317,7 @@ private:
         c.wgmmaLoopBarrier / slices + c.wgmmaLoopSerial + c.wgmmaLoopMissingRow * missing / waves;
     double step = slices * (softMax({multiply, shared, fetch, latency, serial}, c.wgmmaLoopNorm) +
                             c.wgmmaLoopFetchedRow * fetched);
+    step += slices * c.wgmmaLoopGatheredRow * (gathers[0] * rows + gathers[1] * bn);
     // A tile that straddles blocks of scales needs more of them. A thread has a quarter of the
     // columns.
     if (int64_t columns = s[Field::BN] / sums; scalePlateau > 0)
@@ -323,7 +344,7 @@ private:
     }
     // So does each row of a store that is too ragged for TMA, or that scatters parts of cache
     // lines.
-    loop += s[Field::BN] % (scatters ? 64 : 16 * sums) == 0
+    loop += !needs.stagesStores || s[Field::BN] % (scatters ? 64 : 16 * sums) == 0
                 ? 0
                 : bm * bn / real(sums) / c.wgmmaStoreDirectRate;
     // A chip with idle multiprocessors runs at a higher clock.
@@ -341,6 +362,10 @@ private:
                                                         : c.wgmmaRegsLoads;
     double spills =
         real(shape.accumulators) > room && !shape.promotes && !shape.decodes ? c.wgmmaRegsSpill : 1;
+    // Each scale is held for the coming steps, and loaded for those after them.
+    if (shape.decodes && shape.groups > 2 &&
+        real(shape.accumulators) + 2 * scalesPerTerm * real(s[Field::BK]) > real(shape.room))
+      spills = c.wgmmaRegsSpill;
     // Ping-pong hides no epilogue if each block has only one tile.
     if (s[Field::PP] && tiles <= units)
       time *= c.wgmmaTotalLonePingPong;
@@ -353,7 +378,7 @@ private:
     const CostConstants &c = settings.costs;
     double bn = real(s[Field::BN]), bk = real(s[Field::BK]);
     double groups = real(s[Field::BM]) / 64;
-    double decode = c.decodeTerm * decodeCost * bk +
+    double decode = c.decodeTerm * decodeCost * bk * (groups > 2 ? c.decodeManyWarps : 1) +
                     (shape.promotes ? c.decodePromote * real(shape.partials) * bn : 0);
     double multiply = std::max(bn, c.decodeLeastWidth) * bk / 32;
     double fetch =
@@ -505,6 +530,7 @@ private:
 
   const Problems &problems;
   const Gemm &gemm;
+  WarpgroupGemm::Needs needs;
   const Settings &settings;
   const Target &target;
   const Schedule &given;
@@ -519,6 +545,8 @@ private:
   int64_t scalePlateau = 0;
   /// Whether a tensor says where the batch ends.
   bool hasPieces = false;
+  /// For each operand, whether a tensor lists its rows.
+  std::array<bool, 2> gathers = {};
   /// Whether a store has computed subscripts, and so cannot use TMA.
   bool scatters = false;
   /// The epilogue calls functions that need many registers.
@@ -527,6 +555,8 @@ private:
   double epilogue = 0, traffic = 0;
   /// For a packed first operand, the cost of an element over that in a pair. Otherwise 0.
   double decodeCost = 0;
+  /// The scales and zero points of a packed operand that a thread needs for each term.
+  double scalesPerTerm = 0;
   /// The bytes that vary along N but not M, as the second operand does.
   double secondBytes = 0;
   /// For each nest: batches, rows, columns and GEMMs.

@@ -1,4 +1,5 @@
 // Rewrites each kernel as the program of one thread.
+#include "kgen/Analysis/Packed.h"
 #include "kgen/Lowering/Kernel.h"
 #include "kgen/Transforms/Passes.h"
 
@@ -64,6 +65,13 @@ void lowerSections(Kernel &kernel, const Problems &problems) {
   }
 }
 
+bool lacksItsTable(tile::DecodeOp op) {
+  std::optional<Packed> packed = Packed::of(op.getValue());
+  std::optional<Decoding> decoding = packed ? Decoding::of(*packed) : std::nullopt;
+  return (op.getTable() ? tile::bytesOf(op.getTable().getType()) : 0) !=
+         (decoding && decoding->lookedUp ? Decoding::TableRows * Decoding::TableRowBytes : 0);
+}
+
 /// Names the pass that has yet to run on a group of GEMMs, if one has.
 LogicalResult checkTiles(kg::GroupOp group) {
   for (kg::NestOp nest : group.getNests())
@@ -85,6 +93,8 @@ LogicalResult checkTiles(kg::GroupOp group) {
           "has no loader; run kgen-pipeline-tiles first", +[](tile::StageOp) { return true; }) ||
       finds(
           unplaced, +[](tile::BufferOp op) { return !op.getOffset(); }) ||
+      finds("needs a table of 32 KiB if its codes are looked up, and otherwise none",
+            lacksItsTable) ||
       finds(unplaced, +[](tile::RingOp op) { return !op.getOffset(); }));
 }
 

@@ -88,6 +88,11 @@ private:
     SmallVector<Access> sources = loadsBehind(value);
     if (!sources.empty() && !Gemm::match(value.getDefiningOp(), free))
       axes = sortLike(largestOf(sources), axes);
+    // A GEMM's terms can start anywhere only along an outer axis.
+    for (auto sum : nest.getOps<kg::ReduceOp>())
+      if (std::optional<Gemm> gemm =
+              sum.getStarts().empty() ? std::nullopt : Gemm::match(sum, free))
+        axes = unite(intersect(axes, gemm->k), axes);
     Value temporary =
         temporaryBefore(nest, loc, storageTypeOf(value), shapeOf(axes), "cut", reason);
     OpBuilder builder(nest);

@@ -170,8 +170,11 @@ private:
       const Gemm &gemm = reader->structure.gemm;
       // TMA transposes 16-bit operands, which spares an elementwise writer that work.
       Value last = load.subscripts.back();
-      if (fromGemm || load.type().getElementBytes() != 2 || settings.batchInvariant ||
-          !llvm::is_contained(unite(gemm.m, gemm.n), last))
+      // A range of terms starts anywhere too.
+      if (gemm.isRanged())
+        order = runs.withInnermost(load, subtract(load.axes(), gemm.k));
+      else if (fromGemm || load.type().getElementBytes() != 2 || settings.batchInvariant ||
+               !llvm::is_contained(unite(gemm.m, gemm.n), last))
         order = runs.withInnermost(load, depthOrderFor(gemm, load));
       return assign(load, gemm.k);
     }

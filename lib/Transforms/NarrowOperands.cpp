@@ -35,16 +35,26 @@ bool isServed(kg::ReduceOp sum, const Gemm &gemm, const Settings &settings) {
 }
 
 /// A temporary that is read at computed subscripts stays in memory. If all that it holds was
-/// rounded to one narrow type, it may as well have that type.
-void narrowTemporary(Value operand) {
+/// rounded to one narrow type, or is exact in the `other` operand's, it may as well have that type.
+void narrowTemporary(Value operand, Value other, Ranges &ranges) {
   auto load = operand.getDefiningOp<kg::LoadOp>();
   auto temporary = load ? load.getTensor().getDefiningOp<kg::AllocOp>() : kg::AllocOp();
   if (!temporary || !temporary.getType().getElementType().isF32())
     return;
+  auto narrowestFor = [&](kg::StoreOp store) {
+    Value value = store.getValue();
+    if (auto copied = value.getDefiningOp<kg::LoadOp>();
+        copied && copied->getParentOp()->isBeforeInBlock(load->getParentOp()))
+      narrowTemporary(value, other, ranges);
+    Type own = storageTypeOf(value), wanted = storageTypeOf(other);
+    return own.isF32() && isExactIn(value, wanted, ranges) ? wanted : own;
+  };
   llvm::SmallSetVector<Type, 2> types;
   for (Operation *user : temporary->getUsers())
-    if (!isa<kg::LoadOp>(user))
-      types.insert(isa<kg::StoreOp>(user) ? storageTypeOf(user->getOperand(0)) : Type());
+    if (auto store = dyn_cast<kg::StoreOp>(user))
+      types.insert(narrowestFor(store));
+    else if (!isa<kg::LoadOp>(user))
+      types.insert(Type());
   kg::TensorType old = temporary.getType();
   if (types.size() == 1 && types[0] && (types[0].isF16() || types[0].isBF16()))
     temporary.getResult().setType(kg::TensorType::get(old.getContext(), types[0], old.getShape(),
@@ -55,8 +65,10 @@ void narrow(kg::ReduceOp sum, const Settings &settings, FreeAxes &free, Ranges &
   std::optional<Gemm> gemm = Gemm::matchAny(sum, free);
   // With few rows, a cast pays only if it lets the tensor cores' operand stay packed.
   bool hasFewRows = gemm && !Gemm::match(sum, free) && !Gemm::hasManyRows(sum, gemm->m, gemm->n);
-  if (gemm && !hasFewRows)
-    llvm::for_each(std::array{gemm->a, gemm->b[0]}, narrowTemporary);
+  if (gemm && !hasFewRows) {
+    narrowTemporary(gemm->a, gemm->b[0], ranges);
+    narrowTemporary(gemm->b[0], gemm->a, ranges);
+  }
   if (!gemm || isServed(sum, *gemm, settings))
     return;
   OpBuilder builder(sum);

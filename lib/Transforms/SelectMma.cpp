@@ -77,12 +77,21 @@ public:
     setAccumulator(packed ? withPairedRows(sums) : sums);
     op.setInstruction(instruction.name);
     if (packed)
-      decode(packed->packed.words, std::min<int64_t>(depth / shape.partials, 64), groups);
+      decode(packed->packed.words, shape.tableBytes, std::min<int64_t>(depth / shape.partials, 64),
+             groups);
     return success();
   }
 
   /// Stages the words in place of A. Each slice is decoded while the one before is multiplied.
-  void decode(kg::LoadOp words, int64_t slice, int64_t groups) {
+  void decode(kg::LoadOp words, int64_t tableBytes, int64_t slice, int64_t groups) {
+    Value table;
+    if (tableBytes > 0) {
+      OpBuilder::InsertionGuard guard(b);
+      b.setInsertionPointAfterValue(op.getB());
+      table = tile::BufferOp::create(
+          b, b.getType<tile::SharedType>(Decoding::TableRows, tableBytes / Decoding::TableRows / 4,
+                                         b.getI32Type(), tile::LayoutAttr()));
+    }
     for (auto stage : op->getBlock()->getOps<tile::StageOp>())
       if (stage.getBuffer() == op.getA())
         stage.getValueMutable().assign(words);
@@ -91,7 +100,8 @@ public:
         b.getAttr<tile::LayoutAttr>(
             withPairedRows(warpgroupLayout(instruction, heightOf(0), slice, groups))));
     for (int64_t column = 0; column < depth; column += slice) {
-      Value decoded = tile::DecodeOp::create(b, type, gemm.a, op.getA(), op.getStep(), column);
+      Value decoded =
+          tile::DecodeOp::create(b, type, gemm.a, op.getA(), op.getStep(), table, column);
       auto copy = cast<tile::MmaOp>(b.clone(*op));
       copy.getAMutable().assign(decoded);
       copy.setColumn(column);

@@ -82,19 +82,34 @@ void specializeWarps(SerialProgram serial, const Schedule &schedule) {
   auto firsts = llvm::filter_to_vector(serial.slices, [&](tile::MmaOp slice) {
     return slice.getColumn() % (schedule[Field::BK] / shape.partials) == 0;
   });
-  auto finish = [&](Value released) {
+  auto drain = [&] {
     simt::WgmmaWaitOp::create(b, 0);
     for (tile::MmaOp slice : firsts)
       tile::PinOp::create(b, slice.getAccumulator());
+  };
+  auto finish = [&](Value released) {
+    drain();
     tile::ReleaseOp::create(b, ring, released, false);
+  };
+  auto promote = [&](int64_t slab) {
+    for (tile::MmaOp slice : firsts)
+      tile::PromoteOp::create(b, slice.getAccumulator(), sums,
+                              serial.gemm.groups.empty() ? Value() : step, slice.getColumn(),
+                              64 * slab);
   };
 
   b.setInsertionPoint(serial.loop);
   Value partial = sums;
+  auto partialType = cast<tile::RegistersType>(sums.getType());
+  if (int64_t rows = partialType.getRows() / shape.slabs; shape.slabs > 1)
+    partialType = b.getType<tile::RegistersType>(
+        rows, partialType.getColumns(), partialType.getElementType(),
+        b.getAttr<tile::LayoutAttr>(
+            warpgroupLayout(serial.instruction(), rows, partialType.getColumns(), rows / 64)));
   for (tile::MmaOp slice : serial.slices) {
     slice.setRestart(shape.promotes && llvm::is_contained(firsts, slice));
     if (slice.getRestart())
-      partial = tile::AccumulatorOp::create(b, sums.getType());
+      partial = tile::AccumulatorOp::create(b, partialType);
     slice.getAccumulatorMutable().assign(partial);
   }
   if (schedule[Field::PP])
@@ -102,20 +117,22 @@ void specializeWarps(SerialProgram serial, const Schedule &schedule) {
 
   b.setInsertionPointToStart(serial.loop.getBody());
   tile::AwaitOp::create(b, ring, step);
-  // Left to themselves, both warpgroups would multiply together, and then scale together.
-  bool turns =
-      !serial.gemm.groups.empty() && !shape.decodes && shape.groups == 2 && !schedule[Field::PP];
-  ring.getDefiningOp<tile::RingOp>().setTurns(turns);
-  if (turns)
-    tile::AwaitTurnOp::create(b, ring, step);
   for (tile::MmaOp slice : serial.slices) {
     b.setInsertionPoint(slice);
     simt::WgmmaFenceOp::create(b);
     b.setInsertionPointAfter(slice);
     simt::WgmmaCommitOp::create(b);
   }
-  if (turns)
-    tile::PassTurnOp::create(b, ring, step);
+  for (int64_t slab = 1; slab < shape.slabs; ++slab) {
+    drain();
+    promote(slab - 1);
+    // Without a branch here, ptxas starts the next slab early in other registers, and spills.
+    tile::PinOp::create(b, sums);
+    tile::AwaitOp::create(b, ring, step);
+    simt::WgmmaFenceOp::create(b);
+    cast<tile::MmaOp>(b.clone(*mma)).setRow(64 * slab);
+    simt::WgmmaCommitOp::create(b);
+  }
   // The next step must not write registers that wgmma is still using.
   bool waits = shape.promotes || shape.decodes;
   if (waits) {
@@ -126,9 +143,7 @@ void specializeWarps(SerialProgram serial, const Schedule &schedule) {
     tile::ReleaseOp::create(b, ring, step, true);
   }
   if (shape.promotes)
-    for (tile::MmaOp slice : firsts)
-      tile::PromoteOp::create(b, slice.getAccumulator(), sums,
-                              serial.gemm.groups.empty() ? Value() : step, slice.getColumn());
+    promote(shape.slabs - 1);
 
   b.setInsertionPointAfter(serial.loop);
   if (schedule[Field::PP])

@@ -24,8 +24,8 @@ constexpr int64_t PieceBits = 7;
 class Pieces {
 public:
   Pieces(kg::NestOp nest, const Pick &pick)
-      : nest(nest), group(nest->getParentOp()), rows(pick.gemm.m), key(pick.key),
-        length(extentOf(nest.getContext(), rows)) {}
+      : nest(nest), group(nest->getParentOp()), rows(pick.gemm.m), operand(pick.gemm.a),
+        key(pick.key), length(extentOf(nest.getContext(), rows)) {}
 
   void run() {
     if (rows.size() > 1)
@@ -110,6 +110,22 @@ private:
     next.store(row.value, firsts, orNowhere(isFirst, number + -1));
   }
 
+  /// Gathered rows past a piece's end become zeros, which take no bandwidth and little power.
+  static void skipOtherRows(NestBuilder &next, Value rows, Value member, Value isMember) {
+    auto load = rows.getDefiningOp<kg::LoadOp>();
+    if (!load)
+      return;
+    FreeAxes free;
+    for (OpOperand &subscript : load.getSubscriptsMutable())
+      if (llvm::any_of(loadsBehind(subscript.get()), [&](const Access &list) {
+            return llvm::is_contained(free.of(list.subscripts), member);
+          })) {
+        OpBuilder::InsertionGuard guard(next.builder);
+        next.builder.setInsertionPoint(load);
+        return subscript.set(orNowhere(isMember, {&next, subscript.get()}));
+      }
+  }
+
   void rebuild(Value numbers, Value firsts) {
     NestBuilder next = addKernel();
     next.nest->setAttrs(nest->getAttrDictionary());
@@ -123,6 +139,8 @@ private:
     IRMapping copies = rowAt(place);
     Value target = orNowhere(isMember, {&next, copies.lookup(rows[0])});
     copies.map(key, keyAt(start));
+    if (Settings(group).target.hasTensorCopy)
+      skipOtherRows(next, copyAt(next, operand, copies), member, isMember);
     for (auto store : nest.getOps<kg::StoreOp>()) {
       auto subscripts = llvm::map_to_vector(store.getSubscripts(), [&](Value subscript) {
         return subscript == rows[0] ? target : copyAt(next, subscript, copies);
@@ -137,7 +155,7 @@ private:
   /// The nest's group, and the sort's first.
   Operation *group, *first = nullptr;
   Axes rows;
-  Value key;
+  Value operand, key;
   kg::SizeAttr length;
   std::optional<Sort> sort;
 };

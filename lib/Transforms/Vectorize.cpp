@@ -68,7 +68,8 @@ private:
       if (auto load = dyn_cast<simt::LoadOp>(op)) {
         flush(stores, load.getPointer());
         // Taking a vector apart for a later iteration would wait for it in this one.
-        if (!llvm::all_of(load->getUsers(), llvm::IsaPred<scf::YieldOp>))
+        auto users = llvm::filter_to_vector(load->getUsers(), std::not_fn(isOpTriviallyDead));
+        if (users.empty() || !llvm::all_of(users, llvm::IsaPred<scf::YieldOp>))
           add(loads, load, load.getType(), load.getPointer(), load.getOffset(), load.getLive());
       } else if (auto store = dyn_cast<simt::StoreOp>(op)) {
         flush(loads, store.getPointer());

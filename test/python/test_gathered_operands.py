@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from checking import BF16, F16, as_tuple, normal
+from conftest import ROOT
 from test_im2col import on_gpu
 
 import kgen
@@ -187,3 +188,24 @@ def test_other_reductions_leave_the_kernel_of_experts(check, rng, value):
     }}"""
     ends = np.arange(24, dtype=np.int32) // 3 * 3
     assert check(text, normal(rng, 24, 64), normal(rng, 12, 40, 64), ends)
+
+
+@pytest.mark.parametrize("operand", ["relu(x[m, k])", "hidden[m, k]"])
+def test_a_computed_operand_keeps_the_weights_gradient_a_gemm(operand, rng):
+    op = kgen.jit(f"""op f(x: T[M, K], u: T[K, K], w: T[E, N, K], e: i32[M]) -> (y: T[M, N]) {{
+      hidden[m, k] = T(gelu(sum(i: x[m, i] * u[k, i])))
+      y[m, n] = sum(k: {operand} * w[e[m], n, k])
+    }}""")
+    arrays = normal(rng, 70, 64) / 4, normal(rng, 64, 64) / 4, normal(rng, 3, 32, 64)
+    arrays += rng.integers(0, 3, 70, np.int32), normal(rng, 70, 32)
+    assert op.vjp.compile(*arrays, wrt="w").config.endswith("wgmma")
+    wanted = op.vjp.reference(*arrays, wrt="w")
+    np.testing.assert_allclose(op.vjp(*arrays, wrt="w"), wanted, rtol=2e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("weights", ["up", "down"])
+def test_the_weights_gradients_of_the_example_layer_are_gemms(weights):
+    layer = kgen.load(ROOT / "examples/expert_layer.kg").expert_layer.with_options(target="sm_90")
+    shapes = (256, 512), (8, 512), (8, 1024, 512), (8, 512, 512), (256, 512)
+    plan = layer.vjp.compile(*(kgen.spec(it, "f16") for it in shapes), K=2, wrt=weights)
+    assert plan.config.endswith("wgmma")

@@ -129,3 +129,14 @@ def test_a_large_gather_needs_no_copy_and_does_not_spill():
 def test_rows_that_cp_async_cannot_load_are_copied_first():
     plan = large(np.empty((4096, 999), np.float16).T)
     assert len(plan.kernels) == 2 and plan.config.endswith("wgmma")
+
+
+@pytest.mark.parametrize("config", ["BM128_BN64", "BM128_BN96_PP1", "BM256_BN32"])
+def test_scattered_rows_are_stored_16_bytes_at_a_time(check, rng, config):
+    text = """op f(x: T[L, K], w: T[E, N, K], b: T[E, N], at: i32[M], e: i32[M]) -> (y: T[M, N]) {
+      y[m, n] = sum(k: x[at[m], k] * w[e[m], n, k]) + b[e[m], n]
+    }"""
+    experts = np.repeat(np.int32([2, 0, 1]), [131, 3, 41])
+    arrays = normal(rng, 30, 64), normal(rng, 3, 104, 64), normal(rng, 3, 104)
+    gemm = check(text, *arrays, listed(rng, 175, 30), experts, config=config, error=1e-3)
+    assert "kg_vec<kg_f16, 8>" in gemm.source

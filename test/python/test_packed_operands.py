@@ -1,5 +1,7 @@
 """Packed operands are decoded inside the GEMM, and groups of terms are scaled at promotion."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -58,6 +60,32 @@ TEXTS = {
         32,
         True,
     ),
+    "codebook": (BYTES, f"sum(g, c, j: {X} * T(s[{NIBBLE}, 1] * s[n, g]))", 128, True),
+    "f32 codebook": (WORDS, f"sum(g, c, j: {X} * T(sqrt(s[{NIBBLE} + 3, 0]) * s[n, g]))", 32, True),
+    "codebook, high first": (
+        BYTES,
+        f"sum(g: s[n, g] * sum(c, j: {X} * s[(w[n, g, c] >> 4 - 4 * j) & 15, 0]))",
+        128,
+        True,
+    ),
+    "codebook in halves": (
+        "x: T[M, (G, 2, C)], w: u8[N, (G, C)], s: T[N, G]",
+        f"sum(g, j, c: x[m, g, j, c] * T(s[{NIBBLE}, 1] * s[n, g]))",
+        128,
+        True,
+    ),
+    "odd numbers": (
+        "x: T[M, (G, C, 4)], w: u8[N, (G, C)], s: T[N, G]",
+        f"sum(g, c, j: {X} * T((2 * ((w[n, g, c] >> 2 * j) & 3) - 3) * s[n, g]))",
+        64,
+        True,
+    ),
+    "signs": (
+        "x: T[M, (G, C, 8)], w: u8[N, (G, C)], s: T[N, G]",
+        f"sum(g, c, j: {X} * (2 * ((w[n, g, c] >> j) & 1) - 1)) * s[n, 0]",
+        32,
+        True,
+    ),
     "squares": (BYTES, f"sum(g, c, j: {X} * T(square({NIBBLE}) / s[n, g]))", 128, False),
 }
 MXFP4 = """op f(x: T[M, (G, 16, 2)], w: u8[N, (G, 16)], s: u8[N, G]) -> (y: f32[M, N]) {
@@ -101,10 +129,11 @@ def test_each_spelling_is_decoded_in_registers(name, dtype, run, rng):
     op, arrays = packed(name, rng, dtype)
     plan = check(run, op, *arrays)
     assert plan.config.endswith("wgmma") and plan.workspace_bytes == 0
-    assert ("= kg_pair_fma(" in plan.kernels[0].source) == TEXTS[name][3]
+    in_pairs = re.search("= kg_(pair_fma|look_up)", plan.kernels[0].source)
+    assert bool(in_pairs) == TEXTS[name][3]
 
 
-@pytest.mark.parametrize("config", ["BK64_BM64", "BK256_BN8", "BK128_SK2", "BN32_CL2", "BK64_PP1"])
+@pytest.mark.parametrize("config", ["BK64_BM64", "BK256_BN8", "BK128_SK2", "BN32_CL2", "BK64_PP1", "nW12_BM192", "nW16_BM256"])
 @pytest.mark.parametrize("name", ["scaled in the cast", "e2m1 in words"])
 def test_schedules_with_groups_of_32(name, config, run, rng):
     op, arrays = packed(name, rng, rows=37, groups=8)
@@ -152,6 +181,13 @@ def blocks(rng, dtype, size):
 def test_block_scales_make_one_kernel(dtype, size, run, rng):
     plan = check(run, kgen.jit(BLOCKS).with_options(config="SK1"), *blocks(rng, dtype, size))
     assert len(plan.kernels) == 1 and plan.config.endswith("wgmma")
+
+
+@pytest.mark.parametrize("config", ["BM256_nW8", "BM128_PP1", "BM128_nW4"])
+def test_block_scales_on_one_slab_of_rows_at_a_time(config, run, rng):
+    a, b = (normal(rng, rows, 384).astype(ml_dtypes.float8_e4m3fn) for rows in (300, 160))
+    p, q = (rng.uniform(0.5, 2, (rows, 3)).astype(np.float32) for rows in (300, 5))
+    check(run, kgen.jit(BLOCKS).with_options(config=f"{config}_BN128_wgmma"), a, b, p, q)
 
 
 @pytest.mark.parametrize("powers", [(-75, -62), (100, 30)])

@@ -9,7 +9,8 @@
 namespace kgen {
 
 struct Packed {
-  /// Empty unless `operand` is a 16-bit float, made from bytes or from parts of integers.
+  /// Empty unless `operand` is a 16-bit float, made from bytes or from parts of integers, or
+  /// an entry of a codebook that such a part picks.
   static std::optional<Packed> of(Value operand);
 
   Value operand;
@@ -26,16 +27,20 @@ struct Packed {
 struct Decoding {
   static std::optional<Decoding> of(const Packed &packed);
 
+  /// The lookup table has a row for each two fields, which repeats their codes in all the banks.
+  static constexpr int64_t TableRows = 256, TableRowBytes = 128;
+
   /// For each point of `within`, the field's lowest bit. No field crosses a byte.
   SmallVector<int64_t> shifts;
   int64_t bits = 0;
-  /// The code is a 4-bit float, or else the integer `(field ^ flip) + bias`.
-  bool isFloat = false;
+  /// The code is the integer `(field ^ flip) + bias`, or else this function of up to 4 bits, whose
+  /// values for each two fields are looked up in shared memory.
+  Value lookedUp;
   int64_t flip = 0, bias = 0;
   /// Each may be null. `zero` is an integer, and so is `exponent`, which stands for a `scale` of
   /// two to its power.
   Value zero, scale, addend, exponent;
-  /// The scale or the addend needs more bits than the operand has, so they are applied in f32.
+  /// The code, the scale or the addend needs more bits than the operand has, so they meet in f32.
   bool isWide = false;
 };
 

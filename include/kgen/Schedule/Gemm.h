@@ -5,6 +5,7 @@
 // accumulators at the same (m, n), and an epilogue that combines them needs no exchange.
 #pragma once
 
+#include "kgen/Analysis/Packed.h"
 #include "kgen/Schedule/Problem.h"
 #include "kgen/Target/MatrixInstruction.h"
 
@@ -94,8 +95,20 @@ struct WarpGemm {
 /// The sizes that follow from a schedule of kind `wgmma`. Warps are specialized: one loads with
 /// TMA, and warpgroups of four multiply.
 struct WarpgroupGemm {
+  /// What all the schedules of a GEMM share, and is slow to find.
+  struct Needs {
+    explicit Needs(const Gemm &gemm);
+    std::optional<Packed> packed;
+    /// Whether its codes are looked up in a table.
+    bool looksUp = false;
+    /// False for a packed operand whose results TMA cannot store, which leaves room for a stage.
+    bool stagesStores = true;
+  };
+  WarpgroupGemm(const MatrixInstruction &instruction, const Gemm &gemm, const Needs &needs,
+                const Settings &settings, const Schedule &schedule);
   WarpgroupGemm(const MatrixInstruction &instruction, const Gemm &gemm, const Settings &settings,
-                const Schedule &schedule);
+                const Schedule &schedule)
+      : WarpgroupGemm(instruction, gemm, Needs(gemm), settings, schedule) {}
 
   /// Each warp stores through two buffers of 16 rows by up to 128 bytes.
   static constexpr int64_t StagingBytes = 2048, BarrierBytes = 1024;
@@ -109,23 +122,30 @@ struct WarpgroupGemm {
   /// The tensor cores' accumulators are added to others after every K step, since their fp8 sums
   /// are short or need their group's scales.
   bool promotes = false;
+  /// If there is no room for two sets of all its accumulators, a warpgroup multiplies and promotes
+  /// its rows in so many slabs of 64.
+  int64_t slabs = 1;
   /// The first operand is packed. Each group of terms in a step then has accumulators
   /// of its own.
   bool decodes = false;
-  int64_t partials = 1, firstBytes = 0;
-  int64_t accumulators = 0, stageBytes = 0, fixedBytes = 0;
+  int64_t partials = 1, firstBytes = 0, tableBytes = 0;
+  /// Registers for accumulators and decoded fragments, and the most that there can be.
+  int64_t accumulators = 0, room = 0;
+  int64_t stageBytes = 0, fixedBytes = 0;
 };
 
 /// What a producer does besides starting TMA loads.
 enum class Chore : uint8_t { None, FindsKeys, Gathers };
 
 /// With `groups` consumer warpgroups, the registers that each of the producer's threads keeps. They
-/// all start with an even share: 168 for 384 threads, and 128 for 512.
+/// all start with an even share: 168 for 384 threads, 128 for 512, and 96 for 640.
 inline int64_t producerRegisters(int64_t groups, Chore chore) {
-  return groups == 3 ? 32 : std::array{24, 40, 56}[static_cast<size_t>(chore)];
+  return groups > 2 && chore != Chore::Gathers ? 32
+                                               : std::array{24, 40, 56}[static_cast<size_t>(chore)];
 }
 inline int64_t consumerRegisters(int64_t groups, Chore chore) {
-  return (512 - producerRegisters(groups, chore)) / groups / 8 * 8;
+  int64_t share = 512 / (groups + 1) / 8 * 8;
+  return (share * (groups + 1) - producerRegisters(groups, chore)) / groups / 8 * 8;
 }
 
 } // namespace kgen

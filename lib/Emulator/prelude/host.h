@@ -93,6 +93,12 @@ KG_DEVICE kg_vec<T, 2> kg_pair_fma(kg_vec<T, 2> a, kg_vec<T, 2> b, kg_vec<T, 2> 
       kg_fma(kg_widen(kg_extract<1>(a)), kg_widen(kg_extract<1>(b)), kg_widen(kg_extract<1>(c))))}};
 }
 template <class T> KG_DEVICE T kg_settle(T pair) { return pair; }
+template <class V> KG_DEVICE V kg_look_up(const void *table, int word, int byte) {
+  V value = {};
+  kg_host->load(&value, static_cast<const char *>(table) + 128 * (word >> 8 * byte & 0xFF),
+                sizeof(V), true, KG_SITE);
+  return value;
+}
 KG_DEVICE int kg_permute(int low, int high, int selector) {
   unsigned word = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4)

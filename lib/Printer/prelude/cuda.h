@@ -122,6 +122,9 @@ template <class T> KG_DEVICE T kg_shuffle(T value, int lane) {
 template <int Mask, class T> KG_DEVICE T kg_shuffle_xor(T value) {
   return __shfl_xor_sync(~0u, value, Mask);
 }
+template <int Mask, class T> KG_DEVICE kg_vec<T, 2> kg_shuffle_xor(kg_vec<T, 2> pair) {
+  return {{__shfl_xor_sync(~0u, pair.word[0], Mask)}};
+}
 KG_DEVICE void kg_warp_barrier() { __syncwarp(); }
 KG_DEVICE void kg_barrier() { __syncthreads(); }
 // It need not order accesses to global memory.

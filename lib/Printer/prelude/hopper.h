@@ -132,6 +132,11 @@ template <class T> KG_DEVICE kg_vec<T, 2> kg_settle(kg_vec<T, 2> pair) {
   return pair;
 }
 // For decoding packed operands.
+// One dot product picks the byte, scales it and adds the table's address.
+template <class V> KG_DEVICE V kg_look_up(const void *table, int word, int byte) {
+  unsigned row = __dp4a(static_cast<unsigned>(word), 128U << 8 * byte, kg_address(table));
+  return *static_cast<const V *>(__cvta_shared_to_generic(row));
+}
 KG_DEVICE int kg_permute(int low, int high, int selector) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
   return low;
