@@ -46,8 +46,8 @@ public:
               std::gcd(scalePlateau,
                        plateauOf(op->getResult(0), orderFor(gemm.b[0], gemm.n), problems[0]->free));
     }
-    for (auto [flag, operand] : llvm::zip(gathers, std::array{gemm.a, gemm.b[0]}))
-      flag = isGathered(gemm, operand, orderFor(operand, gemm.k));
+    for (Value operand : {gemm.a, gemm.b[0]})
+      gathers |= isGathered(gemm, operand, orderFor(operand, gemm.k));
     if (gemm.isRanged())
       depth = typicalLengthOf(gemm.sums[0], problems[0]->free).value_or(depth);
     for (const auto &problem : problems) {
@@ -317,7 +317,7 @@ private:
         c.wgmmaLoopBarrier / slices + c.wgmmaLoopSerial + c.wgmmaLoopMissingRow * missing / waves;
     double step = slices * (softMax({multiply, shared, fetch, latency, serial}, c.wgmmaLoopNorm) +
                             c.wgmmaLoopFetchedRow * fetched);
-    step += slices * c.wgmmaLoopGatheredRow * (gathers[0] * rows + gathers[1] * bn);
+    step += gathers ? slices * c.wgmmaLoopGather : 0;
     // A tile that straddles blocks of scales needs more of them. A thread has a quarter of the
     // columns.
     if (int64_t columns = s[Field::BN] / sums; scalePlateau > 0)
@@ -545,8 +545,8 @@ private:
   int64_t scalePlateau = 0;
   /// Whether a tensor says where the batch ends.
   bool hasPieces = false;
-  /// For each operand, whether a tensor lists its rows.
-  std::array<bool, 2> gathers = {};
+  /// Whether a tensor lists an operand's rows.
+  bool gathers = false;
   /// Whether a store has computed subscripts, and so cannot use TMA.
   bool scatters = false;
   /// The epilogue calls functions that need many registers.

@@ -108,7 +108,8 @@ void Arguments::takeKeyword(const SharedOp &shared, PyObject *name, PyObject *va
   throw TypeError(
       op.name() + " has no parameter '" + *symbol + "', and " +
       (PyUnicode_Check(value) ? std::string(py::repr(value)) : "this " + typeNameOf(value)) +
-      " is neither a size nor an element type");
+      " is neither a size nor an element type" +
+      (PyFloat_Check(value) ? "; a size must be an int" : ""));
 }
 
 void Arguments::takeOutputs(PyObject *outputs) {

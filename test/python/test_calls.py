@@ -138,6 +138,7 @@ BAD_CALLS = [
     (lambda: scale(X, "2"), TypeError, "'s' must be a number, not str"),
     (lambda: scale(X, 2**64), ValueError, "'s' does not fit in 64 bits"),
     (lambda: scale(X, z=X), TypeError, "no parameter 'z', and this numpy.ndarray is neither a"),
+    (lambda: scale(X, N=1.5), TypeError, "a size must be an int"),
     (lambda: scale(X, T="f17"), TypeError, "no parameter 'T', and 'f17' is neither a size nor"),
     (lambda: scale(np.ones((2, 2))), TypeError, "'x' has elements of type float64; the types are"),
     (lambda: scale(kgen.spec((2, 2), "f32")), TypeError, "'x' is a spec, which only compile"),
