@@ -42,6 +42,7 @@ def check(request):
         parts = emulated.compile(*arrays).config.split("+")
         return [it for it in parts if it.endswith(KINDS.get(target, "_mma"))]
 
+    compare.target = target
     return compare
 
 
@@ -163,7 +164,8 @@ def test_a_whole_expert_layer_needs_no_sort_of_its_own(check, rng, mixed, dtype)
     shapes = (30, 64), (4, 32, 64), (4, 64, 32)
     arrays = [normal(rng, *shape, dtype=dtype) for shape in shapes]
     routing = rng.integers(0, 4, (30, 2), np.int32), rng.random((30, 2), np.float32)
-    assert len(check(text, *arrays, *routing, error=8e-3)) == 2
+    has_tensor_cores = (check.target, dtype) != ("sm_75", BF16)
+    assert len(check(text, *arrays, *routing, error=8e-3)) == 2 * has_tensor_cores
 
 
 def test_two_experts_of_one_row(check, rng):
