@@ -113,7 +113,6 @@ void Epilogue::prefetch(int64_t accumulators) {
   constexpr int64_t Room = 200;
   // Loads for one chunk are then in flight while the one before is stored.
   looksAhead = accumulators + 2 * registersToLoad(chunks[0]) <= Room;
-  spare = Room - accumulators;
   if (looksAhead)
     startLoads(chunks[0]);
 }
@@ -121,14 +120,6 @@ void Epilogue::prefetch(int64_t accumulators) {
 void Epilogue::run() {
   for (auto [index, chunk] : llvm::enumerate(chunks)) {
     startLoads(chunks[std::min(index + looksAhead, chunks.size() - 1)]);
-    // The accumulators that have been stored make room for later chunks' loads.
-    if (spare && !looksAhead) {
-      int64_t room = *spare;
-      for (const Chunk &later : ArrayRef(chunks).drop_front(index))
-        if (room -= registersToLoad(later); room >= 0)
-          startLoads(later);
-      *spare += layout.sizeOf(Register) / std::ssize(chunks);
-    }
     for (const Staged &box : staged)
       for (ArrayRef<int64_t> rest = chunk; !rest.empty();) {
         int64_t end = shiftOf(rest[0])[Columns] + widthOf(box.map);

@@ -58,8 +58,6 @@ private:
   /// Whether the stores that TMA cannot do have 16-bit elements, in aligned runs of eight.
   bool widens = false;
   bool looksAhead = false;
-  /// With `prefetch`, the registers that loads may take.
-  std::optional<int64_t> spare;
   int64_t boxesStored = 0;
 };
 

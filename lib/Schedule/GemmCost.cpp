@@ -47,7 +47,10 @@ public:
                        plateauOf(op->getResult(0), orderFor(gemm.b[0], gemm.n), problems[0]->free));
     }
     for (Value operand : {gemm.a, gemm.b[0]})
-      gathers |= isGathered(gemm, operand, orderFor(operand, gemm.k));
+      if (isGathered(gemm, operand, orderFor(operand, gemm.k)))
+        for (const Access &list : loadsBehind(operand))
+          gathers |= list.op != operand.getDefiningOp() &&
+                     !subtract(problems[0]->free.of(list.subscripts), gemm.batch).empty();
     if (gemm.isRanged())
       depth = typicalLengthOf(gemm.sums[0], problems[0]->free).value_or(depth);
     for (const auto &problem : problems) {

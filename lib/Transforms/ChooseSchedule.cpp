@@ -243,6 +243,9 @@ private:
       // from it.
       bool continues = parts.size() == 1 && !nest.getOps<kg::MergeOp>().empty();
       config = restrictTo(continues ? Family::Plain : family, part);
+      // A scan has no clusters, so those are meant for another kernel.
+      if (parts.size() == 1 && family == Family::Scan && config[Field::CL] > 1)
+        config.set(Field::CL, std::nullopt);
       used.inherit(config);
       if (std::string unused = unusedWords(part, config); parts.size() > 1 && !unused.empty())
         return configError(formatv("{0} means nothing to kernel {1}", unused, count + 1));

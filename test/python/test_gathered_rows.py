@@ -131,7 +131,7 @@ def test_rows_that_cp_async_cannot_load_are_copied_first():
     assert len(plan.kernels) == 2 and plan.config.endswith("wgmma")
 
 
-@pytest.mark.parametrize("config", ["BM128_BN64", "BM128_BN96_PP1", "BM256_BN32"])
+@pytest.mark.parametrize("config", ["BM128_BN64", "BM128_BN96_PP1", "BM256_BN32", "BM64_BN64_CL2"])
 def test_scattered_rows_are_stored_16_bytes_at_a_time(check, rng, config):
     text = """op f(x: T[L, K], w: T[E, N, K], b: T[E, N], at: i32[M], e: i32[M]) -> (y: T[M, N]) {
       y[m, n] = sum(k: x[at[m], k] * w[e[m], n, k]) + b[e[m], n]

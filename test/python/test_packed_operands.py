@@ -133,7 +133,10 @@ def test_each_spelling_is_decoded_in_registers(name, dtype, run, rng):
     assert bool(in_pairs) == TEXTS[name][3]
 
 
-@pytest.mark.parametrize("config", ["BK64_BM64", "BK256_BN8", "BK128_SK2", "BN32_CL2", "BK64_PP1", "nW12_BM192", "nW16_BM256"])
+@pytest.mark.parametrize(
+    "config",
+    ["BK64_BM64", "BK256_BN8", "BK128_SK2", "BN32_CL2", "BK64_PP1", "nW12_BM192", "nW16_BM256"],
+)
 @pytest.mark.parametrize("name", ["scaled in the cast", "e2m1 in words"])
 def test_schedules_with_groups_of_32(name, config, run, rng):
     op, arrays = packed(name, rng, rows=37, groups=8)
