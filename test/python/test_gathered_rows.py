@@ -139,4 +139,4 @@ def test_scattered_rows_are_stored_16_bytes_at_a_time(check, rng, config):
     experts = np.repeat(np.int32([2, 0, 1]), [131, 3, 41])
     arrays = normal(rng, 30, 64), normal(rng, 3, 104, 64), normal(rng, 3, 104)
     gemm = check(text, *arrays, listed(rng, 175, 30), experts, config=config, error=1e-3)
-    assert "kg_vec<kg_f16, 8>" in gemm.source
+    assert "kg_vec<kg_f16, 8>" in gemm.source and "= kg_shuffle_xor<2>(" in gemm.source

@@ -1,7 +1,5 @@
 """Packed operands are decoded inside the GEMM, and groups of terms are scaled at promotion."""
 
-import re
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -88,6 +86,9 @@ TEXTS = {
     ),
     "squares": (BYTES, f"sum(g, c, j: {X} * T(square({NIBBLE}) / s[n, g]))", 128, False),
 }
+LOOKED_UP = {name for name in TEXTS if "codebook" in name or "e2m1" in name}
+LOOKED_UP |= {"odd numbers", "signs"}
+SCALED_IN_F32 = {"f32 codebook", "codebook, high first", "e2m1 in words", "signs"}
 MXFP4 = """op f(x: T[M, (G, 16, 2)], w: u8[N, (G, 16)], s: u8[N, G]) -> (y: f32[M, N]) {
   y[m, n] = sum(g, c, j: x[m, g, c, j] * T(e2m1(w[n, g, c] >> 4 * j) * exp2(s[n, g] - 127)))
 }"""
@@ -129,8 +130,9 @@ def test_each_spelling_is_decoded_in_registers(name, dtype, run, rng):
     op, arrays = packed(name, rng, dtype)
     plan = check(run, op, *arrays)
     assert plan.config.endswith("wgmma") and plan.workspace_bytes == 0
-    in_pairs = re.search("= kg_(pair_fma|look_up)", plan.kernels[0].source)
-    assert bool(in_pairs) == TEXTS[name][3]
+    source = plan.kernels[0].source
+    assert ("= kg_pair_fma(" in source) == (TEXTS[name][3] and name not in SCALED_IN_F32)
+    assert ("= kg_look_up<" in source) == (name in LOOKED_UP)
 
 
 @pytest.mark.parametrize(
